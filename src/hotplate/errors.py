@@ -1,0 +1,29 @@
+"""The errors and the warning that hotplate raises. Each message gives a cause and a remedy."""
+
+
+class HotplateError(Exception):
+    """Base of every error that hotplate raises."""
+
+
+class OptionError(HotplateError, ValueError):
+    """An option, or its value, is not understood."""
+
+
+class ToolchainError(HotplateError):
+    """A program must be built, and something that the build needs is missing."""
+
+
+class CacheError(HotplateError):
+    """A program must be stored, and the cache cannot be written."""
+
+
+class BudgetError(HotplateError):
+    """The work does not fit in the device's memory, even with every weight streamed."""
+
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
+class HotplateWarning(UserWarning):
+    """hotplate took a slower path, or one that changes the image. `report` has the details."""

@@ -1,0 +1,81 @@
+"""What `hotplate.report` returns."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from hotplate.sizes import format_bytes
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one component's weights are."""
+
+    weight_bytes: int
+    device_bytes: int  # held on the device now
+    resident_blocks: int  # this and the rest come from the plan of its last call
+    streamed_blocks: int
+    streamed_bytes: int
+    activation_bytes: int
+    host: str  # "memory", "pinned memory", "file", or "device" while there is no host copy
+
+
+@dataclass(frozen=True)
+class Report:
+    """What hotplate has done for one pipeline or module. Prints as a table."""
+
+    device: str
+    memory: int | None  # the budget; None is what is free
+    programs_built: int
+    programs_loaded: int
+    build_seconds: float
+    compiled_blocks: int
+    eager_blocks: dict[str, str]
+    cuda_graphs: int
+    weight_bytes: int
+    peak_device_bytes: int
+    streamed_bytes_per_step: int
+    plan: dict[str, Placement]
+    notes: list[str]
+    quantized: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        built = f"{self.programs_built} built in {self.build_seconds:.1f} s"
+        rows = [
+            ("device", self.device),
+            ("memory", "what is free" if self.memory is None else format_bytes(self.memory)),
+            ("programs", f"{built}, {self.programs_loaded} loaded"),
+            ("blocks", f"{self.compiled_blocks} compiled, {len(self.eager_blocks)} eager"),
+            ("CUDA graphs", str(self.cuda_graphs)),
+            ("weights", format_bytes(self.weight_bytes)),
+            ("peak on device", format_bytes(self.peak_device_bytes)),
+            ("streamed per step", format_bytes(self.streamed_bytes_per_step)),
+            *((name, _describe(placement)) for name, placement in self.plan.items()),
+            *(("quantized", line) for line in _grouped(self.quantized)),
+            *(("eager", line) for line in _grouped(self.eager_blocks)),
+            *(("note", note) for note in self.notes),
+        ]
+        width = max(len(label) for label, _ in rows)
+        return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
+
+
+def _describe(placement: Placement) -> str:
+    held = f"{format_bytes(placement.device_bytes)} of {format_bytes(placement.weight_bytes)}"
+    parts = [f"{held} on the device"]
+    if placement.streamed_blocks:
+        blocks = placement.streamed_blocks + placement.resident_blocks
+        parts.append(f"{placement.streamed_blocks} of {blocks} blocks streamed")
+    if placement.activation_bytes:
+        parts.append(f"{format_bytes(placement.activation_bytes)} for activations")
+    if placement.host != "device":
+        parts.append(f"host copy in {placement.host}")
+    return ", ".join(parts)
+
+
+def _grouped(labels: dict[str, str]) -> list[str]:
+    names = defaultdict(list)
+    for name, label in labels.items():
+        names[label].append(name)
+    return [
+        f"{first}{f' and {len(others)} more' if others else ''}: {label}"
+        for label, (first, *others) in names.items()
+    ]
