@@ -1,0 +1,1 @@
+"""The only code that knows diffusers: finding blocks, patching modules and pipelines."""

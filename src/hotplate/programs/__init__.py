@@ -1,0 +1,1 @@
+"""Compiled code for one kind of block. Weights are its arguments."""

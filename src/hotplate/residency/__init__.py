@@ -1,0 +1,1 @@
+"""Which weights are on the device now, under a memory budget."""

@@ -1,0 +1,221 @@
+"""What residency needs from a device: memory figures, copies, and captured graphs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import psutil
+import torch
+
+from hotplate.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Memory:
+    allocated: int  # by this process, as the device's allocator counts it
+    available: int  # what this process could allocate on top of that
+    total: int
+    peak: int
+
+
+class Transfer(Protocol):
+    """A copy in flight. `torch.Event` is one."""
+
+    def wait(self) -> None:
+        """Make the work that is queued from now on wait for the copy."""
+
+    def synchronize(self) -> None:
+        """Block until the copy has read its source."""
+
+
+class Device:
+    """Any device that torch can copy a tensor to. It has no streams, and tells us nothing."""
+
+    compiles = False
+    streams = False  # True: `upload` works, and a byte buffer can be viewed as any dtype
+    captures = False
+    is_host = False
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
+
+    def memory(self) -> Memory | None:
+        return None
+
+    def reset_peak(self) -> None:
+        """Start `Memory.peak` afresh."""
+
+    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer:
+        """Start a copy that begins after the work queued so far, and overlaps what follows."""
+        raise NotImplementedError
+
+    def pin(self, buffer: torch.Tensor) -> Callable[[], None] | None:
+        """Page-lock `buffer` in place. Return what undoes that, or None if it was refused."""
+        return None
+
+    def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Record the device work of `run`. Return what replays it, and the outputs it fills."""
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        """Block until all queued work is done."""
+
+    def release(self) -> None:
+        """Hand freed memory back, so that other processes can use it."""
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Make this the device that kernels are launched on."""
+        return contextlib.nullcontext()
+
+    def failed_allocations(self) -> int:
+        """A count that rises when memory runs out, even if native code hides the cause."""
+        return 0
+
+
+class _ThreadTransfer:
+    def __init__(self, pool: ThreadPoolExecutor, copy: Callable[[], None]) -> None:
+        self.wait = self.synchronize = pool.submit(copy).result
+
+
+class Cpu(Device):
+    """Under a budget the executor's buffers stand for the device, and a thread feeds them."""
+
+    compiles = streams = is_host = True
+
+    def __init__(self, torch_device: torch.device) -> None:
+        super().__init__(torch_device)
+        self._copier = ThreadPoolExecutor(1, "hotplate-copy")
+
+    def memory(self) -> Memory:
+        ram = psutil.virtual_memory()
+        return Memory(0, ram.available, ram.total, 0)
+
+    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer:
+        # numpy copies on this thread alone; torch would start a second team of OpenMP threads.
+        into, data = destination.numpy(), source.numpy()
+        return _ThreadTransfer(self._copier, lambda: into.__setitem__(..., data))
+
+
+class Accelerator(Device):
+    """A device that `torch.accelerator` drives, with a copy stream."""
+
+    streams = True
+
+    def __init__(self, torch_device: torch.device) -> None:
+        super().__init__(torch_device)
+        self._copy_stream = torch.Stream(torch_device)
+
+    def memory(self) -> Memory:
+        free, total = torch.accelerator.get_memory_info(self.torch_device)
+        stats = torch.accelerator.memory_stats(self.torch_device)
+        allocated = stats.get("allocated_bytes.all.current", 0)
+        cached = stats.get("reserved_bytes.all.current", 0) - allocated
+        return Memory(allocated, free + cached, total, stats.get("allocated_bytes.all.peak", 0))
+
+    def reset_peak(self) -> None:
+        torch.accelerator.reset_peak_memory_stats(self.torch_device)
+
+    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer:
+        # Queued kernels may still be reading what `destination` held before.
+        self._copy_stream.wait_stream(torch.accelerator.current_stream(self.torch_device))
+        with self._copy_stream:
+            destination.copy_(source, non_blocking=True)
+        return _StreamTransfer(self._copy_stream.record_event(), self.torch_device)
+
+    def synchronize(self) -> None:
+        torch.accelerator.synchronize(self.torch_device)
+
+    def release(self) -> None:
+        torch.accelerator.empty_cache()
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.accelerator.device_index(self.torch_device.index)
+
+    def failed_allocations(self) -> int:
+        return torch.accelerator.memory_stats(self.torch_device).get("num_ooms", 0)
+
+
+@dataclass(frozen=True)
+class _StreamTransfer:
+    event: torch.Event
+    device: torch.device
+
+    def wait(self) -> None:
+        torch.accelerator.current_stream(self.device).wait_event(self.event)
+
+    def synchronize(self) -> None:
+        self.event.synchronize()
+
+
+class Cuda(Accelerator):
+    compiles = torch.version.hip is None
+    captures = True
+
+    def pin(self, buffer: torch.Tensor) -> Callable[[], None] | None:
+        # torch's pinned allocator is 8 times slower than this, and rounds sizes up.
+        runtime, address = torch.cuda.cudart(), buffer.data_ptr()
+        portable = 1  # cudaHostRegisterPortable: pinned for every GPU of the process
+        if int(runtime.cudaHostRegister(address, buffer.nbytes, portable)) != 0:
+            # The runtime reports a refusal again at the next kernel launch. Let that be this one.
+            with contextlib.suppress(RuntimeError):
+                torch.zeros(1, device=self.torch_device).add_(1)
+            return None
+
+        def unpin() -> None:
+            self._copy_stream.synchronize()
+            runtime.cudaHostUnregister(address)
+
+        return unpin
+
+    def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        graph = torch.cuda.CUDAGraph()
+        with self._side_stream():
+            run()  # cuBLAS and cuDNN set up per stream, which they cannot do while captured
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                outputs = run()
+            finally:
+                graph.capture_end()
+        return graph.replay, outputs
+
+    @contextlib.contextmanager
+    def _side_stream(self) -> Iterator[None]:
+        # The default stream cannot be captured, and `torch.cuda.graph` stays on its side stream
+        # when a capture fails.
+        self.synchronize()
+        try:
+            with self._copy_stream:
+                yield
+        finally:
+            self.synchronize()
+
+
+# The class that drives each type of device. Any other type gets plain copies.
+DRIVERS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "xpu": Accelerator}
+
+
+def best_device() -> torch.device:
+    return resolve_device(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
+def resolve_device(given: str | int | torch.device) -> torch.device:
+    """Return the device as its tensors name it, index included. Raise if it cannot be used."""
+    try:
+        device = torch.device(given.strip().lower() if isinstance(given, str) else given)
+    except (RuntimeError, TypeError) as error:
+        raise OptionError(f"device={given!r} is not a device; {_choices()}") from error
+    if device.type == "meta":
+        raise OptionError(f"device={given!r} holds no data; {_choices()}")
+    try:
+        return torch.empty(0, device=device).device
+    except Exception as error:  # each backend has its own way to say that it is absent
+        cause = str(error).strip().splitlines()[0].split(". ")[0]
+        raise OptionError(f"device={given!r} is not available ({cause}); {_choices()}") from error
+
+
+def _choices() -> str:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    present = [f"{found.type}:{i}" for i in range(torch.accelerator.device_count())] if found else []
+    return f"use one that is present: {', '.join([*present, 'cpu'])}"
