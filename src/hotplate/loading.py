@@ -1,0 +1,215 @@
+"""Load a pipeline that a user names, and call it without knowing its family."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from diffusers.loaders import single_file_utils
+from huggingface_hub import errors as hub_errors
+
+from hotplate.errors import HotplateError, OptionError
+
+_CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_VARIANT_FILE = re.compile(r"[^.]+\.([^.]+?)(-\d+-of-\d+)?\.(safetensors|bin)")
+_WHAT_A_MODEL_IS = "give a Hub id, a pipeline's folder, or a .safetensors or .ckpt file"
+_FRAME_COUNTS = ("num_frames", "video_length")
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    """16 bits where they are fast; bf16 where there is a choice, as large models overflow fp16."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.bfloat16 if native else torch.float16
+    return {"xpu": torch.bfloat16, "mps": torch.float16}.get(device.type, torch.float32)
+
+
+def load_pipeline(model: str, *, dtype: torch.dtype, variant: str | None = None) -> Any:
+    """Load a Hub id, a pipeline's folder or a single checkpoint file into host memory."""
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        return _load_folder(path, dtype, variant)
+    if path.is_file():
+        if variant is not None:
+            raise OptionError(f"{path} is a single file, which has no variants; drop --variant")
+        return _load_single_file(path, dtype)
+    if model.endswith(_CHECKPOINT_SUFFIXES) or not _HUB_ID.fullmatch(model):
+        raise HotplateError(f"model {model!r} does not exist; {_WHAT_A_MODEL_IS}")
+    try:
+        folder = diffusers.DiffusionPipeline.download(model, variant=variant)
+    except Exception as error:
+        if variant is not None and isinstance(error, ValueError) and "variant" in str(error):
+            raise OptionError(f"{model} has no variant {variant!r}; drop --variant") from error
+        raise HotplateError(f"cannot load {model!r}: {_hub_fault(model, error)}") from error
+    return _from_pretrained(Path(folder), model, dtype, variant)
+
+
+def _load_folder(folder: Path, dtype: torch.dtype, variant: str | None) -> Any:
+    if not (folder / "model_index.json").is_file():
+        raise HotplateError(
+            f"{folder} is not a diffusers pipeline, as it has no model_index.json; "
+            f"{_WHAT_A_MODEL_IS}"
+        )
+    weights = [*folder.glob("*/*.safetensors"), *folder.glob("*/*.bin")]
+    present = {match[1] if (match := _VARIANT_FILE.fullmatch(f.name)) else None for f in weights}
+    if present and variant not in present:
+        lacks = "only variants of its weights" if variant is None else f"no variant {variant!r}"
+        remedies = sorted(f"pass --variant {v}" if v else "drop --variant" for v in present)
+        raise OptionError(f"{folder} has {lacks}; {', or '.join(remedies)}")
+    return _from_pretrained(folder, str(folder), dtype, variant)
+
+
+def _from_pretrained(folder: Path, name: str, dtype: torch.dtype, variant: str | None) -> Any:
+    try:
+        return diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, variant=variant)
+    except Exception as error:  # every file format and component has errors of its own
+        raise HotplateError(
+            f"cannot load {name}: {_summary(error)}; check that its files are complete, that "
+            f"diffusers {diffusers.__version__} supports it, and whether it needs a --variant"
+        ) from error
+
+
+def _load_single_file(path: Path, dtype: torch.dtype) -> Any:
+    repo = _config_repo(path)
+    try:
+        name = diffusers.DiffusionPipeline.load_config(repo)["_class_name"]
+    except OSError as error:
+        raise HotplateError(
+            f"{path} holds only weights, and its configuration comes from {repo!r}: "
+            f"{_hub_fault(repo, error)}"
+        ) from error
+    remedy = "give a checkpoint that holds every component, or the model's Hub id or folder"
+    pipeline_class = getattr(diffusers, name, None)
+    if not hasattr(pipeline_class, "from_single_file"):
+        raise HotplateError(f"diffusers cannot load a {name} from one file like {path}; {remedy}")
+    try:
+        return getattr(diffusers, name).from_single_file(str(path), config=repo, dtype=dtype)
+    except Exception as error:
+        raise HotplateError(f"cannot load {path} as {name}: {_summary(error)}; {remedy}") from error
+
+
+def _config_repo(path: Path) -> str:
+    """The Hub repository whose configuration fits the checkpoint, going by its tensors' names."""
+    try:
+        checkpoint = single_file_utils.load_single_file_checkpoint(str(path))
+        kind = single_file_utils.infer_diffusers_model_type(checkpoint)
+    except Exception as error:
+        raise HotplateError(
+            f"{path} is damaged or is not a checkpoint; download it again, or {_WHAT_A_MODEL_IS}"
+        ) from error
+    # diffusers takes whatever it does not know, such as a LoRA, for Stable Diffusion 1.
+    if kind == "v1" and not any(key.startswith("model.diffusion_model.") for key in checkpoint):
+        raise HotplateError(
+            f"{path} holds no pipeline that diffusers knows; "
+            "give a whole checkpoint, not a LoRA or a single component"
+        )
+    return single_file_utils.fetch_diffusers_config(checkpoint)["pretrained_model_name_or_path"]
+
+
+def _hub_fault(repo: str, error: BaseException) -> str:
+    """Give a cause and a remedy. diffusers buries the Hub's answer under errors of its own."""
+    causes = list(_chain(error))
+
+    def caused_by(*kinds: type) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    if caused_by(hub_errors.GatedRepoError):
+        return f"it is gated; accept its terms at https://huggingface.co/{repo} and `hf auth login`"
+    if caused_by(hub_errors.RepositoryNotFoundError):
+        return (
+            "there is no such folder here and no such model on the Hub; "
+            "check the name, and run `hf auth login` if it is private"
+        )
+    if caused_by(hub_errors.RemoteEntryNotFoundError):
+        return f"it is not a diffusers pipeline, as it has no model_index.json; {_WHAT_A_MODEL_IS}"
+    if caused_by(hub_errors.OfflineModeIsEnabled):
+        return "it is not downloaded and HF_HUB_OFFLINE is set; unset that, or give a folder"
+    for cause in causes:
+        if isinstance(cause, hub_errors.HfHubHTTPError):
+            status = cause.response.status_code
+            return f"the Hub answered with status {status}; check the name, or try again later"
+    if caused_by(hub_errors.LocalEntryNotFoundError):
+        return (
+            "it is not downloaded and the Hub cannot be reached; "
+            "check the network and HF_HUB_OFFLINE, or give a folder"
+        )
+    return f"{_summary(error)}; {_WHAT_A_MODEL_IS}"
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    if error is not None:
+        yield error
+        yield from _chain(error.__cause__)
+        if error.__context__ is not error.__cause__:
+            yield from _chain(error.__context__)
+
+
+def _summary(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
+
+
+def makes_video(pipe: Any) -> bool:
+    return any(name in inspect.signature(pipe.__call__).parameters for name in _FRAME_COUNTS)
+
+
+def call_arguments(
+    pipe: Any,
+    *,
+    prompt: str | None = None,
+    negative_prompt: str | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    height: int | None = None,
+    width: int | None = None,
+    frames: int | None = None,
+    guidance_scale: float | None = None,
+) -> dict[str, Any]:
+    """Return keyword arguments for one call of `pipe`. `None` leaves the pipeline's default.
+
+    What the pipeline would ignore is refused. A seed becomes a generator, which one call uses up.
+    """
+    family = type(pipe).__name__
+    parameters = inspect.signature(pipe.__call__).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    if "prompt" in parameters and prompt is None:
+        raise OptionError(f"{family} needs a prompt; pass --prompt")
+    if negative_prompt is not None and defaults.get("true_cfg_scale") == 1:
+        raise OptionError(f"{family} is distilled and ignores --negative-prompt; drop it")
+    guidance = "guidance_scale"
+    if "true_cfg_scale" in parameters and defaults.get("guidance_scale") is None:
+        # Qwen-Image ignores `guidance_scale`, and guides only when it has a negative prompt.
+        guidance = "true_cfg_scale"
+        if guidance_scale is not None and negative_prompt is None:
+            negative_prompt = " "
+
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    arguments = {}
+    for flag, value, names in (
+        ("--prompt", prompt, ("prompt",)),
+        ("--negative-prompt", negative_prompt, ("negative_prompt",)),
+        ("--seed", generator, ("generator",)),
+        ("--steps", steps, ("num_inference_steps",)),
+        ("--height", height, ("height",)),
+        ("--width", width, ("width",)),
+        ("--frames", frames, _FRAME_COUNTS),
+        ("--guidance-scale", guidance_scale, (guidance,)),
+    ):
+        if value is None:
+            continue
+        name = next((name for name in names if name in parameters), None)
+        if name is None:
+            raise OptionError(f"{family} takes no {flag}; drop it")
+        arguments[name] = value
+
+    for name, parameter in parameters.items():
+        named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if named and parameter.default is parameter.empty and name not in arguments:
+            raise HotplateError(
+                f"{family} needs {name!r}, which the command line cannot give; "
+                "call it from Python after hotplate.accelerate(pipe)"
+            )
+    return arguments
