@@ -1,0 +1,79 @@
+"""The file that `generate` writes: checked before the slow work, and replaced in one step."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hotplate.errors import HotplateError, OptionError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_STILLS = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff")
+_STILLS_OR_ANIMATIONS = (".webp", ".gif")
+_VIDEO_CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9"}
+_IMAGE_SUFFIXES = (*_STILLS, *_STILLS_OR_ANIMATIONS)
+_VIDEO_SUFFIXES = (*_VIDEO_CODECS, *_STILLS_OR_ANIMATIONS)
+
+
+def checked_path(given: str) -> Path:
+    """Raise unless `given` names a known format in a folder that can be written."""
+    path = Path(given).expanduser()
+    with _draft_of(path):
+        if path.is_dir():
+            raise OptionError(f"--output {path} is a folder; name a file, such as {path / 'a.png'}")
+    if path.suffix.lower() not in (*_IMAGE_SUFFIXES, *_VIDEO_SUFFIXES):
+        raise OptionError(
+            f"--output {path} has no known format; end it in {', '.join(_IMAGE_SUFFIXES)} "
+            f"for an image, or {', '.join(_VIDEO_SUFFIXES)} for a video"
+        )
+    return path
+
+
+def require_format(path: Path, *, video: bool) -> None:
+    kind, suffixes = ("a video", _VIDEO_SUFFIXES) if video else ("an image", _IMAGE_SUFFIXES)
+    if path.suffix.lower() not in suffixes:
+        raise OptionError(
+            f"this model makes {kind}, which {path.name} cannot hold; "
+            f"end --output in {', '.join(suffixes)}"
+        )
+
+
+def write(frames: "NDArray[Any]", path: Path, fps: float) -> None:
+    """Write 8-bit frames of shape (frames, height, width, channels). An image is one frame."""
+    import imageio.v2 as imageio
+    from PIL import Image
+
+    suffix = path.suffix.lower()
+    with _draft_of(path) as draft:
+        if suffix in _VIDEO_CODECS:
+            # The default, 16, would stretch other sizes. The codecs only need them to be even.
+            imageio.mimwrite(
+                draft, list(frames), fps=fps, codec=_VIDEO_CODECS[suffix], macro_block_size=2
+            )
+        else:
+            grey = frames.shape[-1] == 1
+            first, *rest = (Image.fromarray(frame[..., 0] if grey else frame) for frame in frames)
+            animation = {"save_all": True, "append_images": rest, "duration": 1000 / fps, "loop": 0}
+            # Pillow's default quality for JPEG and WebP leaves artefacts that can be seen.
+            quality = {"quality": 95} if suffix in (".jpg", ".jpeg", ".webp") else {}
+            first.save(draft, **quality, **(animation if rest else {}))  # type: ignore[arg-type]
+        draft.replace(path.resolve())
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """A file of the same name on the same file system, which is deleted unless it is moved."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".hotplate-", dir=path.resolve().parent) as folder:
+            yield Path(folder) / path.name
+    except FileNotFoundError as error:
+        raise OptionError(
+            f"cannot write {path}, as the folder {path.parent} does not exist; create it first"
+        ) from error
+    except OSError as error:
+        raise HotplateError(
+            f"cannot write {path} ({error.strerror or error}); choose another --output"
+        ) from error

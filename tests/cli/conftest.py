@@ -1,0 +1,47 @@
+import functools
+from dataclasses import dataclass
+
+import pytest
+import tiny
+
+from hotplate.cli import main
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def failed_with(self, *parts: str) -> bool:
+        """Whether the command failed, and said nothing but one message that has all `parts`."""
+        lines = self.err.splitlines()
+        one_message = len(lines) == 1 and lines[0].startswith("hotplate: ") and not self.out
+        return self.status != 0 and one_message and all(part in self.err for part in parts)
+
+
+@pytest.fixture
+def hotplate_command(capsys, tmp_path, monkeypatch):
+    """Run the command line in this process, from an empty folder."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+
+    def run(*arguments: object) -> Outcome:
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def saved_pipeline(tmp_path_factory):
+    """The folder of a tiny pipeline. Tests must not change it."""
+
+    @functools.cache
+    def save(family: str):
+        folder = tmp_path_factory.mktemp(family)
+        tiny.pipeline(family).save_pretrained(folder)
+        return folder
+
+    return save
