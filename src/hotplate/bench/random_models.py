@@ -1,0 +1,76 @@
+"""FLUX.1-dev's transformer and SDXL's UNet with random weights, which time as the real ones do."""
+
+from typing import Any
+
+import diffusers
+import torch
+
+from hotplate.bench.settings import Settings
+from hotplate.errors import OptionError
+
+
+def skeleton(settings: Settings) -> torch.nn.Module:
+    """The model on the meta device, with no stack of transformer blocks past `settings.depth`."""
+
+    def cut(blocks: int) -> int:
+        return min(blocks, settings.depth or blocks)
+
+    with torch.device("meta"):
+        if settings.model == "flux":
+            return diffusers.FluxTransformer2DModel(
+                num_layers=cut(19), num_single_layers=cut(38), guidance_embeds=True
+            ).to(settings.dtype)
+        return diffusers.UNet2DConditionModel(
+            down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
+            up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
+            block_out_channels=(320, 640, 1280),
+            transformer_layers_per_block=(1, cut(2), cut(10)),
+            attention_head_dim=(5, 10, 20),
+            cross_attention_dim=2048,
+            use_linear_projection=True,
+            addition_embed_type="text_time",
+            addition_time_embed_dim=256,
+            projection_class_embeddings_input_dim=2816,
+        ).to(settings.dtype)
+
+
+def randomize(layer: torch.nn.Module, generator: torch.Generator) -> None:
+    """Give `layer` weights of its own, small enough that 16-bit activations stay finite."""
+    layer.to_empty(device=generator.device, recurse=False)
+    for name, parameter in layer.named_parameters(recurse=False):
+        if parameter.ndim > 1:
+            parameter.normal_(std=0.5 / parameter[0].numel() ** 0.5, generator=generator)
+        else:
+            parameter.normal_(mean=float(name == "weight"), std=0.02, generator=generator)
+
+
+def inputs(settings: Settings) -> dict[str, Any]:
+    """The keyword arguments of one step. SDXL's batch is 2, as under guidance."""
+    height, width = settings.height or 1024, settings.width or 1024
+    if height % 16 or width % 16:
+        raise OptionError(f"{settings.model} cannot draw {height}x{width}; give multiples of 16")
+    batch = settings.batch or (1 if settings.model == "flux" else 2)
+    dtype, generator = settings.dtype, torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(batch, *shape, generator=generator).to(dtype)
+
+    if settings.model == "sdxl":
+        return {
+            "sample": noise(4, height // 8, width // 8),
+            "timestep": torch.tensor(500.0),
+            "encoder_hidden_states": noise(77, 2048),
+            "added_cond_kwargs": {"text_embeds": noise(1280), "time_ids": noise(6)},
+            "return_dict": False,
+        }
+    positions = torch.cartesian_prod(*map(torch.arange, (1, height // 16, width // 16)))
+    return {
+        "hidden_states": noise(len(positions), 64),
+        "encoder_hidden_states": noise(512, 4096),
+        "pooled_projections": noise(768),
+        "timestep": torch.full((batch,), 0.5, dtype=dtype),
+        "guidance": torch.full((batch,), 3.5),
+        "img_ids": positions.to(dtype),
+        "txt_ids": torch.zeros(512, 3, dtype=dtype),
+        "return_dict": False,
+    }

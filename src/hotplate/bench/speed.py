@@ -1,0 +1,93 @@
+"""Cold build, first step of a new process, and steady step, beside torch.compile."""
+
+import hashlib
+from collections.abc import Iterator
+
+import hotplate
+from hotplate.bench import meters, peers, workload
+from hotplate.bench.results import Figures, Row, Target, best, ratio
+from hotplate.bench.runner import Runner
+from hotplate.bench.settings import Job, Settings
+
+# The settings that leave compiled code as it is.
+_TIMING_ONLY = {"contenders", "skip_cold", "rounds", "round_steps", "swaps", "memory", "timeout"}
+
+
+def measure(job: Job) -> Iterator[Figures]:
+    settings, device = job.settings, job.settings.device
+    work = workload.load(job, device, keep_pipe=True)
+    prepare = {
+        "plain": lambda: None,
+        "hotplate": lambda: work.accelerate(work.denoiser),
+        "compile-regional": lambda: peers.compile_regional(work.denoiser),
+        "compile-whole": lambda: peers.compile_whole(work.denoiser, device),
+    }[job.contender]
+    first = meters.seconds(device, prepare) + meters.seconds(device, work.step)
+    report = hotplate.report(work.denoiser) if job.contender == "hotplate" else None
+    if report and report.programs_built and not job.first_step_only:
+        yield {"note": "no first step: it built programs"}
+    else:
+        yield {"first_step_s": first}
+    if job.first_step_only:
+        return
+    if report and report.eager_blocks and settings.compile:
+        yield {"note": f"{len(report.eager_blocks)} blocks ran eagerly"}
+    step = meters.steady_seconds(device, work.step, settings)
+    work.save_output()
+    yield {"step_s": step}
+
+    if (pipe := work.pipe) is not None:
+        if report:
+            work.accelerate(pipe)
+        else:
+            pipe.to(device)
+        workload.call_pipeline(pipe, settings)
+        rounds = min(settings.rounds, 3)
+        image = meters.median_seconds(
+            device, lambda: workload.call_pipeline(pipe, settings), rounds
+        )
+        yield {"image_s": image}
+
+
+def run(runner: Runner) -> Iterator[Row]:
+    plain = None
+    for contender in runner.contenders("speed"):
+        compiles = runner.settings.compile if contender == "hotplate" else contender != "plain"
+        row = _cold_and_warm(runner, contender) if compiles else runner.measure("speed", contender)
+        plain = row.figures.get("step_s") if contender == "plain" else plain
+        row.add_ratio("step_to_plain_ratio", "step_s", plain)
+        runner.add_error(row, "error", "plain")
+        yield row
+
+
+def _cold_and_warm(runner: Runner, contender: str) -> Row:
+    settings = vars(runner.settings)
+    key = [runner.survey["versions"], [settings[n] for n in sorted(settings.keys() - _TIMING_ONLY)]]
+    warmed = runner.caches(contender) / f"warm-{hashlib.sha256(repr(key).encode()).hexdigest()}"
+    cold = {}
+    if not runner.settings.skip_cold:
+        runner.empty_caches(contender)
+        row = runner.measure("speed", contender, first_step_only=True)
+        if row.reason is not None:
+            return Row(contender, reason=row.reason)
+        cold["cold_build_s"] = row.figures["first_step_s"]
+        warmed.touch()
+    row = runner.measure("speed", contender)
+    row.figures = cold | row.figures
+    if not warmed.exists() and row.figures.pop("first_step_s", None):
+        row.notes.append("no first step: its cache was cold")
+    if "step_s" in row.figures:
+        warmed.touch()
+    return row
+
+
+def targets(rows: list[Row], settings: Settings) -> list[Target]:
+    def against(figure: str, *peers: str) -> float | None:
+        return ratio(best(rows, figure, "hotplate"), best(rows, figure, *peers))
+
+    whole = "compile-whole"
+    return [
+        Target("step / best torch.compile", against("step_s", whole, "compile-regional"), 1),
+        Target(f"first step / {whole}", against("first_step_s", whole), 0.1),
+        Target(f"cold build / {whole}", against("cold_build_s", whole), 0.5),
+    ]

@@ -1,0 +1,60 @@
+"""The first job of a run: describe the machine, and save the arguments that every job will use."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from hotplate.bench import meters, random_models, workload
+from hotplate.bench.results import Figures
+from hotplate.bench.settings import RANDOM_MODELS, Job
+
+_PACKAGES = ("hotplate", "torch", "triton", "diffusers", "transformers", "torchao", "cache-dit")
+
+
+def measure(job: Job) -> Iterator[Figures]:
+    settings, device = job.settings, job.settings.device
+    if settings.model in RANDOM_MODELS:
+        denoiser = random_models.skeleton(settings)
+        torch.save(((), random_models.inputs(settings)), job.inputs_file)
+    else:
+        pipe = workload.load_pipeline(settings)
+        denoiser = workload.denoiser_of(pipe)
+        torch.save(workload.record_arguments(pipe, settings), job.inputs_file)
+
+    ram = psutil.virtual_memory().total
+    name, memory = _processor(), ram
+    if device.type in ("cuda", "xpu"):
+        properties = torch.get_device_module(device).get_device_properties(device)
+        name, memory = properties.name, properties.total_memory
+    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    yield {
+        "denoiser": {
+            "class": type(denoiser).__name__,
+            "parameters": sum(parameter.numel() for parameter in denoiser.parameters()),
+        },
+        "hardware": {
+            "device": name,
+            "device_bytes": memory,
+            "link_bytes_per_s": meters.link_speed(device),
+            "processor": _processor(),
+            "threads": torch.get_num_threads(),
+            "host_bytes": ram,
+            "system": platform.platform(),
+        },
+        "versions": versions | {package: _version(package) for package in _PACKAGES},
+    }
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)

@@ -1,0 +1,31 @@
+"""The process that runs one job: `python -m hotplate.bench.worker MODULE JOB_FILE LINES_FILE`."""
+
+import importlib
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+
+from hotplate.errors import HotplateError
+
+
+def main(module: str, job_file: str, lines_file: str) -> None:
+    """Write figures as they come, so that a crash or a timeout loses only the later ones."""
+    with Path(lines_file).open("w", buffering=1) as lines, torch.no_grad():
+        try:
+            job = pickle.loads(Path(job_file).read_bytes())
+            if job.settings.device.type in ("cuda", "xpu"):
+                torch.accelerator.set_device_index(job.settings.device)
+            for figures in importlib.import_module(module).measure(job):
+                print(json.dumps(figures), file=lines)
+        except Exception as error:
+            kind = "" if isinstance(error, HotplateError) else f"{type(error).__name__}: "
+            cause = str(error).strip().partition("\n")[0]
+            print(json.dumps({"reason": kind + cause}), file=lines)
+            raise
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,99 @@
+"""Time hotplate beside plain diffusers, torch.compile and other offloaders."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.util
+import signal
+import tempfile
+from pathlib import Path
+
+from hotplate.bench.settings import CONTENDERS, RANDOM_MODELS, SUITES, Settings
+from hotplate.cli import flags
+from hotplate.errors import OptionError
+from hotplate.sizes import parse_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "--model flux and --model sdxl are full-size denoisers with random weights."
+    flags.add_model_flags(parser)
+
+    add = parser.add_argument_group("workload").add_argument
+    add("--depth", type=_count, help="most blocks in a stack, for flux and sdxl (default: all)")
+    add("--height", type=_count, help="default: 1024 for flux and sdxl, else the pipeline's")
+    add("--width", type=_count, help="as --height")
+    add("--batch", type=_count, help="default: 2 for sdxl, else 1")
+    add("--prompt", help="for a pipeline that takes one")
+    add("--steps", type=_count, default=20, help="of a whole image (default: 20)")
+    add(
+        "--weights",
+        choices=("float", "float8", "int8"),
+        default="float",
+        help="torchao's float8 or weight-only int8, for every contender (default: float)",
+    )
+
+    group = parser.add_argument_group("measurement")
+    add = group.add_argument
+    flags.add_device_flag(group)
+    add("--suites", nargs="+", choices=SUITES, default=["speed"], help="default: speed")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
+    add("--memory", nargs="+", default=[], help="budgets to stream in (default: half the weights)")
+    add("--no-compile", dest="compile", action="store_false", help="run hotplate uncompiled")
+    add("--skip-cold", action="store_true", help="use the caches in --work-dir as they are")
+    add("--rounds", type=_count, default=5, help="timings behind each median (default: 5)")
+    add("--round-steps", type=_count, default=5, help="steps in one timing (default: 5)")
+    add("--swaps", type=_count, default=200, help="to watch host RAM over (default: 200)")
+    add("--timeout", type=_count, default=1800, help="seconds for each process (default: 1800)")
+    add("--work-dir", type=Path, help="keep the contenders' caches and workers.log here")
+    add("--json", type=Path, metavar="FILE", help="write the results here too, after every row")
+
+
+def run(args: argparse.Namespace) -> int:
+    """A missed target or a peer that cannot run is a result. Only our own failure is status 1."""
+    settings = _settings(args)
+    from hotplate.bench.suites import run_suites
+
+    with contextlib.ExitStack() as stack:
+        try:
+            parent = args.work_dir or stack.enter_context(tempfile.TemporaryDirectory())
+            # A folder of our own, because a cold build deletes caches in it.
+            folder = Path(parent).expanduser().absolute() / "hotplate-bench"
+            folder.mkdir(parents=True, exist_ok=True)
+            if args.json is not None:
+                args.json.open("a").close()
+        except OSError as error:
+            raise OptionError(
+                f"cannot write {error.filename}: {error.strerror}; "
+                "give --json and --work-dir paths that can be written"
+            ) from error
+        # A time limit ends the run as Ctrl-C does, with its worker stopped and its rows shown.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, previous)
+        rows = run_suites(list(dict.fromkeys(args.suites)), settings, folder, args.json)
+    return int(any(row.contender == "hotplate" and row.reason for row in rows))
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    for suite in args.suites:
+        if not set(SUITES[suite]) & set(args.contenders):
+            names = ", ".join(SUITES[suite])
+            raise OptionError(f"--contenders leaves {suite} with none; add one of {names}")
+    if args.memory and "stream" not in args.suites:
+        raise OptionError("only the stream suite takes --memory; add --suites stream")
+    for flag in ("prompt", "variant") if args.model in RANDOM_MODELS else ("depth",):
+        if getattr(args, flag) is not None:
+            raise OptionError(f"--model {args.model} takes no --{flag}; drop it")
+    if args.weights != "float" and importlib.util.find_spec("torchao") is None:
+        raise OptionError(f"--weights {args.weights} needs torchao; pip install 'hotplate[bench]'")
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    given["memory"] = tuple(parse_size(size, "--memory") for size in args.memory)
+    given["contenders"] = tuple(args.contenders)
+    given["device"] = flags.chosen_device(args)
+    given["dtype"] = flags.chosen_dtype(args, given["device"])
+    return Settings(**given)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count; give a whole number from 1")
+    return int(text)
