@@ -217,5 +217,7 @@ def resolve_device(given: str | int | torch.device) -> torch.device:
 
 def _choices() -> str:
     found = torch.accelerator.current_accelerator(check_available=True)
-    present = [f"{found.type}:{i}" for i in range(torch.accelerator.device_count())] if found else []
+    present = (
+        [f"{found.type}:{i}" for i in range(torch.accelerator.device_count())] if found else []
+    )
     return f"use one that is present: {', '.join([*present, 'cpu'])}"

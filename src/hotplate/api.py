@@ -1,0 +1,129 @@
+"""`accelerate` and `report`."""
+
+from typing import Any, TypeVar
+
+import torch
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from hotplate.errors import HotplateError
+from hotplate.options import Options
+from hotplate.pipeline.calls import Ledger
+from hotplate.pipeline.component import component_of
+from hotplate.pipeline.holder import Holder, adopt_model, holder_of, models_of
+from hotplate.pipeline.offload_hooks import offloading_of
+from hotplate.pipeline.reporting import report_on
+from hotplate.pipeline.structure import least_bytes
+from hotplate.pipeline.subclass import adopt_class
+from hotplate.programs.library import library_for
+from hotplate.reports import Report
+from hotplate.residency.device import best_device, resolve_device
+from hotplate.residency.manager import Manager, manager_for
+from hotplate.torch_private import uncompiled
+
+Target = TypeVar("Target")
+
+
+def accelerate(target: Target, /, **options: Any) -> Target:
+    """Accelerate a diffusers pipeline or a lone module in place, and return it.
+
+    Args:
+        device: Where to compute. Default: the pipeline's accelerator, else the best one present.
+        memory: The device's budget, for the whole process: bytes, "8GiB" or "50%". Default: what
+            is free.
+        cache_dir: Where programs are kept. Default: $HOTPLATE_CACHE, else the user's cache folder.
+        compile: False keeps all else, and needs no compiler.
+
+    A later call changes the options that it names, adopts new components and reads the weights
+    afresh. If an error is raised, nothing has changed.
+    """
+    target = uncompiled(target)
+    models = _models(target, "accelerate")
+    chosen = _earlier_options(target, models).updated(**options)
+    device = _default_device(models) if chosen.device is None else resolve_device(chosen.device)
+    chosen = chosen.updated(device=device)
+    manager = manager_for(device)
+    budget = manager.in_bytes(chosen.memory) if "memory" in options else manager.budget
+    _check(models, chosen, manager, budget)
+
+    with manager.lock:
+        if isinstance(target, nn.Module):
+            components = [adopt_model(model, chosen, afresh=True) for model in models.values()]
+        else:
+            holder = holder_of(target) or Holder(target, chosen)
+            holder.options = chosen
+            adopt_class(target)
+            # What diffusers needs for its own offloading would install the hooks again.
+            vars(target).update(_hotplate=holder, _all_hooks=[], hf_device_map=None)
+            components = list(holder.adopt(afresh=True).values())
+            holder.offloading = None if "memory" in options else holder.offloading
+        for component in components if "memory" in options else ():
+            component.executor.offload = None
+        manager.set_budget(budget)
+    return target
+
+
+def report(target: Any, /) -> Report:
+    """Say what has been built and loaded, what runs eagerly and why, and where the weights are."""
+    target = uncompiled(target)
+    models = _models(target, "report")
+    components = {name: c for name, model in models.items() if (c := component_of(model))}
+    holder = None if isinstance(target, nn.Module) else holder_of(target)
+    if holder is None and not components:
+        raise HotplateError(
+            f"this {type(target).__name__} has not been accelerated; call hotplate.accelerate first"
+        )
+    manager = manager_for(holder.device) if holder else next(iter(components.values())).manager
+    with manager.lock:
+        if holder:
+            return report_on(holder.adopt(), holder.ledger, manager)
+        ledger = Ledger()
+        for component in components.values():
+            ledger.credit(component.ledger)
+            ledger.note_peak(component.ledger.peak_device_bytes)
+        return report_on(components, ledger, manager)
+
+
+def _models(target: Any, function: str) -> dict[str, nn.Module]:
+    if not isinstance(target, DiffusionPipeline | nn.Module):
+        raise HotplateError(
+            f"{function} takes a diffusers pipeline or an nn.Module, not a {type(target).__name__}; "
+            "load the model first, for example with DiffusionPipeline.from_pretrained"
+        )
+    return models_of(target)
+
+
+def _earlier_options(target: Any, models: dict[str, nn.Module]) -> Options:
+    """A pipeline that is made of accelerated components starts from their options."""
+    if not isinstance(target, nn.Module) and (holder := holder_of(target)):
+        return holder.options
+    components = filter(None, map(component_of, models.values()))
+    return next((component.options for component in components), Options())
+
+
+def _default_device(models: dict[str, nn.Module]) -> torch.device:
+    for model in models.values():
+        if offloading := offloading_of(model):
+            return resolve_device(offloading[0])
+    for weight in (weight for model in models.values() for weight in model.parameters()):
+        if weight.device.type not in ("cpu", "meta"):
+            return weight.device
+    return best_device()
+
+
+def _check(
+    models: dict[str, nn.Module], options: Options, manager: Manager, budget: int | None
+) -> None:
+    for name, model in models.items():
+        if any(weight.is_meta for weight in model.parameters()) and not offloading_of(model):
+            raise HotplateError(
+                f"{name or type(model).__name__} has weights on the meta device, which hold no "
+                "data; load its weights first"
+            )
+    # On an accelerator the smallest budget depends on the image size, so the first call names it.
+    if budget is not None and manager.device.is_host:
+        needed = max(map(least_bytes, models.values()), default=0)
+        if budget < needed:
+            raise manager.budget_error(needed, budget)
+    if options.compile and manager.device.compiles:
+        library_for(options.cache_folder(), manager.device.torch_device).check()

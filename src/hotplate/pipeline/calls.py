@@ -1,0 +1,62 @@
+"""Where a call begins and ends: a pipeline's, or that of a module that is called on its own."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from hotplate.programs.library import Library, Tally
+from hotplate.residency.manager import Manager
+
+
+@dataclass
+class Ledger(Tally):
+    """What has been done for one pipeline or module."""
+
+    peak_device_bytes: int = 0
+
+    def note_peak(self, nbytes: int) -> None:
+        self.peak_device_bytes = max(self.peak_device_bytes, nbytes)
+
+    def credit(self, tally: Tally) -> None:
+        self.built += tally.built
+        self.loaded += tally.loaded
+        self.build_seconds += tally.build_seconds
+
+
+@dataclass(eq=False)
+class Call:
+    ledger: Ledger | None = None  # of the pipeline that is running, if one is
+    libraries: set[Library] = field(default_factory=set)
+    needs: list[int] | None = None  # a dry run computes nothing, and collects budgets here
+
+
+_running: dict[Manager, Call] = {}
+
+
+@contextlib.contextmanager
+def boundary(manager: Manager, ledger: Ledger | None = None) -> Iterator[Call]:
+    """Hold the device. Calls from other threads wait, and so give what they would give alone."""
+    with manager.lock:
+        outer = _running.get(manager)
+        if outer is not None and (ledger is None or ledger is outer.ledger):
+            yield outer
+            return
+        call = Call(ledger)
+        try:
+            _running[manager] = call
+            with manager.device.current():
+                yield call
+        finally:
+            if outer is None:
+                _running.pop(manager, None)
+            else:
+                _running[manager] = outer
+            for library in call.libraries:
+                library.rest()
+            if outer is None and manager.park_offloaded():
+                manager.device.release()
+
+
+def in_pipeline_call(manager: Manager) -> bool:
+    """Call with the device's lock held."""
+    return manager in _running and _running[manager].ledger is not None

@@ -1,0 +1,328 @@
+"""One accelerated model. All state lives here, so any pipeline that holds the model is right."""
+
+import threading
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotplate.errors import HotplateWarning
+from hotplate.options import Options
+from hotplate.pipeline import conventions, gates, methods
+from hotplate.pipeline.blocks import Block
+from hotplate.pipeline.calls import Call, Ledger, boundary
+from hotplate.pipeline.casts import Casts
+from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
+from hotplate.pipeline.passes import Pass, on_device
+from hotplate.pipeline.structure import REST, Structure, survey, unsupported_weight
+from hotplate.programs.code import digest
+from hotplate.programs.graphs import Graphs
+from hotplate.programs.library import Library, Tally, library_for
+from hotplate.programs.watch import Watch
+from hotplate.residency.device import resolve_device
+from hotplate.residency.executor import Executor
+from hotplate.residency.manager import manager_for
+from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, tree_leaves
+from hotplate.weights.host import Host
+from hotplate.weights.recipe import Recipe
+from hotplate.weights.unit import Unit
+
+# Where a model's own code cannot live with one of our arrangements: the error, and what we do.
+_CONCESSIONS = {
+    "layout": (
+        "view size is not compatible",
+        "keeps its convolutions' layout, since its code calls .view on their output",
+    ),
+    "whole": (
+        "to be on the same device",
+        "moves as a whole, since its code reads weights outside the block that has them",
+    ),
+}
+_AUTOGRAD = "gradients are being recorded; call it under torch.no_grad()"
+
+
+def component_of(module: nn.Module) -> "Component | None":
+    return vars(module).get("_hotplate")
+
+
+class Component:
+    def __init__(self, root: nn.Module, options: Options) -> None:
+        self._root = weakref.ref(root, self._dissolve)
+        self.label = type(root).__name__
+        self.ledger = Ledger()
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # the pipelines that have it
+        self.casts = Casts()
+        self.notes: dict[str, str] = {}
+        self.thread: int | None = None  # the one that is inside
+        self.current: Pass | None = None
+        self.structure = Structure()
+        self.units: dict[str, Unit] = {}
+        self.blocks: dict[str, Block] = {}
+        self._lender = gates.owner_of(root)  # a larger model that this one is a part of
+        self._concessions: set[str] = set()
+        self._warned: set[str] = set()
+        self._sampled_in: Call | None = None
+        self._plain_reason = ""
+        self.options = options
+        self._join(options)
+
+    @property
+    def root(self) -> nn.Module:
+        root = self._root()
+        assert root is not None
+        return root
+
+    # Settings
+
+    def configure(self, options: Options) -> None:
+        """Apply `options`, whose device is resolved, and read the weights afresh."""
+        with self.manager.lock:
+            if options.device != self.device:
+                self.executor.park()
+            self.executor.forget_copies()
+            self.manager.executors.discard(self.executor)
+            offload, self.options = self.executor.offload, options
+        self._join(options)
+        self.executor.offload = offload
+
+    def _join(self, options: Options) -> None:
+        assert isinstance(options.device, torch.device)
+        self.device = options.device
+        self.manager = manager_for(self.device)
+        driver = self.manager.device
+        self.library: Library | None = None
+        if options.compile and driver.compiles:
+            self.library = library_for(options.cache_folder(), self.device)
+        self._host = Host(options.cache_folder())
+        self.graphs = Graphs(driver)
+        with self.manager.lock:
+            self.executor = Executor(driver)
+            self.executor.on_move = self.graphs.clear
+            self.blocks = {}
+            self._survey()
+            self.manager.executors.add(self.executor)
+
+    def move_to(self, device: torch.device) -> None:
+        if device != self.device:
+            self.configure(self.options.updated(device=device))
+
+    @property
+    def eager_reason(self) -> str:
+        if self._plain_reason or self.library:
+            return self._plain_reason
+        return (
+            "compile=False" if not self.options.compile else f"{self.device.type} has no compiler"
+        )
+
+    # Structure
+
+    def _is_ours(self, module: nn.Module) -> bool:
+        return gates.owner_of(module) in (None, self, self._lender)
+
+    def _survey(self) -> None:
+        root = self.root
+        if self._concessions:
+            self.notes |= {name: _CONCESSIONS[name][1] for name in self._concessions}
+        self.structure = survey(root, self._is_ours, whole="whole" in self._concessions)
+        self.notes.pop("weights", None)
+        if unsupported := unsupported_weight(root):
+            self.note(
+                "weights", f"runs eagerly and stays on the device: it has {unsupported} weights"
+            )
+            type(root).to(root, self.device)
+            self.structure.slots, self.structure.blocks = {REST: []}, []
+
+        earlier = {_identity(unit.slots): unit for unit in self.units.values()}
+        self.units = {
+            name: earlier.get(_identity(slots)) or Unit(name, slots, self._host)
+            for name, slots in self.structure.slots.items()
+        }
+        recipe = Recipe(channels_last=bool(self.library) and "layout" not in self._concessions)
+        recipe = Recipe() if unsupported else recipe
+        kept = self.blocks if recipe == self.executor.recipe else {}
+        self.executor.adopt(list(self.units.values()), self.units[REST], recipe)
+        self.executor.refresh(sample=False)
+        self.blocks = {}
+        for name in self.structure.blocks:
+            module = self.structure.modules[name]
+            is_same = name in kept and kept[name].runner.block is module
+            self.blocks[name] = kept[name] if is_same else Block(self, name, module)
+        self.architecture = digest(
+            type(root), [unit.places for unit in self.units.values()], recipe
+        )
+        self._orders: dict[tuple[str, str], list[Unit]] = {}
+        # Gates go by name, since a wrapper may hold on to one from an earlier survey.
+        inside = ((name, unit) for name, unit in self.structure.unit_of.items() if unit != REST)
+        self.unit_of = {name: self.units[unit] for name, unit in inside if unit in self.units}
+        self._patch(root)
+
+    def _patch(self, root: nn.Module) -> None:
+        watch = Watch()
+        for name, module in {"": root, **self.structure.modules}.items():
+            attributes = vars(module)
+            gates.install(module, Gate(self, name, module, "__call__"))
+            if name in self.blocks:
+                gates.install(module, Gate(self, name, module, "forward"))
+                watch.entry(attributes, "forward")
+            watch.entry(attributes, CALL_SLOT)
+            for kind in (CHILDREN, *WEIGHTS):
+                watch.table(attributes[kind])
+        for name in methods.patch_root(self, root):
+            watch.entry(vars(root), name)
+        for module in root.modules():
+            if not self._is_ours(module):  # ours as soon as its owner is gone
+                watch.entry(vars(module), CALL_SLOT)
+        self._watch = watch.start()
+
+    def follow_changes(self) -> None:
+        """Catch up with modules or weights that were replaced, compiled or given offload hooks."""
+        if self._watch.changed():
+            root = self.root
+            if offloading := offloading_of(root):
+                remove_offloading(root)
+                self.move_to(resolve_device(offloading[0]))
+                self.executor.offload = offloading[1]
+            self._survey()
+
+    def _dissolve(self, _: object) -> None:
+        """Break the cycles through our patches, so that memory is freed without a collection."""
+        for module in self.structure.modules.values():
+            if gates.owner_of(module) is self:
+                gates.remove(module)
+        vars(self).clear()
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(vars(self))
+
+    # Orders of use
+
+    def order_of(self, gate: Gate) -> list[Unit]:
+        if (order := self._orders.get(_entry(gate))) is not None:
+            return order
+        inside = (
+            u
+            for name, u in self.units.items()
+            if f"{name}.".startswith(f"{gate.name}.".lstrip("."))
+        )
+        own = self.unit_of.get(gate.name)
+        return [own] if own else [unit for unit in inside if unit.name != REST]
+
+    def learn_order(self, gate: Gate, used: list[Unit]) -> None:
+        """A pass that skips blocks, as a step cache does, leaves the fuller order standing."""
+        known = self._orders.get(_entry(gate))
+        if known is None or not set(used) <= {*known, self.units[REST]}:
+            merged = dict.fromkeys([*used, *(known or ())])
+            self._orders[_entry(gate)] = [unit for unit in merged if unit.name != REST]
+
+    # Running
+
+    @torch.compiler.disable(reason="hotplate has compiled this model already")
+    def enter(self, gate: Gate, args: Any, kwargs: Any) -> Any:
+        if self.thread == threading.get_ident():
+            return gate(*args, **kwargs)
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return self._run_plain(gate, args, kwargs, "it is being exported")
+        with self.manager.lock:
+            self.follow_changes()
+        with boundary(self.manager) as call:
+            self.executor.refresh(sample=self._sampled_in is not call)
+            self._sampled_in = call
+            if torch.is_grad_enabled() and self._wants_gradients(args, kwargs):
+                return self._run_with_gradients(gate, args, kwargs)
+            if call.ledger and not gate.name:
+                kwargs = conventions.without_key_value_cache(gate.module, kwargs)
+            return self._run_conceding(call, gate, args, kwargs)
+
+    def _run_conceding(self, call: Call, gate: Gate, args: Any, kwargs: Any) -> Any:
+        try:
+            self.thread = threading.get_ident()
+            return Pass(call, gate, args, kwargs).run()
+        except RuntimeError as error:
+            fitting = {name for name, (cause, _) in _CONCESSIONS.items() if cause in str(error)}
+            if fitting <= self._concessions:
+                raise
+        finally:
+            self.thread = None
+        self._concede(self._concessions | fitting)
+        try:
+            return self._run_conceding(call, gate, args, kwargs)
+        except BaseException:
+            self._concede(self._concessions - fitting)  # so that was not the cause
+            raise
+
+    def _concede(self, concessions: set[str]) -> None:
+        self.notes = {name: note for name, note in self.notes.items() if name not in _CONCESSIONS}
+        self._concessions = concessions
+        self._survey()
+
+    def _wants_gradients(self, args: Any, kwargs: Any) -> bool:
+        sources = (source for unit in self.units.values() for source in unit.sources)
+        leaves = (*tree_leaves((args, kwargs)), *sources)
+        return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves)
+
+    def _run_with_gradients(self, gate: Gate, args: Any, kwargs: Any) -> Any:
+        """Autograd keeps the weights that it has seen, so they cannot be lent or streamed."""
+        units = [self.units[REST], *self.order_of(gate)] if gate.name else self.units.values()
+        try:
+            for unit in units:
+                unit.bind([source.to(self.device) for source in unit.sources])
+            return self._run_plain(gate, *on_device(self.device, args, kwargs), _AUTOGRAD)
+        finally:
+            for unit in units:
+                unit.unbind()
+
+    def _run_plain(self, gate: Gate, args: Any, kwargs: Any, reason: str) -> Any:
+        try:
+            self.thread, self._plain_reason = threading.get_ident(), reason if self.library else ""
+            return gate.proceed(args, kwargs)
+        finally:
+            self.thread, self._plain_reason = None, ""
+
+    def graphs_for(self, gate: Gate) -> Graphs | None:
+        is_step = not gate.name and gate.method in ("__call__", "forward")
+        can = self.library and self.manager.device.captures and not self.executor.offload
+        return self.graphs if is_step and can and not conventions.is_encoder(gate.module) else None
+
+    @property
+    def graph_count(self) -> int:
+        return len(self.graphs)
+
+    # Telling the user
+
+    def _ledgers(self, call: Call) -> list[Ledger]:
+        return [self.ledger, *([call.ledger] if call.ledger else (h.ledger for h in self.holders))]
+
+    def credit(self, call: Call, tally: Tally) -> None:
+        for ledger in self._ledgers(call):
+            ledger.credit(tally)
+
+    def record_peak(self, call: Call, nbytes: int) -> None:
+        for ledger in self._ledgers(call):
+            ledger.note_peak(nbytes)
+
+    def note(self, topic: str, text: str) -> None:
+        self.notes.pop(topic, None)
+        if text:
+            self.notes[topic] = text
+            self._warn(text, f"{self.label} {text}")
+
+    def warn_of_eager(self, block: Block) -> None:
+        if block.reason and self.options.compile:
+            self._warn(block.reason, f"{self.label}.{block.name} runs eagerly: {block.reason}")
+
+    def _warn(self, cause: str, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(message, HotplateWarning, stacklevel=2)
+
+
+def _entry(gate: Gate) -> tuple[str, str]:
+    return gate.name, "forward" if gate.method == "__call__" else gate.method
+
+
+def _identity(slots: Any) -> tuple[Any, ...]:
+    return tuple((id(table), name) for table, name in slots)

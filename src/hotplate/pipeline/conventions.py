@@ -1,0 +1,76 @@
+"""Habits of diffusers and transformers that would otherwise keep a block from being compiled."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import output_capturing
+
+
+def switches() -> tuple[Any, ...]:
+    """Process-wide settings of diffusers that a trace freezes."""
+    return (_AttentionBackendRegistry._active_backend.value,)
+
+
+def is_inert(hook: Any) -> bool:
+    """transformers leaves hooks on attention layers, which act only when a call asks for maps."""
+    if getattr(hook, "__globals__", None) is not vars(output_capturing):
+        return False
+    key = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
+    return key not in (output_capturing._active_collector.get() or ())
+
+
+def is_encoder(module: nn.Module) -> bool:
+    """Whether `module` runs once for a prompt or an image, rather than at every step."""
+    return isinstance(module, PreTrainedModel)
+
+
+def without_key_value_cache(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A language model that encodes a prompt would fill a cache, which pipelines never read."""
+    if is_encoder(module) and getattr(module.config.get_text_config(), "use_cache", False):
+        if not {"use_cache", "past_key_values", "cache"} & kwargs.keys():
+            return kwargs | {"use_cache": False}
+    return kwargs
+
+
+def other_paddings(kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The same call with padded prompts and without: masks are dropped when nothing is padded."""
+    for name, mask in kwargs.items():
+        masked = kwargs.get("input_ids" if name == "attention_mask" else name.removesuffix("_mask"))
+        if name == "attention_mask" and torch.is_tensor(mask) and mask.ndim == 2:
+            yield kwargs | {name: torch.ones_like(mask)}
+            yield kwargs | {name: torch.ones_like(mask).index_fill(1, mask.new_ones(1).long(), 0)}
+        elif name.endswith("_states_mask") and torch.is_tensor(masked):
+            full = torch.ones(masked.shape[:2], dtype=torch.long, device=masked.device)
+            yield kwargs | {name: full if mask is None else None}
+
+
+class FrameCache:
+    """Causal video VAEs pass each block the cache of every layer, and a moving index into it.
+
+    A block is shown only its own entries, from index 0, so that alike blocks share a program.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self._signature = inspect.signature(type(block).forward)
+        self.applies = {"feat_cache", "feat_idx"} <= self._signature.parameters.keys()
+        convolutions = (m for m in block.modules() if isinstance(m, nn.Conv3d))
+        self._entries = sum(convolution.kernel_size[0] > 1 for convolution in convolutions)
+
+    @contextlib.contextmanager
+    def narrowed(self, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+        call = self._signature.bind(None, *args, **kwargs)
+        cache, index = call.arguments.get("feat_cache"), call.arguments.get("feat_idx")
+        if cache is None or index is None:
+            yield args, kwargs
+            return
+        own = slice(index[0], index[0] + self._entries)
+        call.arguments |= {"feat_cache": (window := cache[own]), "feat_idx": (used := [0])}
+        yield call.args[1:], call.kwargs
+        cache[own] = window
+        index[0] += used[0]

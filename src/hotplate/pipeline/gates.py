@@ -1,0 +1,132 @@
+"""The attributes that we set on modules. Classes stay as they are, and copies come out plain."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from accelerate.hooks import ModelHook
+from torch import nn
+
+from hotplate.errors import HotplateError
+from hotplate.torch_private import CALL_SLOT, call_with_hooks, uncompiled
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+
+class Patch:
+    """Stands in for a method. It does not keep its module alive, so dropping a model frees it."""
+
+    def __init__(self, module: nn.Module, method: str, run: Callable[..., Any]) -> None:
+        self.reference = weakref.ref(module)
+        self.method, self.run = method, run
+
+    @property
+    def module(self) -> nn.Module:
+        if (module := self.reference()) is None:
+            raise HotplateError(f"the model that {self.method} belongs to is gone; keep it alive")
+        return module
+
+    @property
+    def __wrapped__(self) -> Any:
+        return MethodType(getattr(type(self.module), self.method), self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__self__", "__func__", "__code__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self.module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (getattr(type(self.module), self.method), self.module)
+
+
+class Gate(Patch):
+    """A way into a component's computation. Behind it the weights are on the device."""
+
+    is_transparent = True
+
+    def __init__(self, component: "Component", name: str, module: nn.Module, method: str) -> None:
+        run = call_with_hooks if method == "__call__" else functools.partial(call_method, method)
+        super().__init__(module, method, run)
+        self.component, self.name = component, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        component = self.component
+        if not component.is_alive:
+            return self.run(self.module, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or component.thread != threading.get_ident():
+            return component.enter(self, args, kwargs)
+        unit = component.unit_of.get(self.name)
+        if unit is None or unit.is_bound or component.current is None:
+            return self.proceed(args, kwargs)
+        try:
+            component.current.acquire(unit)
+            return self.proceed(args, kwargs)
+        finally:
+            component.executor.release(unit)
+
+    def proceed(self, args: Any, kwargs: Any) -> Any:
+        module = self.module
+        block = self.component.blocks.get(self.name) if self.method == "forward" else None
+        run = block if block and block.runner.block is module else self.run
+        return run(module, *args, **kwargs)
+
+
+def call_method(method: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(module), method)(module, *args, **kwargs)
+
+
+class DeviceMarker(ModelHook):
+    """Any pipeline, accelerated or not, asks a module's `_hf_hook` where its inputs should go."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.execution_device = device
+
+
+def owner_of(module: nn.Module) -> "Component | None":
+    gate = vars(module).get(CALL_SLOT)
+    return vars(module).get("_hotplate") or (gate.component if isinstance(gate, Gate) else None)
+
+
+def install(module: nn.Module, patch: Patch) -> None:
+    """Someone else's wrapper stays in place: it may call ours, and they may remove it later."""
+    attributes = vars(module)
+    if patch.method == "__call__":
+        attributes[CALL_SLOT] = patch
+        return
+    attributes["__getstate__"] = Patch(module, "__getstate__", _plain_state)
+    if _is_replaceable(uncompiled(attributes.get(patch.method)), module, patch.method):
+        attributes[patch.method] = patch
+    elif patch.method == "forward" and (registry := attributes.get("_diffusers_hook")):
+        for link in registry._fn_refs:
+            for end in ("forward", "original_forward"):
+                if (inner := getattr(link, end)) and _is_replaceable(inner, module, "forward"):
+                    setattr(link, end, patch)
+
+
+def _is_replaceable(value: Any, module: nn.Module, method: str) -> bool:
+    own = getattr(type(module), method)
+    if isinstance(value, functools.partial):  # what a copy of an accelerated model has
+        return value.func is own and value.args == (module,) and not value.keywords
+    return value is None or isinstance(value, Patch) or value == MethodType(own, module)
+
+
+def _is_ours(name: str, value: Any) -> bool:
+    return name == "_hotplate" or isinstance(value, Patch | DeviceMarker)
+
+
+def remove(module: nn.Module) -> None:
+    for name in [name for name, value in vars(module).items() if _is_ours(name, value)]:
+        del vars(module)[name]
+
+
+def _plain_state(module: nn.Module) -> dict[str, Any]:
+    state = call_method("__getstate__", module)
+    return {name: value for name, value in state.items() if not _is_ours(name, value)}

@@ -1,0 +1,293 @@
+"""One pass through a component: make room, run, and recover when memory runs out."""
+
+import contextlib
+import copy
+import functools
+import gc
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from hotplate.errors import BudgetError
+from hotplate.pipeline import conventions, footprints, tiling
+from hotplate.pipeline.calls import Call
+from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.rehearsal import Rehearsal, rehearse
+from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.library import Program, Request, Tally
+from hotplate.residency.device import Memory
+from hotplate.residency.manager import Activations
+from hotplate.torch_private import FakeTensor, tree_leaves, tree_map_only
+from hotplate.weights.unit import Unit
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|not enough .*memory|ALLOC_FAILED", re.IGNORECASE)
+
+
+class Pass:
+    def __init__(self, call: Call, gate: Gate, args: Any, kwargs: Any) -> None:
+        self.call, self.gate, self.args, self.kwargs = call, gate, args, kwargs
+        self.component: Component = gate.component
+        self.manager, self.executor = self.component.manager, self.component.executor
+        self._used: dict[Unit, None] = {}
+        self._planned: set[Unit] = set()
+        self._activations = Activations()
+        self._rehearsal: Rehearsal | None = None
+        self._has_built = False
+
+    def run(self) -> Any:
+        """Only when streaming every weight leaves too little room does a VAE work in pieces."""
+        module = self.gate.module
+        remedies = tiling.remedies(module, self.gate.method)
+        errors = []
+        for note, settings in [("", {}), *remedies]:
+            self._rehearsal = None
+            try:
+                with tiling.applied(module, settings):
+                    if self.call.needs is not None:
+                        self._require_too_much()
+                    result = self._run_within_memory()
+            except BudgetError as error:
+                errors.append(error.with_traceback(None))
+                continue
+            if remedies:
+                self.component.note(self.gate.method, note)
+            return result
+        least = min(errors, key=lambda error: error.needed)
+        if self.call.needs is None or not self._rehearse().is_complete:
+            raise least
+        self.call.needs.append(least.needed)
+        return self._blank_output()
+
+    # A dry run, which finds the budget that a whole pipeline call needs
+
+    def _require_too_much(self) -> None:
+        activations = self._estimate()
+        order = self.component.order_of(self.gate)
+        raise self.manager.too_small(self.manager.least(self.executor, order) + activations.needed)
+
+    def _blank_output(self) -> Any:
+        def blank(fake: torch.Tensor) -> torch.Tensor:
+            return torch.zeros(fake.shape, dtype=fake.dtype, device=self.component.device)
+
+        return _map_outputs(FakeTensor, blank, self._rehearse().output)
+
+    # Memory
+
+    def _run_within_memory(self) -> Any:
+        device = self.manager.device
+        shortages = 0
+        while True:
+            memory = None if device.is_host else device.memory()
+            self._prepare(memory, shortages)
+            failures = device.failed_allocations()
+            containers = [(c, copy.copy(c)) for c in _containers(self.args, self.kwargs)]
+            try:
+                return self._run_measured(memory)
+            except RuntimeError as error:
+                ran_out = isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(
+                    str(error)
+                )
+                if device.is_host or not (ran_out or device.failed_allocations() > failures):
+                    raise
+            gc.collect()  # the failed pass's tensors hang on its frames
+            for container, contents in containers:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(contents)
+            shortages += 1
+            if not self.manager.ran_out(self.executor) and shortages > 1:
+                raise BudgetError(
+                    f"{device.torch_device} ran out of memory with every weight streamed; "
+                    "stop other programs that use it, or use a smaller image or batch"
+                )
+
+    def _prepare(self, memory: Memory | None, shortages: int) -> None:
+        self._activations = Activations()
+        if shortages or self.manager.is_crowded(self.executor, memory):
+            shape = self._shape()
+            self._activations = (
+                footprints.exactly(shape) or footprints.roughly(shape) or self._estimate()
+            )
+            if shortages > 1:  # the first may have come from another process, or a missing estimate
+                wanted = max(2 * self._activations.wanted, self.manager.held_bytes() // 8)
+                wanted = max(wanted, 2 * self.executor.reserve + 1)
+                self._activations = Activations(self._activations.needed, wanted)
+                footprints.remember(shape, self._activations)
+        try:
+            self._plan(memory)
+        except BudgetError:
+            if (
+                self.manager.device.is_host
+                or footprints.exactly(self._shape()) == self._activations
+            ):
+                raise
+            self._activations = self._estimate()  # a rough figure must not decide on tiling
+            self._plan(memory)
+
+    def _plan(self, memory: Memory | None) -> None:
+        order = self.component.order_of(self.gate)
+        self.manager.prepare(self.executor, order, self._activations, memory)
+        self._planned = set(order)
+
+    def _shape(self) -> footprints.Shape:
+        gate, component = self.gate, self.component
+        entry = (component.architecture, gate.name, gate.method, tiling.settings_of(gate.module))
+        return footprints.Shape.of((*entry, self.manager.device), self.args, self.kwargs)
+
+    def _rehearse(self) -> Rehearsal:
+        if self._rehearsal is None:
+            self._rehearsal = rehearse(self.component, self.gate, self.args, self.kwargs)
+        return self._rehearsal
+
+    def _estimate(self) -> Activations:
+        rehearsal, activations = self._rehearse(), footprints.UNKNOWN
+        if rehearsal.is_complete:
+            self.component.learn_order(self.gate, list(rehearsal.order))
+            relaid = [
+                n for unit in self.executor.units for n in unit.relaid_bytes(self.executor.recipe)
+            ]
+            activations = footprints.from_peak(rehearsal.peak_bytes, max(relaid, default=0))
+        footprints.remember(self._shape(), activations)
+        return activations
+
+    def _run_measured(self, before: Memory | None) -> Any:
+        device = self.manager.device
+        is_unknown = self._activations == footprints.UNKNOWN
+        if is_unknown:
+            device.reset_peak()
+        result = self._run_bound()
+        held = self.manager.held_bytes()
+        peak = sum(unit.nbytes for unit in self._used) if self.executor.in_place else held
+        if before and (after := device.memory()):
+            # The allocator's peak belongs to the user too, so it is read and not reset.
+            is_new = is_unknown or after.peak > before.peak
+            peak = after.peak if is_new else after.allocated
+            measured = after.peak - after.allocated + sum(t.nbytes for t in _tensors(result))
+            if is_unknown or (is_new and 0 < self._activations.wanted < measured):
+                corrected = footprints.from_peak(measured, 0).wanted
+                footprints.remember(self._shape(), Activations(self._activations.needed, corrected))
+        self.component.record_peak(self.call, peak)
+        return result
+
+    # Running
+
+    def _run_bound(self) -> Any:
+        component, executor, gate = self.component, self.executor, self.gate
+        assert executor.rest is not None
+        self._used = {}
+        try:
+            component.current, executor.running = self, True
+            args, kwargs = on_device(component.device, self.args, self.kwargs)
+            if (graphs := component.graphs_for(gate)) is not None:
+                switches = conventions.switches()
+                result = graphs.run(
+                    gate.module, self._forward, args, kwargs, switches, self._may_capture
+                )
+            else:
+                result = self._forward(*args, **kwargs)
+        except BaseException:
+            # An interrupt can strike between any two lines, so no bookkeeping is trusted.
+            for unit in executor.units:
+                unit.unbind()
+            executor.forget_plan()
+            raise
+        finally:
+            component.current, executor.running = None, False
+            executor.finish()
+        if self._used:
+            component.learn_order(gate, [unit for unit in self._used if unit is not executor.rest])
+        return _contiguous(result) if executor.recipe.channels_last else result
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        rest = self.executor.rest
+        assert rest is not None
+        self.acquire(rest)
+        result = self.gate(*args, **kwargs)
+        self.executor.release(rest)
+        return result
+
+    def _may_capture(self) -> bool:
+        if not self.executor.is_settled or any(b.reason for b in self.component.blocks.values()):
+            return False
+        # Each graph keeps its own activations for as long as it lives.
+        memory = self.manager.device.memory()
+        each = self.executor.reserve or (memory.total // 16 if memory else 0)
+        return self.manager.spare_bytes(memory) >= (2 + self.component.graph_count) * each
+
+    def acquire(self, unit: Unit) -> None:
+        if unit not in self._planned and unit is not self.executor.rest:
+            self.component.learn_order(self.gate, [*self._used, unit])
+            memory = None if self.manager.device.is_host else self.manager.device.memory()
+            # Activations that exist already are in that reading, and must not count twice.
+            self._activations = Activations(0, self._activations.wanted)
+            self._plan(memory)
+        self._used[unit] = None
+        self.executor.acquire(unit)
+
+    # Programs
+
+    def obtain(self, request: Request) -> Program:
+        """On the first miss, build everything that the whole pass lacks, all at once."""
+        library, tally = self.component.library, Tally()
+        assert library is not None
+        try:
+            program = library.find(request, tally)
+            if program is None:
+                self.call.libraries.add(library)
+                library.prepare()
+                library.build([request, *([] if self._has_built else self._coming())], tally)
+                self._has_built = True
+                program = library.find(request, tally)
+        finally:
+            self.component.credit(self.call, tally)
+        assert program is not None
+        return program
+
+    def _coming(self) -> list[Request]:
+        again = functools.partial(rehearse, self.component, self.gate, self.args)
+        rehearsals = [self._rehearse(), *map(again, conventions.other_paddings(self.kwargs))]
+        requests = []
+        for (block, _), call in (item for each in rehearsals for item in each.calls.items()):
+            with contextlib.suppress(Uncompilable):
+                state = block.runner.state(conventions.is_inert)
+                requests.append(Request(block.runner.block, state, call))
+        return requests
+
+
+def on_device(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Containers are rebuilt only if they must be, since a callee may add to the caller's."""
+    if all(tensor.device == device for tensor in _tensors((args, kwargs))):
+        return args, kwargs
+
+    def moved(value: Any) -> Any:
+        if all(tensor.device == device for tensor in _tensors(value)):
+            return value
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+
+    return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _containers(args: Any, kwargs: Any) -> list[Any]:
+    return [value for value in (*args, *kwargs.values()) if type(value) in (list, dict)]
+
+
+def _map_outputs(kind: type, function: Callable[[Any], Any], result: Any) -> Any:
+    for leaf in tree_leaves(result):
+        if hasattr(leaf, "logvar"):  # the distribution that a VAE's encoder returns
+            vars(leaf).update(tree_map_only(kind, function, vars(leaf)))
+    if all(function(leaf) is leaf for leaf in tree_leaves(result) if isinstance(leaf, kind)):
+        return result
+    return tree_map_only(kind, function, result)
+
+
+def _contiguous(result: Any) -> Any:
+    """Callers expect the layout that they get without us, and may `view` it."""
+    return _map_outputs(torch.Tensor, lambda t: t.contiguous() if t.ndim == 4 else t, result)

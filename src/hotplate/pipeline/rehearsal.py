@@ -1,0 +1,143 @@
+"""A pass on fake tensors. It tells which blocks a call will use, and how much memory.
+
+It runs on a replica, so no hook fires, nothing is computed and no randomness is drawn. It is only
+a prediction: what it gets wrong costs time.
+"""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from hotplate.pipeline import conventions
+from hotplate.pipeline.blocks import Block
+from hotplate.pipeline.gates import Gate
+from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.call import Call
+from hotplate.programs.library import tracing
+from hotplate.programs.replica import replicate, weight_tables
+from hotplate.programs.state import State
+from hotplate.torch_private import (
+    CALL_SLOT,
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    call_with_hooks,
+    global_hooks_off,
+    tree_leaves,
+    tree_map_only,
+)
+from hotplate.weights.flatten import flatten, rebuild
+from hotplate.weights.layout import lay_out
+from hotplate.weights.unit import Unit
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+
+@dataclass
+class Rehearsal:
+    calls: dict[tuple[Block, Any], Call] = field(default_factory=dict)
+    order: dict[Unit, None] = field(default_factory=dict)
+    peak_bytes: int = 0
+    is_complete: bool = False
+    output: Any = None
+
+
+def rehearse(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
+    result = Rehearsal()
+    # The mode is never entered. Operations without a fake input stay real, so masks can be read,
+    # and a table that the model caches for later calls holds real numbers.
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    device, recipe = component.device, component.executor.recipe
+
+    def fake(tensor: torch.Tensor, stride: Any = None) -> torch.Tensor:
+        with mode:
+            shape, stride = tensor.shape, stride or tensor.stride()
+            return torch.empty_strided(shape, stride, dtype=tensor.dtype, device=device)
+
+    def fake_weight(tensor: torch.Tensor) -> torch.Tensor:
+        leaves: list[torch.Tensor] = []
+        wrapper = flatten(tensor, leaves)
+        places, _ = lay_out(leaves)
+        return rebuild(wrapper, (fake(t, recipe.stride(p)) for t, p in zip(leaves, places)))  # noqa: B905
+
+    def fake_argument(tensor: torch.Tensor) -> torch.Tensor:
+        is_activation = tensor.is_floating_point() and tensor.ndim > 1
+        return fake(tensor) if is_activation else tensor.to(device, copy=True)
+
+    twins: dict[nn.Module, nn.Module] = {}
+    with tracing, torch.inference_mode(False), torch.no_grad(), global_hooks_off():
+        twin = replicate(gate.module, fake_weight, twins)
+        checkpoint = State(twin).watch.checkpoint()
+        for name, module in component.structure.modules.items():
+            unit, block = component.unit_of.get(name), component.blocks.get(name)
+            if module in twins and (unit or block):
+                vars(twins[module])[CALL_SLOT] = functools.partial(
+                    _record, result, twins[module], unit, block
+                )
+        run = twin if gate.method in ("__call__", "forward") else getattr(twin, gate.method)
+        meter = _Meter(convolutions_copy=device.type == "cuda")
+        try:
+            with contextlib.suppress(Exception), meter, warnings.catch_warnings(action="ignore"):
+                args, kwargs = tree_map_only(torch.Tensor, fake_argument, (args, kwargs))
+                with torch.random.fork_rng(devices=[]):
+                    result.output = run(*args, **kwargs)
+                result.is_complete = True
+        finally:
+            checkpoint.restore()
+    result.peak_bytes = meter.peak
+    return result
+
+
+def _record(
+    result: Rehearsal,
+    twin: nn.Module,
+    unit: Unit | None,
+    block: Block | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if unit:
+        result.order[unit] = None
+    if block:
+        with contextlib.suppress(Uncompilable), block.arguments(args, kwargs) as own:
+            key, _, _ = block.runner.describe(weight_tables(twin), *own, conventions.switches())
+            result.calls[block, key] = block.runner.call(key)
+    return call_with_hooks(twin, *args, **kwargs)
+
+
+class _Meter(TorchDispatchMode):
+    """Follows the bytes of the tensors that are alive."""
+
+    def __init__(self, convolutions_copy: bool) -> None:
+        super().__init__()
+        self.peak = self._live = 0
+        self._convolutions_copy = convolutions_copy
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(not issubclass(kind, FakeTensor) for kind in types):
+            return NotImplemented  # a quantized weight first turns into plain operations
+        output = func(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves(output) if type(leaf) in (torch.Tensor, FakeTensor)]
+        for storage in () if func.is_view else (tensor.untyped_storage() for tensor in tensors):
+            if storage not in self._storages:
+                self._storages.add(storage)
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        workspace = 0
+        if self._convolutions_copy and func is torch.ops.aten.convolution.default:
+            # cuDNN may transpose all three of them.
+            workspace = args[0].nbytes + args[1].nbytes + output.nbytes
+        self.peak = max(self.peak, self._live + workspace)
+        return output
+
+    def _free(self, nbytes: int) -> None:
+        self._live -= nbytes

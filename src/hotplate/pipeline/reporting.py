@@ -1,0 +1,91 @@
+"""Gathering a report from components."""
+
+from hotplate.pipeline import conventions
+from hotplate.pipeline.calls import Ledger
+from hotplate.pipeline.component import Component
+from hotplate.programs.state import has_own_forward
+from hotplate.reports import Placement, Report
+from hotplate.residency.manager import Manager
+
+
+def report_on(components: dict[str, Component], ledger: Ledger, manager: Manager) -> Report:
+    reasons = {
+        f"{name}.{block}".lstrip("."): reason
+        for name, component in components.items()
+        for block, reason in _reasons(component).items()
+    }
+    distinct = set(components.values())
+    steps = [
+        c for c in distinct if not conventions.is_encoder(c.root) and not hasattr(c.root, "decode")
+    ]
+    labelled = {name or component.label: component for name, component in components.items()}
+    return Report(
+        device=str(manager.device.torch_device),
+        memory=manager.budget,
+        programs_built=ledger.built,
+        programs_loaded=ledger.loaded,
+        build_seconds=ledger.build_seconds,
+        compiled_blocks=sum(reason == "" for reason in reasons.values()),
+        eager_blocks={name: reason for name, reason in reasons.items() if reason},
+        cuda_graphs=sum(component.graph_count for component in distinct),
+        weight_bytes=sum(
+            unit.nbytes for component in distinct for unit in component.units.values()
+        ),
+        peak_device_bytes=ledger.peak_device_bytes,
+        streamed_bytes_per_step=sum(c.executor.streamed_bytes for c in steps or distinct),
+        plan={name: _placement(component) for name, component in labelled.items()},
+        notes=_device_notes(manager)
+        + [f"{name} {note}" for name, component in labelled.items() for note in _notes(component)],
+    )
+
+
+def _reasons(component: Component) -> dict[str, str | None]:
+    reasons = {}
+    for name, block in component.blocks.items():
+        reasons[name] = component.eager_reason or block.reason
+        module = block.runner.block
+        # A wrapper that goes on to our forward runs the program, and one that does not hides it.
+        is_hidden = not has_own_forward(module) and block.wrapper is not vars(module)["forward"]
+        if is_hidden and "_diffusers_hook" not in vars(module):
+            reasons[name] = "its forward has been replaced"
+    return reasons
+
+
+def _device_notes(manager: Manager) -> list[str]:
+    if manager.device.streams:
+        return []
+    return [f"{manager.device.torch_device.type} has no streams, so weights move by plain copies"]
+
+
+def _notes(component: Component) -> list[str]:
+    notes = list(component.notes.values())
+    if component.library and not component.blocks and "weights" not in component.notes:
+        notes.append("runs eagerly: it has no list of blocks")
+    if component.executor.offload:
+        notes.append(f"is offloaded: {component.executor.offload.value}")
+    if component.graphs.failure:
+        notes.append(f"runs without a CUDA graph: {component.graphs.failure}")
+    packs = [unit.pack for unit in component.units.values() if unit.pack]
+    if not component.manager.device.is_host and any(pack.pinned is False for pack in packs):
+        notes.append("could not be page-locked, so its copies are slower")
+    return notes
+
+
+def _placement(component: Component) -> Placement:
+    executor, units = component.executor, component.units.values()
+    packs = [unit.pack for unit in units if unit.pack]
+    host = "memory" if packs or all(u.devices != {component.device} for u in units) else "device"
+    host = "pinned memory" if any(pack.pinned for pack in packs) else host
+    host = "file" if any(pack.in_file for pack in packs) else host
+    weight_bytes = sum(unit.nbytes for unit in units)
+    plan, in_place = executor.latest_plan, component.manager.in_place
+    streamed = len(plan.streamed) if plan else 0
+    return Placement(
+        weight_bytes=weight_bytes,
+        device_bytes=weight_bytes if in_place else executor.held_bytes,
+        resident_blocks=len(executor.order) - streamed if plan else 0,
+        streamed_blocks=streamed,
+        streamed_bytes=plan.streamed_bytes if plan else 0,
+        activation_bytes=executor.reserve,
+        host="device" if in_place and host != "file" else host,
+    )

@@ -1,0 +1,113 @@
+"""Finding blocks and units of residency from a model's structure, whatever its family."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from hotplate.torch_private import WEIGHTS
+from hotplate.weights.flatten import flatten
+from hotplate.weights.layout import lay_out
+from hotplate.weights.unit import Slot, memory_of
+
+REST = ""
+# A layer between blocks that is this large moves alone, as a text encoder's embedding should.
+LARGE_LAYER_BYTES = 64 << 20
+
+
+@dataclass
+class Structure:
+    modules: dict[str, nn.Module] = field(default_factory=dict)  # all that is ours but the root
+    unit_of: dict[str, str] = field(default_factory=dict)  # module's name -> unit's name
+    slots: dict[str, list[Slot]] = field(default_factory=lambda: {REST: []})
+    blocks: list[str] = field(default_factory=list)  # the units that are worth a program
+
+
+def survey(root: nn.Module, is_ours: Callable[[nn.Module], bool], whole: bool) -> Structure:
+    """Give every weight to exactly one unit. With `whole`, that is the same one for all."""
+    found = Structure()
+    owners: dict[Hashable, set[str]] = {}
+    slots: list[tuple[Hashable, Slot]] = []
+    seen: set[nn.Module] = set()
+
+    def visit(name: str, module: nn.Module, unit: str, is_member: bool) -> None:
+        if name and not is_ours(module):
+            return
+        if name and unit == REST and module not in seen:
+            is_block = is_member and _layers(module) and not _holds_blocks(module)
+            if is_block and _layers(module) > 1 and all(map(is_ours, module.modules())):
+                found.blocks.append(name)
+            if is_block or _own_bytes(module) >= LARGE_LAYER_BYTES:
+                unit = name
+        for slot in _slots(module):
+            memory = memory_of(slot.table[slot.name])
+            owners.setdefault(memory, set()).add(REST if whole else unit)
+            if module not in seen:
+                slots.append((memory, slot))
+        if name and module not in seen:
+            found.modules[name], found.unit_of[name] = module, unit
+        seen.add(module)
+        is_list = isinstance(module, nn.ModuleList) or _is_stack(module)
+        for child_name, child in module.named_children():
+            callable_member = is_list and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            visit(f"{name}.{child_name}".lstrip("."), child, unit, callable_member)
+
+    visit("", root, REST, False)
+    for memory, slot in slots:
+        # What two units share must be there for both, as the rest always is.
+        (unit,) = owners[memory] if len(owners[memory]) == 1 else (REST,)
+        found.slots.setdefault(unit, []).append(slot)
+    return found
+
+
+def least_bytes(root: nn.Module) -> int:
+    """The weights that must be on the device at once: the rest, and the largest block."""
+    sizes = {}
+    for name, slots in survey(root, lambda module: True, whole=False).slots.items():
+        leaves: list[torch.Tensor] = []
+        for tensor in {memory_of(table[key]): table[key] for table, key in slots}.values():
+            flatten(tensor, leaves)
+        sizes[name] = lay_out(leaves)[1]
+    return sizes.pop(REST) + max(sizes.values(), default=0)
+
+
+def _slots(module: nn.Module) -> Iterator[Slot]:
+    for kind in WEIGHTS:
+        table = vars(module)[kind]
+        yield from (Slot(table, name) for name, tensor in table.items() if tensor is not None)
+
+
+def _own_bytes(module: nn.Module) -> int:
+    if next(module.children(), None) is not None:
+        return 0
+    return sum(weight.numel() * weight.element_size() for weight in module.parameters())
+
+
+def _layers(module: nn.Module) -> int:
+    """How many products or convolutions `module` has. One with an adapter still counts once."""
+    if "base_layer" in dict(module.named_children()):
+        return 1
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    return (weight is not None and weight.ndim > 1) + sum(map(_layers, module.children()))
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """Whether `module` lists blocks: modules of one class, with several layers each."""
+    if not isinstance(module, nn.ModuleList | nn.Sequential):
+        return False
+    members = list(module.children())
+    return len(set(map(type, members))) == 1 and all(_layers(member) > 1 for member in members)
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    return any(map(_is_stack, module.modules()))
+
+
+def unsupported_weight(root: nn.Module) -> str | None:
+    """The class of a weight whose data we cannot reach, such as those of bitsandbytes and GGUF."""
+    for tensor in (*root.parameters(), *root.buffers()):
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            if not hasattr(tensor, "__tensor_flatten__"):
+                return type(tensor).__name__
+    return None

@@ -1,0 +1,158 @@
+"""The class of an accelerated pipeline: the same name, with a boundary around each call."""
+
+import copyreg
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline
+
+from hotplate.errors import BudgetError, OptionError
+from hotplate.pipeline import methods
+from hotplate.pipeline.calls import Call, boundary
+from hotplate.pipeline.holder import Holder, holder_of
+from hotplate.residency.executor import Offload
+from hotplate.residency.manager import manager_for
+from hotplate.torch_private import uncompiled
+
+
+def adopt_class(pipe: DiffusionPipeline) -> None:
+    if "_plain_class" not in vars(type(pipe)):
+        pipe.__class__ = _subclass(type(pipe))
+
+
+@functools.cache
+def _subclass(cls: type) -> type:
+    members: dict[str, Any] = {"_plain_class": cls, "__module__": cls.__module__}
+    members |= {"__doc__": cls.__doc__, "__qualname__": cls.__qualname__}
+    members |= {"__reduce_ex__": _reduce, "__setattr__": _setattr}
+    for name in ("device", "_execution_device"):
+        members[name] = _device_property(getattr(cls, name))
+    for name, replacement in _METHODS.items():
+        if hasattr(cls, name):
+            members[name] = _overriding(getattr(cls, name), replacement)
+    return type(cls)(cls.__name__, (cls,), members)
+
+
+def _overriding(plain: Any, replacement: Callable[..., Any]) -> Any:
+    # `type(pipe).from_pretrained` makes instances that were never accelerated.
+    @functools.wraps(plain)
+    def method(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+        if (holder := holder_of(pipe)) is None:
+            return plain(pipe, *args, **kwargs)
+        return replacement(holder, functools.partial(plain, pipe), *args, **kwargs)
+
+    return method
+
+
+def _device_property(plain: Any) -> property:
+    return property(lambda pipe: holder.device if (holder := holder_of(pipe)) else plain.fget(pipe))
+
+
+def _setattr(pipe: Any, name: str, value: Any) -> None:
+    if isinstance(value, torch.nn.Module) and holder_of(pipe):
+        value = uncompiled(value)
+    pipe._plain_class.__setattr__(pipe, name, value)
+
+
+def _reduce(pipe: Any, protocol: int) -> tuple[Any, ...]:
+    state = {name: value for name, value in vars(pipe).items() if name != "_hotplate"}
+    return copyreg._reconstructor, (pipe._plain_class, object, None), state  # type: ignore[attr-defined]
+
+
+def _bounded(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with manager_for(holder.device).lock:
+        holder.adopt()
+    with boundary(manager_for(holder.device), holder.ledger):
+        holder.is_parked = False
+        return plain(*args, **kwargs)
+
+
+def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return _bounded(holder, plain, *args, **kwargs)
+    except BudgetError as error:
+        manager = manager_for(holder.device)
+        if manager.device.is_host or not error.needed:
+            raise
+        needed = error.needed
+    # A later component may need more still, and the message should name a budget that works.
+    with boundary(manager, holder.ledger) as call:
+        needed = max(needed, _dry_run(call, plain, args, kwargs))
+    raise manager.budget_error(needed)
+
+
+def _dry_run(call: Call, plain: Callable[..., Any], args: Any, kwargs: Any) -> int:
+    given = inspect.signature(plain).bind(*args, **kwargs)
+    for name in [name for name in given.arguments if name.startswith(("callback", "generator"))]:
+        del given.arguments[name]
+    if not {"timesteps", "sigmas", "strength"} & given.arguments.keys():
+        given.arguments["num_inference_steps"] = 4  # enough to fill a scheduler's history
+    call.needs = needs = []
+    try:
+        with torch.random.fork_rng(devices=[]):
+            plain(*given.args, **given.kwargs)
+    except Exception:  # blank outputs can upset a pipeline; what was found until then stands
+        pass
+    finally:
+        call.needs = None
+    return max(needs, default=0)
+
+
+def _to(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("silence_dtype_warnings", None)
+    given = [value for value in (*args, *kwargs.values()) if value is not None]
+    dtype = next((value for value in given if isinstance(value, torch.dtype)), None)
+    device = next((value for value in given if not isinstance(value, torch.dtype)), None)
+    if device is not None and torch.device(device).type == "meta":
+        return plain(*args, **kwargs)
+    target = None if device is None else methods.destination(holder.device, device)
+    if dtype is not None:
+        plain(dtype=dtype, silence_dtype_warnings=True)
+    if target is not None and target.type == "cpu":
+        holder.park()
+    elif target is not None:
+        holder.activate(target)
+    return holder.pipe
+
+
+def _offload(
+    kind: Offload,
+    holder: Holder,
+    plain: Callable[..., Any],
+    /,
+    gpu_id: int | None = None,
+    device: Any = None,
+) -> None:
+    device = torch.device(holder.device.type if device is None else device)
+    if gpu_id is not None and device.index is not None:
+        raise OptionError(f"gpu_id={gpu_id} and device={str(device)!r} both name a GPU; give one")
+    holder.offload(device if gpu_id is None else torch.device(device.type, gpu_id), kind)
+
+
+def _offload_groups(
+    holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> None:
+    given = inspect.signature(plain).bind(*args, **kwargs).arguments
+    excluded = given.get("exclude_modules") or []
+    excluded = [excluded] if isinstance(excluded, str) else excluded
+    holder.offload(given["onload_device"], Offload.BLOCKS, excluded)
+
+
+def _remove_all_hooks(holder: Holder, plain: Callable[..., Any], /) -> None:
+    for component in holder.adopt().values():
+        component.executor.offload = None
+    holder.offloading = None
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "__call__": _call,
+    "encode_prompt": _bounded,
+    "to": _to,
+    "enable_model_cpu_offload": functools.partial(_offload, Offload.MODEL),
+    "enable_sequential_cpu_offload": functools.partial(_offload, Offload.BLOCKS),
+    "enable_group_offload": _offload_groups,
+    "remove_all_hooks": _remove_all_hooks,
+}

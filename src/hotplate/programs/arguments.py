@@ -1,0 +1,47 @@
+"""A call's arguments as a list of tensors and a hashable structure that holds all else."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hotplate.torch_private import FakeTensor
+
+Structure = tuple[Any, ...]
+_VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
+_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+class Uncompilable(Exception):
+    """The message says, for the report, why a block has to run eagerly."""
+
+
+def flatten(value: Any, tensors: list[torch.Tensor]) -> Structure:
+    """Append `value`'s tensors to `tensors`, unless they are there already."""
+    kind = type(value)
+    if kind in _TENSORS:
+        for index, tensor in enumerate(tensors):
+            if tensor is value:
+                return ("tensor", index)
+        tensors.append(value)
+        return ("tensor", len(tensors) - 1)
+    if kind in _VALUES:
+        return (kind.__name__, value)  # 1, 1.0 and True are equal, but need not trace alike
+    if kind is tuple or kind is list:
+        return (kind.__name__, *[flatten(item, tensors) for item in value])
+    if kind is dict and all(type(key) is str for key in value):
+        return ("dict", *[(key, flatten(item, tensors)) for key, item in value.items()])
+    raise Uncompilable(f"it takes or returns a {kind.__name__}, which a program cannot")
+
+
+def unflatten(structure: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
+    kind, *items = structure
+    if kind == "tensor":
+        return tensors[items[0]]
+    if kind == "tuple":
+        return tuple([unflatten(item, tensors) for item in items])
+    if kind == "list":
+        return [unflatten(item, tensors) for item in items]
+    if kind == "dict":
+        return {key: unflatten(item, tensors) for key, item in items}
+    return items[0]

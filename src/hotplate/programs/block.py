@@ -1,0 +1,110 @@
+"""Running one block through whichever program its guards choose."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hotplate.programs import arguments
+from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.call import Call, Form, Weights
+from hotplate.programs.library import Program, Request
+from hotplate.programs.replica import weight_tables
+from hotplate.programs.state import State
+from hotplate.torch_private import is_observed, numerics
+from hotplate.weights.flatten import flatten
+from hotplate.weights.layout import conform
+
+_REMEMBERED_CALLS = 64
+
+
+class Choice(NamedTuple):
+    program: Program
+    strides: list[tuple[int, ...]]
+
+
+class Runner:
+    """Reads the weights that the block holds at the moment, and knows nothing of their source."""
+
+    def __init__(self, block: nn.Module, device: torch.device, channels_last: bool) -> None:
+        self.block, self.device = block, device
+        convolutional = any(isinstance(m, nn.Conv2d | nn.GroupNorm) for m in block.modules())
+        self._channels_last = channels_last and convolutional
+        self._state: State | None = None
+        self._weights: tuple[list[Any], Weights] | None = None
+        self._choices: dict[Any, Choice] = {}
+
+    def state(self, is_inert: Callable[[Any], bool]) -> State:
+        """The block's current state. Raises if it holds something that a program would drop."""
+        if self._state is None or self._state.watch.changed():
+            self._state, self._weights = State(self.block), None
+            self._tables = weight_tables(self.block)
+            self._choices.clear()
+        if not all(map(is_inert, self._state.hooks)):
+            raise Uncompilable("a module inside it has a forward hook")
+        if is_observed():
+            raise Uncompilable("a global module hook or a dispatch mode is active")
+        if self._state.replaced:
+            raise Uncompilable("a module inside it has had its forward replaced")
+        return self._state
+
+    def describe(
+        self, tables: dict[str, dict[str, Any]], args: Any, kwargs: Any, switches: tuple[Any, ...]
+    ) -> tuple[tuple[Any, ...], list[torch.Tensor], list[torch.Tensor]]:
+        """Return a key for the call, its tensors, and the plain tensors of the weights."""
+        tensors: list[torch.Tensor] = []
+        structure = arguments.flatten((args, kwargs), tensors)
+        leaves: list[torch.Tensor] = []
+        slots = [w for table in tables.values() if table for w in table.values()]
+        wrappers = [w is not None and flatten(w, leaves) for w in slots]
+        forms = [(leaf.dtype, leaf.shape, leaf.stride()) for leaf in leaves]
+        if self._weights is None or self._weights[0] != [wrappers, forms]:
+            paths = [f"{at}:{k}" for at, t in tables.items() for k, w in t.items() if w is not None]
+            weights = Weights(
+                tuple(paths),
+                tuple(wrapper for wrapper in wrappers if wrapper is not False),  # type: ignore[misc]
+                tuple(Form(dtype, tuple(shape), stride) for dtype, shape, stride in forms),
+            )
+            self._weights = [wrappers, forms], weights
+            self._choices.clear()
+        if any(tensor.device != self.device for tensor in (*tensors, *leaves)):
+            raise Uncompilable(f"it is given a tensor that is not on {self.device}")
+        described = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
+        return (structure, described, numerics(self.device.type) + switches), tensors, leaves
+
+    def call(self, key: tuple[Any, ...]) -> Call:
+        """Spell out what `describe` has just returned."""
+        assert self._weights is not None
+        structure, described, switches = key
+        dtypes, shapes = tuple(d for d, _ in described), tuple(tuple(s) for _, s in described)
+        feature_map = self._channels_last and bool(shapes) and len(shapes[0]) == 4
+        return Call(self.device, self._weights[1], structure, dtypes, shapes, feature_map, switches)
+
+    def run(
+        self,
+        state: State,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        switches: tuple[Any, ...],
+        obtain: Callable[[Request], Program],
+    ) -> Any:
+        key, tensors, leaves = self.describe(self._tables, args, kwargs, switches)
+        choice = self._choices.get(key)
+        if choice is None:
+            request = Request(self.block, state, self.call(key))
+            choice = Choice(obtain(request), request.call.strides())
+            if len(self._choices) >= _REMEMBERED_CALLS:
+                self._choices.clear()
+            self._choices[key] = choice
+        program = choice.program
+        if program.run is None:
+            raise Uncompilable(program.reason)
+        # A program trusts strides and alignment blindly, and would give wrong numbers.
+        inputs = [*leaves, *map(conform, tensors, choice.strides)]
+        result, changed = arguments.unflatten(program.outputs, tensors + program.run(inputs))
+        for where, contents in changed:
+            container = args[where] if isinstance(where, int) else kwargs[where]
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        return result

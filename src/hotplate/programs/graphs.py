@@ -1,0 +1,158 @@
+"""Replaying a whole pass as one captured graph, where launching kernels is what takes the time."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from hotplate.programs import arguments
+from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.state import State, has_own_forward
+from hotplate.torch_private import (
+    FORWARD_HOOKS,
+    is_observed,
+    library_numerics,
+    numerics,
+    tree_map_only,
+)
+
+MAX_GRAPHS = 4
+_MAX_SIGHTINGS = 64
+# The share of a pass for which the host must be busy launching, for a graph to help.
+_LAUNCH_BOUND = 0.5
+# A capture costs about as much as this many replays save.
+_REPLAYS_TO_REPAY = 40
+
+
+class Capturer(Protocol):
+    torch_device: torch.device
+
+    def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]: ...
+
+    def synchronize(self) -> None: ...
+
+
+@dataclass
+class _Graph:
+    replay: Callable[[], None]
+    inputs: list[torch.Tensor]
+    outputs: Any
+    replays: int = 0
+
+
+class Graphs:
+    """The graphs of one module. A graph freezes addresses, and all that Python decided."""
+
+    def __init__(self, device: Capturer) -> None:
+        self._device = device
+        self._graphs: dict[Any, _Graph] = {}
+        self._sightings: dict[Any, int] = {}
+        self._refused: set[Any] = set()
+        self._patience = 2
+        self._state: State | None = None
+        self.failure = ""
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def clear(self) -> None:
+        while self._graphs:
+            self._drop_oldest()
+        self._sightings.clear()
+        self._state = None
+
+    def _drop_oldest(self) -> None:
+        if self._graphs.pop(next(iter(self._graphs))).replays < _REPLAYS_TO_REPAY:
+            self._wait_longer()
+
+    def _wait_longer(self) -> None:
+        self._patience = min(2 * self._patience, 64)
+
+    def run(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        switches: tuple[Any, ...],
+        may_capture: Callable[[], bool],
+    ) -> Any:
+        tensors: list[torch.Tensor] = []
+        try:
+            structure = arguments.flatten((args, kwargs), tensors)
+        except Uncompilable:
+            return forward(*args, **kwargs)
+        forms = tuple([(t.dtype, t.shape, t.stride()) for t in tensors])
+        key = (
+            structure,
+            forms,
+            switches,
+            numerics(self._device.torch_device.type),
+            library_numerics(),
+        )
+        if self._state and (self._state.watch.changed() or is_observed()):
+            self.clear()
+
+        if key not in self._graphs:
+            if len(self._sightings) > _MAX_SIGHTINGS:
+                self._sightings.clear()
+                self._refused.clear()
+            seen = self._sightings[key] = self._sightings.get(key, 0) + 1
+            if seen < self._patience or key in self._refused or not may_capture():
+                return forward(*args, **kwargs)
+            self._state = state = self._state or State(module, keep_alive=False)
+            result = self._timed(key, forward, args, kwargs)
+            if _runs_other_code(module, state) or state.watch.changed():
+                self._wait_longer()
+                self.clear()
+            elif key not in self._refused:
+                self._capture(key, forward, structure, tensors)
+            return result
+
+        graph = self._graphs[key] = self._graphs.pop(key)
+        for frozen, tensor in zip(graph.inputs, tensors, strict=True):
+            frozen.copy_(tensor)
+        graph.replay()
+        graph.replays += 1
+        return tree_map_only(torch.Tensor, torch.Tensor.clone, graph.outputs)
+
+    def _timed(self, key: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._device.synchronize()
+        start = time.perf_counter()
+        result = forward(*args, **kwargs)
+        launching = time.perf_counter() - start
+        self._device.synchronize()
+        changes_arguments = arguments.flatten((args, kwargs), []) != key[0]
+        if changes_arguments or launching < _LAUNCH_BOUND * (time.perf_counter() - start):
+            self._refused.add(key)
+        return result
+
+    def _capture(
+        self, key: Any, forward: Callable[..., Any], structure: Any, tensors: list[torch.Tensor]
+    ) -> None:
+        def run() -> Any:
+            args, kwargs = arguments.unflatten(structure, inputs)
+            return forward(*args, **kwargs)
+
+        if len(self._graphs) >= MAX_GRAPHS:
+            self._drop_oldest()
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                inputs = [tensor.clone() for tensor in tensors]
+                replay, outputs = self._device.capture(run)
+        except RuntimeError as error:  # the pass waits for the device, or copies from the host
+            self._refused.add(key)
+            self.failure = str(error).strip().splitlines()[0][:200]
+        else:
+            self._graphs[key] = _Graph(replay, inputs, outputs)
+
+
+def _runs_other_code(module: nn.Module, state: State) -> bool:
+    """Whether a replay would skip a hook, a wrapper, or a draw from the user's random numbers."""
+    dropout = any(m.training and getattr(m, "p", 0) for m in module.modules())
+    hooks = state.hooks or any(vars(module)[kind] for kind in FORWARD_HOOKS) or is_observed()
+    wrapped = state.replaced or not has_own_forward(module)
+    return bool(dropout or hooks or wrapped or state.has_opaque_code)

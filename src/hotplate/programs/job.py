@@ -1,0 +1,89 @@
+"""A traced graph as plain data, which a worker process can compile without the block's code."""
+
+import io
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import fx
+
+from hotplate.programs.call import Form
+from hotplate.torch_private import FakeTensorMode, OpOverload, Sizes
+from hotplate.weights.layout import dense_strides
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A tensor whose sizes are numbers, or the names of dynamic sizes."""
+
+    dtype: torch.dtype
+    shape: tuple[int | str, ...]
+    channels_last: bool
+
+
+@dataclass(frozen=True)
+class Inputs:
+    device: torch.device
+    weights: Sequence[Form]
+    arguments: Sequence[Argument]
+    examples: dict[str, int]  # a typical value of each dynamic size
+
+    def fakes(self) -> tuple[Sizes, FakeTensorMode, list[torch.Tensor]]:
+        sizes = Sizes()
+        symbols = {name: sizes.dynamic(name, example) for name, example in self.examples.items()}
+        forms: list[Any] = list(self.weights)
+        for argument in self.arguments:
+            shape = [symbols[size] if isinstance(size, str) else size for size in argument.shape]
+            forms.append((argument.dtype, shape, dense_strides(shape, argument.channels_last)))
+        with FakeTensorMode(shape_env=sizes) as mode:
+            tensors = [
+                torch.empty_strided(shape, stride, dtype=dtype, device=self.device)
+                for dtype, shape, stride in forms
+            ]
+        return sizes, mode, tensors
+
+
+@dataclass(frozen=True)
+class _Reference:
+    name: str
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: Inputs
+    nodes: bytes
+
+    @staticmethod
+    def of(module: fx.GraphModule, inputs: Inputs) -> "Job":
+        nodes, constants = [], {}
+        for node in module.graph.nodes:
+            arguments = fx.node.map_arg((node.args, node.kwargs), lambda n: _Reference(n.name))
+            nodes.append((node.name, node.op, node.target, *arguments))
+            if node.op == "get_attr":
+                constants[node.target] = attrgetter(node.target)(module)
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump((nodes, constants))
+        return Job(inputs, buffer.getvalue())
+
+    def graph(self) -> fx.GraphModule:
+        nodes, constants = pickle.loads(self.nodes)
+        graph = fx.Graph()
+        made: dict[str, fx.Node] = {}
+        for name, op, target, *arguments in nodes:
+            args, kwargs = fx.node.map_aggregate(
+                tuple(arguments), lambda a: made[a.name] if isinstance(a, _Reference) else a
+            )
+            made[name] = graph.create_node(op, target, args, kwargs, name)
+        return fx.GraphModule(constants, graph)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (_operation, (str(value),)) if isinstance(value, OpOverload) else NotImplemented
+
+
+def _operation(name: str) -> Any:
+    return attrgetter(name)(torch.ops)

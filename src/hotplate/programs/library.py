@@ -1,0 +1,220 @@
+"""Finding the program for a call: in this process, on disk, or by building it."""
+
+import contextlib
+import functools
+import re
+import shutil
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from hotplate.errors import HotplateError
+from hotplate.options import cache_limit
+from hotplate.programs.call import Call
+from hotplate.programs.code import digest
+from hotplate.programs.guards import Guards
+from hotplate.programs.state import State
+from hotplate.programs.store import Entry, Store
+from hotplate.programs.target import target
+from hotplate.programs.toolchain import build_environment
+from hotplate.programs.trace import Traced, TraceFailed, reason_for, trace
+from hotplate.programs.workers import Workers
+from hotplate.torch_private import load_program
+
+# Builds in one process for calls that differ in nothing but Python numbers.
+MAX_VARIANTS = 4
+_NUMBER = re.compile(r"(?<![\w./])-?\d+(\.\d+)?(e-?\d+)?")
+# Tracing patches classes and sets flags in torch, for the whole process.
+tracing = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Program:
+    guards: Guards
+    outputs: Any = None
+    run: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None
+    reason: str = ""  # why there is nothing to run
+
+
+_RESTLESS = Program(
+    Guards({}, []), reason="a Python number that it reads keeps changing, and each needs a build"
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    block: nn.Module
+    state: State
+    call: Call
+
+    @functools.cached_property
+    def key(self) -> str:
+        return digest(self.state.code, self.call.signature())
+
+    @functools.cached_property
+    def family(self) -> str:
+        """Equal for calls that differ only in sizes, or in the numbers among their arguments."""
+        return digest(
+            self.state.code, self.call.weights, _NUMBER.sub("", repr(self.call.structure))
+        )
+
+    def fits(self, guards: Guards) -> bool:
+        return guards.accept(self.state, self.call.sizes)
+
+
+@dataclass
+class Tally:
+    built: int = 0
+    loaded: int = 0
+    build_seconds: float = 0.0
+
+
+@functools.cache
+def library_for(folder: Path, device: torch.device) -> "Library":
+    return Library(Store(folder), device)
+
+
+class Library:
+    def __init__(self, store: Store, device: torch.device) -> None:
+        self.store, self.device = store, device
+        self._programs: dict[str, list[Program]] = defaultdict(list)
+        self._folders: set[Path] = set()
+        self._variants: dict[str, set[str]] = defaultdict(set)
+        self._restless: set[str] = set()
+        self._workers: Workers | None = None
+
+    def check(self) -> None:
+        """Raise if no program can be had. A warm cache needs no compiler, and no writing."""
+        cache_limit()
+        if not self.store.has_programs(target(self.device)):
+            self.store.require_writable()
+            build_environment(self.device.type, self.store.folder / "toolchain")
+
+    def find(self, request: Request, tally: Tally) -> Program | None:
+        for program in self._programs[request.key]:
+            if request.fits(program.guards):
+                return program
+        for entry in self.store.entries(target(self.device), request.key):
+            if request.fits(entry.guards) and (program := self._load(request.key, entry)):
+                tally.loaded += 1
+                return program
+        return _RESTLESS if request.family in self._restless else None
+
+    def _load(self, key: str, entry: Entry) -> Program | None:
+        if not self.store.verify(entry):
+            return None
+        try:
+            run = load_program(entry.folder, self.device)
+        except RuntimeError:  # it needs a system library that is not here, or was just dropped
+            self.store.discard(entry.folder)
+            return None
+        self.store.touch(entry)
+        self._folders.add(entry.folder)
+        self._programs[key].append(Program(entry.guards, entry.outputs, run))
+        return self._programs[key][-1]
+
+    def prepare(self) -> None:
+        """Start a worker, which imports the compiler while the requests are being gathered."""
+        with contextlib.suppress(HotplateError):  # `build` reports it
+            self._start(1)
+
+    def _start(self, jobs: int) -> Workers:
+        self.store.require_writable()
+        if self._workers is None:
+            self._workers = Workers(self.device, self.store.folder / "toolchain")
+        self._workers.expect(jobs)
+        return self._workers
+
+    def build(self, requests: Sequence[Request], tally: Tally) -> None:
+        """Build, in parallel, what `requests` lack. Afterwards `find` has an answer for each."""
+        started, built = time.perf_counter(), tally.built
+        # Compiling may add a guard that shuts out a request, which then needs another round.
+        while missing := [request for request in requests if not self.find(request, tally)]:
+            try:
+                self._build_round(missing, tally)
+            except HotplateError as error:
+                for request in missing:
+                    if not self.find(request, tally):
+                        self._give_up(request, str(error))
+            except BaseException:
+                self.rest()
+                raise
+        if tally.built > built:
+            tally.build_seconds += time.perf_counter() - started
+            self.store.trim(cache_limit(), keep=self._folders)
+
+    def _build_round(self, requests: Sequence[Request], tally: Tally) -> None:
+        kinds = len({request.key for request in requests})
+        workers = self._start(kinds)
+        jobs: dict[Future[list[str]], tuple[Request, Traced, Path]] = {}
+        with contextlib.ExitStack() as cleanup:
+            bar = cleanup.enter_context(
+                tqdm(total=kinds, desc="compiling", unit="program", leave=False)
+            )
+            for request in requests:
+                coming = (t.guards for r, t, _ in jobs.values() if r.key == request.key)
+                if any(map(request.fits, coming)) or self.find(request, tally):
+                    continue
+                if traced := self._trace(request):
+                    folder = self.store.stage()
+                    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+                    jobs[workers.submit(traced.job, folder)] = request, traced, folder
+            bar.total = len(jobs)
+            for future in as_completed(jobs):
+                self._finish(future, *jobs[future], tally)
+                bar.update()
+
+    def _trace(self, request: Request) -> Traced | None:
+        try:
+            with tracing:
+                traced = trace(request.block, request.call)
+        except TraceFailed as error:
+            self._give_up(request, str(error), error.guards)
+            return None
+        reads = repr(sorted(traced.guards.reads.items()))
+        variants = self._variants[request.family + _NUMBER.sub("", reads)]
+        variants.add(digest(request.call.structure, reads))
+        if len(variants) > MAX_VARIANTS:
+            self._restless.add(request.family)
+            return None
+        return traced
+
+    def _finish(
+        self,
+        future: Future[list[str]],
+        request: Request,
+        traced: Traced,
+        folder: Path,
+        tally: Tally,
+    ) -> None:
+        try:
+            sizes = list(dict.fromkeys(traced.guards.sizes + future.result()))
+        except Exception as error:
+            self._give_up(request, reason_for(error, "compiling"), traced.guards)
+            return
+        guards = Guards(traced.guards.reads, sizes)
+        entry = self.store.publish(folder, target(self.device), request.key, guards, traced.outputs)
+        tally.built += 1
+        if not self._load(request.key, entry):
+            self._give_up(request, "its program was built, but cannot be loaded")
+        elif not request.fits(guards):
+            self._give_up(request, "the compiler cannot handle its sizes")
+
+    def _give_up(self, request: Request, reason: str, guards: Guards | None = None) -> None:
+        guards = guards or Guards.exactly(request.call.sizes)
+        self._programs[request.key].append(Program(guards, reason=reason))
+
+    def rest(self) -> None:
+        """Stop the build processes, which hold RAM and device memory."""
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.close()

@@ -1,0 +1,164 @@
+"""Programs on disk, shared by any number of processes without a lock.
+
+    programs/TARGET/KEY/VARIANT/{manifest.json, data/...}
+
+An entry appears by one rename, never changes, and disappears by another rename.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotplate.errors import CacheError
+from hotplate.programs.code import digest
+from hotplate.programs.guards import Guards
+
+_MANIFEST = "manifest.json"
+_ABANDONED_SECONDS = 6 * 3600
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    guards: Guards
+    outputs: Any
+    files: dict[str, str]
+    created: float
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._programs, self._staging = folder / "programs", folder / "staging"
+
+    def has_programs(self, target: str) -> bool:
+        return any((self._programs / target).glob(f"*/*/{_MANIFEST}"))
+
+    def entries(self, target: str, key: str) -> list[Entry]:
+        """The variants of `key`, oldest first, so that new ones never change which is chosen."""
+        found = []
+        for folder in (self._programs / target / key).glob("*"):
+            if entry := _read(folder):
+                found.append(entry)
+            else:
+                self.discard(folder)
+        return sorted(found, key=lambda entry: entry.created)
+
+    def verify(self, entry: Entry) -> bool:
+        """Whether the files are what was built. Call this before loading native code."""
+        try:
+            intact = _checksums(entry.folder) == entry.files
+        except OSError:
+            intact = False
+        if not intact:
+            self.discard(entry.folder)
+        return intact
+
+    def touch(self, entry: Entry) -> None:
+        with contextlib.suppress(OSError):  # a read-only cache keeps no record of use
+            os.utime(entry.folder)
+
+    def stage(self) -> Path:
+        """A private folder on the same file system."""
+        try:
+            self._staging.mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(dir=self._staging))
+            folder.chmod(self._staging.stat().st_mode)
+        except OSError as error:
+            raise self.unwritable(error) from error
+        return folder
+
+    def unwritable(self, error: OSError) -> CacheError:
+        return CacheError(
+            f"the cache {self.folder} cannot be written ({error.strerror}); choose another folder "
+            "with cache_dir, --cache-dir or HOTPLATE_CACHE"
+        )
+
+    def require_writable(self) -> None:
+        self.stage().rmdir()
+
+    def publish(self, staged: Path, target: str, key: str, guards: Guards, outputs: Any) -> Entry:
+        """Return the entry, which may be that of another process that finished first."""
+        folder = self._programs / target / key / digest(guards)
+        manifest = {"reads": guards.reads, "sizes": guards.sizes, "outputs": outputs}
+        try:
+            manifest |= {"files": _checksums(staged), "created": time.time()}
+            sealed = {"seal": _seal(folder, manifest), **manifest}
+            (staged / _MANIFEST).write_text(json.dumps(sealed, indent=1))
+            if (earlier := _read(folder)) and self.verify(earlier):
+                return earlier
+            self.discard(folder)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            staged.rename(folder)
+        except OSError as error:
+            if not folder.is_dir():
+                raise self.unwritable(error) from error
+        if entry := _read(folder):
+            return entry
+        raise CacheError(f"the cache entry {folder} is damaged and cannot be replaced; delete it")
+
+    def discard(self, folder: Path) -> None:
+        with contextlib.suppress(OSError, CacheError):
+            if folder.exists():
+                grave = self.stage()
+                try:
+                    folder.rename(grave / "entry")
+                finally:
+                    shutil.rmtree(grave)
+
+    def usage(self) -> tuple[int, int]:
+        """Return the number of programs and their bytes."""
+        sizes = [size for _, size, _ in self._listing()]
+        return len(sizes), sum(sizes)
+
+    def trim(self, limit: int, keep: set[Path]) -> None:
+        """Drop the least recently used programs, and whatever killed processes left behind."""
+        for folder in self._staging.glob("*"):
+            with contextlib.suppress(OSError):
+                if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(folder)
+        listing = sorted(self._listing())
+        excess = sum(size for _, size, _ in listing) - limit
+        for _, size, folder in listing:
+            if excess > 0 and folder not in keep:
+                self.discard(folder)
+                excess -= size
+
+    def _listing(self) -> list[tuple[float, int, Path]]:
+        listing = []
+        for folder in self._programs.glob("*/*/*"):
+            with contextlib.suppress(OSError):  # another process is dropping it
+                size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+                listing.append((folder.stat().st_mtime, size, folder))
+        return listing
+
+
+def _seal(folder: Path, manifest: dict[str, Any]) -> str:
+    """Covers the entry's place too, so that one copied from another key or machine is foreign."""
+    return digest(folder.parts[-3:], json.dumps(manifest, sort_keys=True))
+
+
+def _read(folder: Path) -> Entry | None:
+    try:
+        manifest = dict(json.loads((folder / _MANIFEST).read_text()))
+    except (OSError, ValueError, TypeError):
+        return None
+    if manifest.pop("seal", None) != _seal(folder, manifest):
+        return None
+    guards = Guards(manifest["reads"], manifest["sizes"])
+    return Entry(folder, guards, manifest["outputs"], manifest["files"], manifest["created"])
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    files = (file for file in folder.rglob("*") if file.is_file() and file != folder / _MANIFEST)
+    return {
+        file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in files
+    }

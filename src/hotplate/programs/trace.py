@@ -1,0 +1,222 @@
+"""Turning one call of a block into a graph whose weights are arguments, and its guards."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from hotplate.programs import arguments
+from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.call import Call
+from hotplate.programs.guards import Guards, size_guards
+from hotplate.programs.job import Argument, Inputs, Job
+from hotplate.programs.replica import replicate, weight_tables
+from hotplate.programs.state import OPAQUE, State
+from hotplate.torch_private import (
+    OpOverload,
+    bound_arguments,
+    size_expression,
+    trace_operations,
+    version,
+)
+from hotplate.weights.flatten import rebuild
+
+# Their results depend on how long a dimension is, and torch decides that as if it were 2 or more.
+_BOUNDED_BY_SIZE = {"slice", "select", "squeeze", "narrow", "split", "unbind", "unfold"}
+
+
+@dataclass(frozen=True)
+class Traced:
+    job: Job
+    guards: Guards
+    outputs: Any  # the structure of (result, changed arguments), over inputs and then outputs
+
+
+class TraceFailed(Exception):
+    """`guards` tell which other calls would fail in the same way."""
+
+    def __init__(self, reason: str, guards: Guards) -> None:
+        super().__init__(reason)
+        self.guards = guards
+
+
+class _Stateful(Uncompilable):
+    def __init__(self) -> None:
+        super().__init__("it keeps state between calls")
+
+
+def trace(block: nn.Module, call: Call) -> Traced:
+    """Leave every size open that the block allows, even a batch that is 1 today."""
+    if any(size == 1 and is_open for size, is_open in _sizes(call, open_ones=True)):
+        try:
+            traced = _trace(block, call, open_ones=True)
+            if traced.guards.accept_sizes(call.sizes):
+                return traced
+        except TraceFailed:
+            pass
+    traced = _trace(block, call, open_ones=False)
+    if not traced.guards.accept_sizes(call.sizes):
+        raise TraceFailed("it is given an empty tensor", Guards.exactly(call.sizes))
+    return traced
+
+
+def _sizes(call: Call, open_ones: bool) -> Iterator[tuple[int, bool]]:
+    for index, shape in enumerate(call.shapes):
+        for dim, size in enumerate(shape):
+            # Any other size of 1 is most likely there to broadcast.
+            may_grow = dim == 0 or (index == 0 and call.feature_map and dim > 1)
+            yield size, size > 1 or (size == 1 and open_ones and may_grow)
+
+
+def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
+    sizes = list(enumerate(_sizes(call, open_ones)))
+    examples = {f"n[{i}]": max(size, 2) for i, (size, is_open) in sizes if is_open}
+    fixed = ["0 not in n", *(f"n[{i}] == {size}" for i, (size, is_open) in sizes if not is_open)]
+    dims = iter([f"n[{i}]" if is_open else size for i, (size, is_open) in sizes])
+    tensors = [
+        Argument(dtype, tuple(next(dims) for _ in shape), call.feature_map and index == 0)
+        for index, (dtype, shape) in enumerate(zip(call.dtypes, call.shapes, strict=True))
+    ]
+    symbols, mode, fakes = Inputs(call.device, call.weights.forms, tensors, examples).fakes()
+
+    twin = replicate(block)
+    state = State(twin)
+    checkpoint = state.watch.checkpoint()
+    run = _Run(twin, call, state)
+    try:
+        with mode, torch.inference_mode(False), torch.no_grad():
+            graph = trace_operations(run, fakes)
+        if state.watch.changed():
+            raise _Stateful
+        _refuse_opaque(state, run.reads)
+        _refuse_randomness(graph)
+        guards = fixed + size_guards(symbols, list(_length_assumptions(graph)))
+        inputs = _narrowed(
+            Inputs(call.device, call.weights.forms, tensors, examples), fakes, symbols
+        )
+        return Traced(
+            Job.of(_without_dead_code(graph), inputs), Guards(run.reads, guards), run.outputs
+        )
+    except Uncompilable as error:
+        reads = {} if isinstance(error, _Stateful) else run.reads
+        raise TraceFailed(str(error), Guards(reads, [])) from error
+    except Exception as error:  # whatever the block's own code does with a fake tensor
+        guards = Guards.exactly(call.sizes, run.reads)
+        raise TraceFailed(reason_for(error, "tracing"), guards) from error
+    finally:
+        checkpoint.restore()
+
+
+def reason_for(error: BaseException, stage: str) -> str:
+    if isinstance(error, Uncompilable):
+        return str(error)
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{stage} failed with {type(error).__name__}: {first_line[:200]}"
+
+
+class _Run:
+    """The block as a function of flat tensors."""
+
+    def __init__(self, twin: nn.Module, call: Call, state: State) -> None:
+        self._twin, self._call, self._state = twin, call, state
+        self.reads: dict[str, str] = {}
+        self.outputs: Any = None
+
+    def __call__(self, *flat: torch.Tensor) -> list[torch.Tensor]:
+        call, leaves = self._call, iter(flat)
+        tables = weight_tables(self._twin)
+        slots = [
+            (tables[table], name)
+            for table, _, name in (p.rpartition(":") for p in call.weights.paths)
+        ]
+        weights = [rebuild(wrapper, leaves) for wrapper in call.weights.wrappers]
+        for (table, name), weight in zip(slots, weights, strict=True):
+            table[name] = weight
+        tensors = list(leaves)
+        given, versions = len(tensors), list(map(version, flat))
+        args, kwargs = arguments.unflatten(call.structure, tensors)
+        containers = dict(enumerate(args)) | kwargs
+        before = {key: arguments.flatten(value, tensors) for key, value in containers.items()}
+
+        with self._state.recording_reads() as self.reads:
+            result = type(self._twin).forward(self._twin, *args, **kwargs)
+
+        if list(map(version, flat)) != versions:
+            raise Uncompilable("it writes into its inputs or weights")
+        if any(t.get(name) is not w for (t, name), w in zip(slots, weights, strict=True)):
+            raise _Stateful
+        changed = []
+        for key, value in containers.items():
+            if arguments.flatten(value, list(tensors)) != before[key]:
+                _refuse_nested(value)
+                changed.append((key, value))
+        self.outputs = json.loads(json.dumps(arguments.flatten((result, changed), tensors)))
+        return tensors[given:]
+
+
+def _refuse_nested(container: Any) -> None:
+    items = container.values() if isinstance(container, dict) else container
+    if isinstance(container, tuple) or any(isinstance(item, list | dict) for item in items):
+        raise Uncompilable("it changes a list or dict that lies inside an argument")
+
+
+def _refuse_opaque(state: State, reads: dict[str, str]) -> None:
+    for path, value in reads.items():
+        if OPAQUE in value:
+            name = path.strip("/:").replace(":", ".")
+            raise Uncompilable(f"it reads {name}, whose changes cannot be seen")
+    if state.has_opaque_code:
+        raise Uncompilable("its code reads a global tensor or object whose changes cannot be seen")
+
+
+def _operations(graph: fx.GraphModule) -> Iterator[tuple[fx.Node, Any]]:
+    return ((n, n.target) for n in graph.graph.nodes if isinstance(n.target, OpOverload))
+
+
+def _refuse_randomness(graph: fx.GraphModule) -> None:
+    for node, operation in _operations(graph):
+        # Attention has this tag for the sake of its dropout.
+        seeded = torch.Tag.nondeterministic_seeded in operation.tags
+        if seeded and bound_arguments(node).get("dropout_p", 1):
+            raise Uncompilable("it draws random numbers (dropout is off after .eval())")
+
+
+def _length_assumptions(graph: fx.GraphModule) -> Iterator[Any]:
+    """`x[-2:]` has two rows for any size from 2 up, and so gets no guard against a size of 1."""
+    for node, operation in _operations(graph):
+        if operation.overloadpacket.__name__.split("_")[0] not in _BOUNDED_BY_SIZE:
+            continue
+        given = bound_arguments(node)
+        if "start" in given and not given["start"] and given.get("end") in (None, 2**63 - 1):
+            continue
+        if given.get("index") in (0, -1):
+            continue
+        shape, dim = given["self"].meta["val"].shape, given.get("dim", given.get("dimension"))
+        for each in range(len(shape)) if dim is None else dim if isinstance(dim, list) else [dim]:
+            length = size_expression(shape[each])
+            if symbols := getattr(length, "free_symbols", None):
+                yield length >= length.xreplace(dict.fromkeys(symbols, 2))
+
+
+def _narrowed(inputs: Inputs, fakes: Sequence[torch.Tensor], symbols: Any) -> Inputs:
+    """Tell the compiler which sizes tracing found to be fixed, or equal to one another."""
+    narrowed = []
+    for argument, fake in zip(inputs.arguments, fakes[len(inputs.weights) :], strict=True):
+        shape = []
+        for name, size in zip(argument.shape, fake.shape, strict=True):
+            found = size_expression(size)
+            is_fixed = isinstance(found, int) or found.is_Integer
+            shape.append(int(found) if is_fixed else symbols.symbols.get(found, name))
+        narrowed.append(Argument(argument.dtype, tuple(shape), argument.channels_last))
+    used = {size for argument in narrowed for size in argument.shape}
+    examples = {name: size for name, size in inputs.examples.items() if name in used}
+    return Inputs(inputs.device, inputs.weights, narrowed, examples)
+
+
+def _without_dead_code(graph: fx.GraphModule) -> fx.GraphModule:
+    # Removing a write to a view would change the result, and `is_impure` keeps those.
+    graph.graph.eliminate_dead_code()
+    return graph

@@ -1,0 +1,93 @@
+"""Telling, in microseconds, whether any of a set of Python containers has changed."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from operator import is_
+from typing import Any
+
+
+class Watch:
+    """Compares by identity: `==` would call into tensors, and miss an equal replacement."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, Any] = {}
+        self._collections: dict[int, Any] = {}
+        self._entries: dict[tuple[int, str], Mapping[str, Any]] = {}
+        self._cells: list[Any] = []
+        self._instances: list[Any] = []
+
+    def table(self, table: Mapping[Any, Any]) -> None:
+        self._tables[id(table)] = table
+
+    def collection(self, collection: list[Any] | set[Any]) -> None:
+        self._collections[id(collection)] = collection
+
+    def entry(self, table: Mapping[str, Any], name: str) -> None:
+        self._entries[id(table), name] = table
+
+    def cell(self, cell: Any) -> None:
+        self._cells.append(cell)
+
+    def classes_of(self, instances: Iterable[object]) -> None:
+        self._instances += instances
+
+    def include(self, other: "Watch") -> None:
+        self._tables |= other._tables
+        self._entries |= other._entries
+
+    def start(self) -> "Watch":
+        self._views = [table.values() for table in self._tables.values()]
+        self._views += self._collections.values()
+        self._getters = [(table.get, name) for (_, name), table in self._entries.items()]
+        self._lengths = list(map(len, self._views))
+        self._seen = list(self._values())
+        return self
+
+    def _values(self) -> Iterable[Any]:
+        return chain(
+            chain.from_iterable(self._views),
+            [get(name) for get, name in self._getters],
+            [cell.cell_contents for cell in self._cells],
+            map(type, self._instances),
+        )
+
+    def changed(self) -> bool:
+        return list(map(len, self._views)) != self._lengths or not all(
+            map(is_, self._values(), self._seen)
+        )
+
+    def checkpoint(self) -> "Checkpoint":
+        tables = [table for table in self._tables.values() if isinstance(table, dict)]
+        entries = [(table, name) for (_, name), table in self._entries.items()]
+        return Checkpoint([*tables, *self._collections.values()], entries, self._cells)
+
+
+class Checkpoint:
+    """Undoes what a run on fake tensors did to real objects."""
+
+    def __init__(self, containers: list[Any], entries: list[Any], cells: list[Any]) -> None:
+        self._containers = [(live, _contents(live)) for live in containers]
+        self._entries = [(table, name, table[name]) for table, name in entries if name in table]
+        self._cells = [(cell, cell.cell_contents) for cell in cells]
+
+    def restore(self) -> None:
+        for live, saved in self._containers:
+            now = _contents(live)
+            if len(now) == len(saved) and all(map(is_, now, saved)):
+                continue
+            live.clear()
+            if isinstance(live, dict):
+                live.update(zip(saved[::2], saved[1::2], strict=True))
+            else:
+                (live.extend if isinstance(live, list) else live.update)(saved)
+        for table, name, value in self._entries:
+            if table.get(name) is not value:
+                table[name] = value
+        for cell, value in self._cells:
+            cell.cell_contents = value
+
+
+def _contents(container: Any) -> list[Any]:
+    return list(
+        chain.from_iterable(container.items()) if isinstance(container, dict) else container
+    )

@@ -1,0 +1,51 @@
+"""A process that compiles graphs, one at a time, until its parent closes the pipe."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+
+from hotplate.programs.guards import size_guards
+from hotplate.programs.job import Job
+from hotplate.programs.trace import reason_for
+from hotplate.torch_private import PROGRAM_FILES, compile_program, import_compiler
+
+
+def build(job: Job, folder: Path) -> list[str]:
+    """Write the program into `folder`. Return the guards that compiling has added."""
+    if job.inputs.device.type == "cuda":
+        torch.cuda.set_device(job.inputs.device)
+    sizes, _, inputs = job.inputs.fakes()
+    (folder / PROGRAM_FILES).mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        for file in compile_program(job.graph(), inputs, Path(scratch)):
+            shutil.copy(file, folder / PROGRAM_FILES)
+    return size_guards(sizes)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Compilers print, so the replies get the real standard output to themselves.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    import_compiler()
+    while sys.stdin.buffer.peek(1):
+        job, folder = pickle.load(sys.stdin.buffer)
+        reply: list[str] | str
+        try:
+            reply = build(job, folder)
+        except Exception as error:
+            traceback.print_exc()
+            reply = reason_for(error, "compiling")
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,206 @@
+"""Carries out a plan for one component: hands over each unit's weights, and copies ahead."""
+
+import enum
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+
+from hotplate.residency import copies
+from hotplate.residency.copies import Copy
+from hotplate.residency.device import Device, Transfer
+from hotplate.residency.plan import Plan
+from hotplate.residency.ring import Ring
+from hotplate.weights.recipe import Recipe
+from hotplate.weights.unit import Unit
+
+# Enough to keep the link busy, without making the first block wait until all are packed.
+_LOOKAHEAD_BYTES, _LOOKAHEAD_UNITS = 1 << 30, 3
+
+
+class Offload(enum.Enum):
+    """What the user asked diffusers for, in terms of residency."""
+
+    MODEL = "only the running component is on the device"
+    BLOCKS = "only the running blocks are on the device"
+
+
+class Executor:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.recipe = Recipe()
+        self.offload: Offload | None = None
+        self.units: list[Unit] = []
+        self.rest: Unit | None = None  # what lies between blocks, bound for a whole pass
+        self.order: list[Unit] = []
+        self.plan: Plan | None = None
+        self.latest_plan: Plan | None = None  # outlives eviction, for the report
+        self.reserve = 0
+        self.running = False
+        self.in_place = False  # a CPU with no budget computes with the sources themselves
+        self.last_used = 0
+        self.streamed_bytes = 0  # copied through the ring in the latest pass
+        self.on_move: Callable[[], None] = lambda: None  # told when device addresses change
+        self._kept: dict[Unit, Copy] = {}
+        self._ring: Ring | None = None
+        self._missing: deque[Unit] = deque()
+        self._loading: dict[Unit, int] = {}
+        self._latest: Transfer | None = None
+
+    def adopt(self, units: Sequence[Unit], rest: Unit, recipe: Recipe) -> None:
+        """Follow a change in the component, keeping the copies that are still right."""
+        self.forget_plan()
+        keep = set(units) if recipe == self.recipe else set()
+        self._kept = {unit: copy for unit, copy in self._kept.items() if unit in keep}
+        self.units, self.rest, self.recipe, self.order = list(units), rest, recipe, []
+
+    def refresh(self, *, sample: bool) -> None:
+        for unit in self.units:
+            revision, nbytes = unit.revision, unit.nbytes
+            copied = unit in self._kept or bool(self._ring and self._ring.holds(unit))
+            unit.refresh(sample=sample and copied)
+            if unit.revision != revision:
+                self.on_move()
+                self._kept.pop(unit, None)
+                if unit.nbytes != nbytes or self._is_home(unit):
+                    self.forget_plan()
+
+    # Memory
+
+    def _is_home(self, unit: Unit) -> bool:
+        """Whether the sources themselves take up device memory."""
+        return not self.device.is_host and self.device.torch_device in unit.devices
+
+    def held_by(self, unit: Unit) -> int:
+        copy = self._kept.get(unit)
+        return (copy.nbytes if copy else 0) + (unit.nbytes if self._is_home(unit) else 0)
+
+    def cost_of(self, unit: Unit) -> int:
+        """The device memory that `unit` takes while it is resident."""
+        if self._is_home(unit):
+            return unit.nbytes + sum(unit.relaid_bytes(self.recipe))
+        return unit.nbytes
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(map(self.held_by, self.units)) + (self._ring.nbytes if self._ring else 0)
+
+    def evict(self, unit: Unit) -> None:
+        if self.held_by(unit) and not unit.is_bound:
+            self.on_move()
+            self._kept.pop(unit, None)
+            if self._is_home(unit):
+                unit.refresh()
+                unit.packed()
+
+    def shrink(self, nbytes: int, spare: Sequence[Unit] = ()) -> int:
+        """Free `nbytes` if possible, and return how many are still wanted."""
+        if not spare and nbytes > 0:
+            nbytes -= self._ring.nbytes if self._ring else 0
+            self.forget_plan()
+        spared = set(spare)
+        # The first blocks go last: while they run, the others have time to return.
+        used = dict.fromkeys([self.rest, *self.order] if self.rest else self.order)
+        for unit in [*(unit for unit in self.units if unit not in used), *reversed(used)]:
+            if nbytes <= 0:
+                break
+            if unit not in spared:
+                before = self.held_by(unit)
+                self.evict(unit)
+                nbytes -= before - self.held_by(unit)
+        return nbytes
+
+    def park(self) -> None:
+        self.forget_plan()
+        for unit in self.units:
+            self.evict(unit)
+
+    def forget_copies(self) -> None:
+        self.forget_plan()
+        self._kept.clear()
+
+    def forget_plan(self) -> None:
+        self.on_move()
+        self.plan, self._ring = None, None
+        self._missing.clear()
+        self._loading.clear()
+
+    # Running
+
+    def follow(self, plan: Plan, order: Sequence[Unit]) -> None:
+        """Take up `plan`, for which the manager has made room."""
+        self.plan, self.latest_plan, self.order = plan, plan, list(order)
+        streamed = [order[position] for position in plan.streamed]
+        if streamed:
+            self._ring = Ring(self.device, self.recipe, streamed, plan.slots, plan.slot_bytes)
+
+    def begin(self) -> None:
+        streamed = self._ring.positions if self._ring else {}
+        self._missing = deque(u for u in self.order if u not in self._kept and u not in streamed)
+        self.streamed_bytes = 0
+
+    def preload(self, units: Sequence[Unit]) -> None:
+        for unit in units:
+            if unit not in self._kept:
+                self._keep(unit)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a pass would copy nothing."""
+        return self.plan is not None and not self._ring and not self._missing and not self._loading
+
+    def acquire(self, unit: Unit) -> None:
+        """Bind `unit`'s device weights."""
+        unit.refresh()
+        if self._ring and unit in self._ring.positions:
+            copy = self._ring.take(unit)
+            self.streamed_bytes += unit.nbytes
+        elif unit in self._kept and self._kept[unit].is_current:
+            copy = self._kept[unit]
+        else:
+            copy = self._keep(unit)
+        if self._missing or self._loading:
+            self._loading.pop(unit, None)
+            self._load_ahead()
+        if self._ring:
+            self._ring.fill()
+        self._latest = copy.transfer or self._latest
+        unit.bind(copy.weights())
+
+    def release(self, unit: Unit) -> None:
+        unit.unbind()
+        if self._ring and unit in self._ring.positions:
+            self._ring.give_back(unit)
+
+    def finish(self) -> None:
+        """Wait until the copies that this pass used have read the host, where users may write."""
+        latest, self._latest = self._latest, None
+        if latest:
+            latest.synchronize()
+        self._loading.clear()
+
+    def _load_ahead(self) -> None:
+        while self._missing and (
+            len(self._loading) < _LOOKAHEAD_UNITS or sum(self._loading.values()) < _LOOKAHEAD_BYTES
+        ):
+            unit = self._missing.popleft()
+            if unit not in self._kept and self.device.streams and not self.in_place:
+                self._keep(unit)
+                self._loading[unit] = unit.nbytes
+
+    def _keep(self, unit: Unit) -> Copy:
+        self.on_move()
+        self._kept.pop(unit, None)
+        here = unit.devices <= {self.device.torch_device}
+        if self.in_place or (here and not self.device.is_host):
+            if self.in_place and not (here and unit.is_usable_in_place()):
+                unit.packed()
+            copy = copies.in_place(unit, self.recipe)
+        elif self.device.streams:
+            copy = copies.uploaded(unit, self.recipe, self.device, None)
+        else:
+            if unit.devices != {torch.device("cpu")}:
+                unit.packed()
+            copy = copies.copied(unit, self.recipe, self.device)
+        self._kept[unit] = copy
+        return copy

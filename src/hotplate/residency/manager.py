@@ -1,0 +1,219 @@
+"""One manager for each device: it holds the budget, and decides who makes room for whom."""
+
+import contextlib
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from hotplate.errors import BudgetError
+from hotplate.residency.device import DRIVERS, Device, Memory
+from hotplate.residency.executor import Executor, Offload
+from hotplate.residency.plan import plan, smallest_budget
+from hotplate.sizes import Share, format_bytes
+from hotplate.weights.unit import Unit
+
+UNLIMITED = sys.maxsize
+# Left over for the allocator's rounding, and for the scheduler's work between components.
+_MARGIN = 32
+_DRIVER_HEADROOM = 256 << 20
+
+
+@dataclass(frozen=True)
+class Activations:
+    needed: int = 0  # a pass cannot run in less
+    wanted: int = 0  # set aside if streaming weights can make that much room
+
+
+_managers: dict[torch.device, "Manager"] = {}
+_creation = threading.Lock()
+
+
+def manager_for(device: torch.device) -> "Manager":
+    with _creation:
+        if device not in _managers:
+            _managers[device] = Manager(DRIVERS.get(device.type, Device)(device))
+        return _managers[device]
+
+
+class Manager:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.lock = threading.RLock()
+        self.budget: int | None = None
+        self.executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+        self._clock = itertools.count(1)
+        self._planned_room: weakref.WeakKeyDictionary[Executor, int] = weakref.WeakKeyDictionary()
+        self._ceiling = UNLIMITED  # learned by running out, where a device reports no figures
+
+    def in_bytes(self, memory: int | Share | None) -> int | None:
+        if not isinstance(memory, Share):
+            return memory
+        if (figures := self.device.memory()) is None:
+            raise BudgetError(
+                f"memory cannot be a share on {self.device.torch_device}, which does not report "
+                'its size; give an amount such as "8GiB"'
+            )
+        return int(memory.fraction * figures.total)
+
+    def set_budget(self, budget: int | None) -> None:
+        with self.lock:
+            self.budget = budget
+            for executor in self.executors:
+                if executor.in_place != self.in_place:
+                    executor.park()
+            if not self.in_place:
+                self._evict(self.held_bytes() - self._room(self.device.memory()))
+            self.device.release()
+
+    @property
+    def in_place(self) -> bool:
+        return self.device.is_host and self.budget is None
+
+    def held_bytes(self) -> int:
+        return sum(executor.held_bytes for executor in self.executors)
+
+    def _room(self, memory: Memory | None) -> int:
+        """What all weights and a pass's activations may take up together."""
+        if self.device.is_host:
+            return self.budget or UNLIMITED
+        room = self._ceiling
+        others = 0
+        if memory:
+            held = self.held_bytes()
+            others = max(0, memory.allocated - held)
+            room = held + memory.available - min(memory.total // _MARGIN, _DRIVER_HEADROOM)
+        if self.budget is not None:
+            room = min(room, self.budget - self.budget // _MARGIN - others)
+        return room
+
+    def is_crowded(self, executor: Executor, memory: Memory | None) -> bool:
+        """Whether activations must be estimated, because weights could leave too little room."""
+        if self.device.is_host:
+            return False
+        if self.budget is not None or memory is None:
+            return self.budget is not None
+        missing = sum(executor.cost_of(unit) - executor.held_by(unit) for unit in executor.units)
+        return memory.available - missing < memory.total // 4
+
+    def spare_bytes(self, memory: Memory | None) -> int:
+        return self._room(memory) - self.held_bytes()
+
+    def prepare(
+        self,
+        executor: Executor,
+        order: Sequence[Unit],
+        activations: Activations,
+        memory: Memory | None,
+    ) -> None:
+        """Plan a pass over `order`, and make room for it. `memory` is a fresh reading."""
+        assert executor.rest is not None
+        executor.last_used, executor.in_place = next(self._clock), self.in_place
+        room = self._room(memory)
+        if executor.offload:
+            self.park_offloaded(but=executor)
+        busy = sum(e.held_bytes for e in self.executors if e.running and e is not executor)
+        sizes = [executor.cost_of(unit) for unit in order]
+        fixed = busy + executor.cost_of(executor.rest)
+        least = busy + self.least(executor, order)
+        if room < least + activations.needed:
+            raise self.too_small(least + activations.needed)
+        executor.reserve = min(activations.wanted, room - least)
+        for_blocks = room - fixed - executor.reserve
+        slots = 3 if self.device.streams else 1
+        if executor.offload is Offload.BLOCKS:
+            for_blocks = min(for_blocks, slots * smallest_budget(sizes))
+
+        chosen = executor.plan
+        if chosen is None or executor.order != order or self._is_outdated(executor, for_blocks):
+            chosen = plan(sizes, for_blocks, slots)
+            self._planned_room[executor] = for_blocks
+            if chosen.streamed or executor.plan is None or executor.plan.streamed:
+                executor.forget_plan()
+            for position in chosen.streamed:
+                executor.evict(order[position])
+        used = [executor.rest, *order]
+        idle = sum(map(executor.held_by, set(executor.units).difference(used)))
+        others = self.held_bytes() - executor.held_bytes - busy
+        excess = fixed + chosen.device_bytes + executor.reserve + idle + others - room
+        if excess > 0:
+            self._evict(executor.shrink(excess, spare=used), but=executor)
+        if chosen is not executor.plan:
+            executor.follow(chosen, order)
+        executor.begin()
+
+    def least(self, executor: Executor, order: Sequence[Unit]) -> int:
+        """The weights that must be on the device at once."""
+        assert executor.rest is not None
+        return executor.cost_of(executor.rest) + smallest_budget(list(map(executor.cost_of, order)))
+
+    def _is_outdated(self, executor: Executor, room: int) -> bool:
+        current = executor.plan
+        assert current is not None
+        # A new plan moves blocks, so a little more room is not worth one.
+        grown = room - self._planned_room[executor] > max(current.slot_bytes, room // 16)
+        return current.device_bytes > room or (grown and bool(current.streamed))
+
+    def _evict(self, nbytes: int, but: Executor | None = None) -> None:
+        for executor in sorted(self.executors, key=lambda executor: executor.last_used):
+            if nbytes > 0 and executor is not but and not executor.running:
+                nbytes = executor.shrink(nbytes)
+
+    def too_small(self, wanted: int) -> BudgetError:
+        """The error for a pass that wants this much for its weights and activations."""
+        if self.device.is_host:
+            return self.budget_error(wanted)
+        memory = self.device.memory()
+        needed = wanted + (max(0, memory.allocated - self.held_bytes()) if memory else 0)
+        return self.budget_error(needed + needed // (_MARGIN - 1) + 1)
+
+    def budget_error(self, needed: int, budget: int | None = None) -> BudgetError:
+        budget = budget or self.budget
+        what = "the largest block" + ("" if self.device.is_host else " and its activations")
+        advice = "" if self.device.is_host else ", or use a smaller image or batch"
+        if budget is not None and budget < needed:
+            return BudgetError(
+                f"memory={format_bytes(budget)} cannot hold {what}; "
+                f"pass at least memory={format_bytes(needed)!r}{advice}",
+                needed,
+            )
+        return BudgetError(
+            f"{self.device.torch_device} has too little free memory for {what}, which need "
+            f"{format_bytes(needed)}; stop other programs that use it{advice}",
+            needed,
+        )
+
+    def preload(self, executor: Executor, units: Sequence[Unit]) -> None:
+        """Start copying `units` if they fit without disturbing anything."""
+        if self.in_place or executor.offload or not self.device.streams:
+            return
+        executor.last_used, executor.in_place = next(self._clock), False
+        missing = sum(executor.cost_of(unit) - executor.held_by(unit) for unit in units)
+        reserve = max(other.reserve for other in self.executors)
+        if missing + reserve <= self.spare_bytes(self.device.memory()):
+            with contextlib.suppress(torch.OutOfMemoryError):  # the call itself will make room
+                executor.preload(units)
+
+    def park_offloaded(self, but: Executor | None = None) -> bool:
+        idle = [e for e in self.executors if e.offload and e is not but and not e.running]
+        for executor in idle:
+            executor.park()
+        return bool(idle)
+
+    def ran_out(self, executor: Executor) -> bool:
+        """Give back what is easily rebuilt. Return whether a leaner plan exists."""
+        held, lean = self.held_bytes(), executor.latest_plan
+        can_shrink = held > executor.held_bytes or bool(
+            lean and (lean.resident_bytes or lean.slots > 1)
+        )
+        if self.device.memory() is None:
+            self._ceiling = held * 3 // 4
+        for other in self.executors:
+            if not other.running:
+                other.forget_plan()
+        self.device.release()
+        return can_shrink

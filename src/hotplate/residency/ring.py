@@ -1,0 +1,75 @@
+"""Streaming: blocks take turns in a few slots, and are copied ahead of their use."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hotplate.residency import copies
+from hotplate.residency.copies import Copy
+from hotplate.residency.device import Device
+from hotplate.weights.recipe import Recipe
+from hotplate.weights.unit import Unit
+
+
+class Ring:
+    """`order` is a prediction. A block that is skipped or repeated costs a copy and no more."""
+
+    def __init__(
+        self, device: Device, recipe: Recipe, order: Sequence[Unit], slots: int, slot_bytes: int
+    ) -> None:
+        self.order = list(order)
+        self.positions = {unit: position for position, unit in enumerate(order)}
+        self.slots, self.slot_bytes = slots, slot_bytes
+        self._device, self._recipe = device, recipe
+        # Without streams nothing is copied ahead, and a block's memory is simply freed after use.
+        self._free = [copies.allocate(device, slot_bytes) for _ in range(slots * device.streams)]
+        self._ahead: dict[Unit, Copy] = {}
+        self._lent: dict[Unit, torch.Tensor] = {}
+        self._next = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+    def holds(self, unit: Unit) -> bool:
+        return unit in self._ahead
+
+    def take(self, unit: Unit) -> Copy:
+        fetched = unit in self._ahead and self._ahead[unit].is_current
+        while self._ahead and not (fetched and next(iter(self._ahead)) is unit):
+            self._recycle(self._ahead.pop(next(iter(self._ahead))))
+        if not fetched:
+            self._next = self.positions[unit] + 1
+        copy = self._ahead.pop(unit) if fetched else self._fetch(unit)
+        if copy.buffer is not None and copy.buffer.nbytes == self.slot_bytes:
+            self._lent[unit] = copy.buffer
+        return copy
+
+    def give_back(self, unit: Unit) -> None:
+        if (slot := self._lent.pop(unit, None)) is not None:
+            self._keep(slot)
+        self.fill()
+
+    def fill(self) -> None:
+        """Copy what comes next into the free slots, around the end and into the next step."""
+        while self._free:
+            unit = self.order[self._next % len(self.order)]
+            if unit in self._ahead or unit.is_bound or unit in self._lent:
+                return
+            self._ahead[unit] = self._fetch(unit)
+            self._next += 1
+
+    def _fetch(self, unit: Unit) -> Copy:
+        if not self._device.streams:
+            return copies.copied(unit, self._recipe, self._device)
+        # A block that calls another, or that has grown, may find no slot.
+        slot = self._free.pop() if self._free and unit.nbytes <= self.slot_bytes else None
+        return copies.uploaded(unit, self._recipe, self._device, slot)
+
+    def _recycle(self, copy: Copy) -> None:
+        if copy.buffer is not None and copy.buffer.nbytes == self.slot_bytes:
+            self._keep(copy.buffer)
+
+    def _keep(self, slot: torch.Tensor) -> None:
+        if len(self._free) + len(self._ahead) + len(self._lent) < self.slots:
+            self._free.append(slot)

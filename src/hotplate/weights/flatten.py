@@ -1,0 +1,36 @@
+"""Tensor subclasses, such as torchao's, as plain tensors and a way to put them together again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """All of a subclass but its data. None in `parts` stands for a plain tensor."""
+
+    cls: type
+    parts: tuple[tuple[str, "Wrapper | None"], ...]
+    context: Any
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+
+def flatten(tensor: Any, leaves: list[torch.Tensor]) -> Wrapper | None:
+    """Append the plain tensors that hold `tensor`'s data to `leaves`."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        leaves.append(tensor)
+        return None
+    names, context = tensor.__tensor_flatten__()
+    parts = tuple((name, flatten(getattr(tensor, name), leaves)) for name in names)
+    return Wrapper(type(tensor), parts, context, tensor.shape, tensor.stride())
+
+
+def rebuild(wrapper: Wrapper | None, leaves: Iterator[torch.Tensor]) -> torch.Tensor:
+    if wrapper is None:
+        return next(leaves)
+    parts = {name: rebuild(part, leaves) for name, part in wrapper.parts}
+    cls: Any = wrapper.cls
+    return cls.__tensor_unflatten__(parts, wrapper.context, wrapper.shape, wrapper.stride)

@@ -1,0 +1,41 @@
+"""One block's tensors in one host buffer, so that a single copy moves them."""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from hotplate.weights.host import Region
+from hotplate.weights.layout import Place
+
+Pinner = Callable[[torch.Tensor], Callable[[], None] | None]
+
+
+class Pack:
+    def __init__(
+        self, region: Region, places: Sequence[Place], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        self.region = region
+        self.pinned: bool | None = None  # None until it has been tried
+        self.buffer = region.tensor(0, region.nbytes)
+        self.tensors = [place.shaped(region.tensor(place.offset, place.nbytes)) for place in places]
+        for packed, tensor in zip(self.tensors, tensors, strict=True):
+            packed.copy_(tensor.detach())
+        region.forget_pages()
+
+    @property
+    def in_file(self) -> bool:
+        return self.region.file is not None
+
+    def pin(self, pinner: Pinner) -> None:
+        """Page-lock the buffer for as long as the pack lives. A refusal only slows copies."""
+        if self.pinned is None and not self.in_file:
+            unpin = pinner(self.buffer)
+            self.pinned = unpin is not None
+            if unpin:
+                weakref.finalize(self, _unpin, unpin, self.buffer).atexit = False
+
+
+def _unpin(unpin: Callable[[], None], buffer: torch.Tensor) -> None:
+    """`buffer` is an argument so that it stays mapped until the device has let go of it."""
+    unpin()

@@ -1,0 +1,208 @@
+"""A unit of residency: weights that reach the device, and leave it, together."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hotplate.torch_private import can_set_data, version
+from hotplate.weights.edits import Sample, count_edits, stamp
+from hotplate.weights.flatten import Wrapper, flatten, rebuild
+from hotplate.weights.host import Host
+from hotplate.weights.layout import ALIGNMENT, conform, lay_out, same_order
+from hotplate.weights.pack import Pack
+from hotplate.weights.recipe import Recipe
+
+
+class Slot(NamedTuple):
+    """A place where a module keeps a weight: its table of parameters or of buffers, and a name."""
+
+    table: dict[str, Any]
+    name: str
+
+
+# Two components may share a tensor. It lives in the first one's pack, and the other copies it.
+_homes: weakref.WeakValueDictionary[int, Pack] = weakref.WeakValueDictionary()
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors, be they one object or two views of the same bytes."""
+    if hasattr(tensor, "__tensor_flatten__") or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+class Unit:
+    """The user's tensors are the source. Once packed, the pack is their storage."""
+
+    def __init__(self, name: str, slots: Sequence[Slot], host: Host) -> None:
+        self.name = name
+        self.slots = slots
+        self.pack: Pack | None = None
+        self.revision = 0  # rises whenever a device copy goes out of date
+        self._host = host
+        self._bound: list[torch.Tensor] | None = None
+        self._read()
+
+    def _read(self) -> None:
+        self.sources: list[torch.Tensor] = [table[name] for table, name in self.slots]
+        self._leaves: list[torch.Tensor] = []
+        self._wrappers: list[Wrapper | None] = []
+        self._shares: list[int] = []  # for each source, which distinct tensor it is
+        distinct: dict[Hashable, int] = {}
+        for source in self.sources:
+            count_edits(source)
+            index = distinct.setdefault(memory_of(source), len(distinct))
+            if index == len(self._wrappers):
+                self._wrappers.append(flatten(source, self._leaves))
+            self._shares.append(index)
+        self._subclasses = [s for s in self.sources if hasattr(s, "__tensor_flatten__")]
+        self._plain = [s for s in self.sources if not hasattr(s, "__tensor_flatten__")]
+        self.places, self.nbytes = lay_out(self._leaves)
+        self.devices = {leaf.device for leaf in self._leaves}
+        # While these keep the old bytes alive, new data cannot turn up at a stamped address.
+        self._data = [leaf.detach() for leaf in self._leaves]
+        self._stamp = self._take_stamp()
+        self._sample: Sample | None = None
+        self._relaid: dict[Recipe, list[int]] = {}
+
+    def _take_stamp(self) -> list[Any]:
+        leaves = list(self._plain)
+        wrappers = [(flatten(source, leaves), version(source)) for source in self._subclasses]
+        return stamp(leaves) + wrappers
+
+    def refresh(self, *, sample: bool = False) -> None:
+        """Look for edits. `sample` also looks at the bytes, which costs more."""
+        if self._bound is not None:
+            return
+        replaced = any(t[n] is not s for (t, n), s in zip(self.slots, self.sources, strict=True))
+        edited = replaced or self._take_stamp() != self._stamp
+        if sample and self._sample and not edited:
+            edited = self._sample.changed()
+            self.forget_pages()
+        if edited:
+            self._read()
+            self.revision += 1
+            if self.pack and not self._lives_in(self.pack):
+                self.pack = None
+
+    def _lives_in(self, pack: Pack) -> bool:
+        return [memory_of(t) for t in self._data] == [memory_of(t) for t in pack.tensors]
+
+    def forget_pages(self) -> None:
+        if self.pack:
+            self.pack.region.forget_pages()
+
+    # The host copy
+
+    def packed(self, in_file: bool = False) -> Pack:
+        """Move the sources into a pack, unless they are in one. This frees their old memory."""
+        if self.pack is None or (in_file and not self.pack.in_file):
+            with torch.inference_mode(False), torch.no_grad():
+                pack = Pack(self._host.allocate(self.nbytes, in_file), self.places, self._data)
+                self._move_into(pack)
+            self.pack = pack
+            self._read()
+        return self.pack
+
+    def _move_into(self, pack: Pack) -> None:
+        moves = {}
+        for leaf, packed in zip(self._leaves, pack.tensors, strict=True):
+            if _homes.get(leaf.data_ptr()) in (None, self.pack):
+                moves[memory_of(leaf)] = packed
+                _homes[packed.data_ptr()] = pack
+        rebuilt = self.weights(pack.tensors)
+        for (table, name), source, fresh in zip(self.slots, self.sources, rebuilt, strict=True):
+            leaves: list[torch.Tensor] = []
+            wrapped = flatten(source, leaves) is not None
+            # A subclass records its device, and some backends refuse data from another.
+            if source.is_cpu or (not wrapped and can_set_data(source, fresh)):
+                for leaf in leaves:
+                    if (target := moves.get(memory_of(leaf))) is not None:
+                        leaf.data = target
+            else:
+                table[name] = fresh.requires_grad_(source.requires_grad)
+
+    # The device copy
+
+    def watch_bytes(self) -> None:
+        """Call before copying, so that `refresh` can tell when the copy's source has changed."""
+        if self._sample is None:
+            self._sample = Sample(self._data)
+        else:
+            self._sample.retake()
+
+    def is_usable_in_place(self) -> bool:
+        return all(leaf.data_ptr() % ALIGNMENT == 0 for leaf in self._data)
+
+    def relaid_bytes(self, recipe: Recipe) -> list[int]:
+        """The sizes of the tensors whose bytes `recipe` puts in another order."""
+        if recipe not in self._relaid:
+            moved = (p for p in self.places if not same_order(p.shape, p.stride, recipe.stride(p)))
+            self._relaid[recipe] = [place.nbytes for place in moved]
+        return self._relaid[recipe]
+
+    def in_place(self, recipe: Recipe) -> list[torch.Tensor]:
+        """The sources themselves, or for a few of them a copy in the recipe's layout."""
+        pairs = zip(self._data, self.places, strict=True)
+        return [conform(leaf, recipe.stride(place)) for leaf, place in pairs]
+
+    def copied_to(self, device: torch.device, recipe: Recipe) -> list[torch.Tensor]:
+        """Plain copies, one for each tensor."""
+        pairs = zip(self._data, self.places, strict=True)
+        moved = ((leaf.to(device), place) for leaf, place in pairs)
+        return [
+            t if t.stride() == recipe.stride(p) else conform(t, recipe.stride(p)) for t, p in moved
+        ]
+
+    def unpacked(self, buffer: torch.Tensor, recipe: Recipe) -> list[torch.Tensor]:
+        """Views of a copy of the pack. This rearranges `buffer`, so call it once for each copy."""
+        leaves = []
+        for place in self.places:
+            stride = recipe.stride(place)
+            leaf = place.view(buffer, stride).data  # with a version counter of its own
+            if not same_order(place.shape, place.stride, stride):
+                leaf.copy_(place.view(buffer).clone())
+            leaves.append(leaf)
+        return leaves
+
+    def weights(self, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What to put in each slot so that the modules compute with `leaves`."""
+        remaining = iter(leaves)
+        distinct = [rebuild(wrapper, remaining) for wrapper in self._wrappers]
+        weights = []
+        for source, index in zip(self.sources, self._shares, strict=True):
+            if isinstance(source, nn.Parameter) and not isinstance(distinct[index], nn.Parameter):
+                distinct[index] = nn.Parameter(distinct[index], requires_grad=False)
+                count_edits(distinct[index])
+            weights.append(distinct[index])
+        return weights
+
+    # Lending the slots
+
+    @property
+    def is_bound(self) -> bool:
+        return self._bound is not None
+
+    def bind(self, weights: list[torch.Tensor]) -> None:
+        self._versions = list(map(version, weights))
+        self._bound = weights
+        for (table, name), weight in zip(self.slots, weights, strict=True):
+            table[name] = weight
+
+    def unbind(self) -> None:
+        """Give the slots back. What the module did to its weights meanwhile is kept."""
+        weights = self._bound
+        if weights is None:
+            return
+        for (table, name), weight, source in zip(self.slots, weights, self.sources, strict=True):
+            if table.get(name) is weight:
+                table[name] = source
+        self._bound = None
+        if list(map(version, weights)) != self._versions:
+            with torch.no_grad():
+                for weight, source, seen in zip(weights, self.sources, self._versions, strict=True):
+                    if version(weight) != seen:
+                        source.copy_(weight)

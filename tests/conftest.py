@@ -1,0 +1,53 @@
+import gc
+import os
+
+import interpreter
+import pytest
+import standin
+import torch
+from hypothesis import settings
+
+from hotplate.pipeline import footprints
+from hotplate.programs import library
+from hotplate.residency import device, manager
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of torch and diffusers
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    """Tests share programs. HOTPLATE_TEST_CACHE keeps them from one run to the next."""
+    folder = os.environ.get("HOTPLATE_TEST_CACHE") or tmp_path_factory.mktemp("caches")
+    return {kind: f"{folder}/{kind}" for kind in ("native", "interpreted")}
+
+
+@pytest.fixture(autouse=True)
+def runtime(request, monkeypatch, caches):
+    """A process that has accelerated nothing yet, and that runs Inductor only where marked."""
+    native = any(request.node.get_closest_marker(mark) for mark in ("native", "gpu"))
+    monkeypatch.setenv("HOTPLATE_CACHE", caches["native" if native else "interpreted"])
+    if not native:
+        monkeypatch.setattr(library, "Workers", interpreter.Workers)
+        monkeypatch.setattr(library, "load_program", interpreter.load_program)
+        monkeypatch.setattr(standin.Streaming, "compiles", True)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("hotplate.api.best_device", lambda: torch.device("cpu"))
+    monkeypatch.setitem(device.DRIVERS, standin.TYPE, standin.Streaming)
+    monkeypatch.setattr(manager, "_managers", {})
+    monkeypatch.setattr(footprints, "_known", {})
+    library.library_for.cache_clear()
+    standin.reset()
+    yield
+    if request.node.path.name != "test_standin.py":
+        assert [fault for model in standin.models for fault in model.faults] == []

@@ -1,0 +1,54 @@
+"""Programs without Inductor: the traced graph itself, as strict about its inputs as native code.
+
+Everything else is real: tracing, guards, keys, the store and its checksums.
+"""
+
+import pickle
+from concurrent.futures import Future
+
+import torch
+
+from hotplate.torch_private import PROGRAM_FILES
+from hotplate.weights.layout import dense_strides
+
+FILE = PROGRAM_FILES / "graph.pickle"
+
+
+class Workers:
+    def __init__(self, device, toolchain_folder):
+        pass
+
+    def expect(self, jobs):
+        pass
+
+    def submit(self, job, folder):
+        (folder / FILE).parent.mkdir(parents=True)
+        (folder / FILE).write_bytes(pickle.dumps(job))
+        done = Future()
+        done.set_result([])
+        return done
+
+    def close(self):
+        pass
+
+
+def load_program(folder, device):
+    job = pickle.loads((folder / FILE).read_bytes())
+    graph, weights, arguments = job.graph(), job.inputs.weights, job.inputs.arguments
+
+    def run(inputs):
+        assert all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in inputs)
+        assert all(t.device == device and t.data_ptr() % 16 == 0 for t in inputs)
+        assert [(t.dtype, t.shape, t.stride()) for t in inputs[: len(weights)]] == list(weights)
+        sizes = {}
+        for tensor, argument in zip(inputs[len(weights) :], arguments, strict=True):
+            assert tensor.dtype == argument.dtype
+            assert tensor.stride() == dense_strides(tensor.shape, argument.channels_last)
+            for size, expected in zip(tensor.shape, argument.shape, strict=True):
+                assert size == (
+                    sizes.setdefault(expected, size) if isinstance(expected, str) else expected
+                )
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return list(graph(*inputs))
+
+    return run
