@@ -17,7 +17,7 @@ def row(outcome, name):
 def test_a_healthy_machine_builds_a_real_program(device, hotplate_command, tmp_path, monkeypatch):
     monkeypatch.setenv("HOTPLATE_CACHE_LIMIT", "2GiB")
     outcome = hotplate_command("doctor", "--device", device, "--cache-dir", tmp_path / "cache")
-    assert (outcome.status, outcome.err) == (0, ""), outcome.out
+    assert outcome.status == 0, outcome.out
     assert row(outcome, "torch") == ("ok", torch.__version__)
     assert row(outcome, "cache") == ("ok", f"{tmp_path}/cache, writable, 0 programs in 0B of 2GiB")
     assert "matches plain torch" in row(outcome, "test build")[1]

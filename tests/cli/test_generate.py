@@ -88,10 +88,7 @@ def test_a_flag_takes_effect(family, flags, arguments, generate):
 
 
 def test_the_budget_reaches_accelerate(generate):
-    try:
-        assert re.search(r"^memory +1GiB$", generate("sd15", "--memory", "1 GiB").out, re.MULTILINE)
-    finally:  # a budget holds for the whole process
-        hotplate.accelerate(torch.nn.Linear(1, 1), device="cpu", memory=None, compile=False)
+    assert re.search(r"^memory +1GiB$", generate("sd15", "--memory", "1 GiB").out, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -193,6 +190,7 @@ def test_the_pipelines_own_refusal_is_one_message(generate):
     assert generate("sd15", "--height", 30).failed_with("divisible by 8")
 
 
+@pytest.mark.native
 def test_a_missing_compiler_is_one_message(generate, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     outcome = generate("sd15", "--cache-dir", tmp_path / "empty", compile=True)

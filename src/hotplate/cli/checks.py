@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 import shutil
 import tempfile
+import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -118,7 +119,7 @@ class _Model(nn.Module):
 @torch.no_grad()
 def _test_build(device: torch.device) -> Requirement:
     """Build a program in an empty cache, run it, and compare it with plain torch."""
-    remedy = "fix that cause, or run without a compiler: compile=False, or --no-compile"
+    remedy = "set HOTPLATE_BUILD_LOG=1 to see the build, or run with compile=False (--no-compile)"
     model, hidden = _Model().eval(), torch.randn(2, 16, _WIDTH)
     expected = model(hidden)
     try:
@@ -128,7 +129,8 @@ def _test_build(device: torch.device) -> Requirement:
             actual = model(hidden.to(device)).cpu()
             report = hotplate.report(model)
     except Exception as error:  # whatever stops a build is the finding
-        return Requirement("test build", f"{type(error).__name__}: {error}", remedy)
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        return Requirement("test build", f"{error!r} at {origin.filename}:{origin.lineno}", remedy)
     if report.eager_blocks or not report.programs_built:
         reason = next(iter(report.eager_blocks.values()), "no program was built")
         return Requirement("test build", reason, remedy)
