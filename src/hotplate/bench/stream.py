@@ -24,7 +24,7 @@ def measure(job: Job) -> Iterator[Figures]:
     peaks = {"peak_bytes": 0, "reserved_bytes": 0}
 
     def watched_step() -> None:
-        # Read after every step, since hotplate restarts the count to measure activations.
+        # Read after every step, since hotplate may restart the count to measure activations.
         work.step()
         if counted:
             allocated = torch.accelerator.max_memory_allocated(device)
