@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 import interpreter
@@ -13,6 +14,9 @@ from hotplate.residency import device, manager
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+logging.getLogger("torch.__trace").disabled = True  # pytest would capture every fake tensor
+# Tiny models gain nothing from threads, and lose much when another process wants a core.
+torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):

@@ -16,6 +16,7 @@ from hotplate.reports import Report
 if TYPE_CHECKING:
     from hotplate.api import accelerate, report
 
+__version__ = "0.1.0"
 __all__ = [
     "BudgetError",
     "CacheError",

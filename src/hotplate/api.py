@@ -87,8 +87,8 @@ def report(target: Any, /) -> Report:
 def _models(target: Any, function: str) -> dict[str, nn.Module]:
     if not isinstance(target, DiffusionPipeline | nn.Module):
         raise HotplateError(
-            f"{function} takes a diffusers pipeline or an nn.Module, not a {type(target).__name__}; "
-            "load the model first, for example with DiffusionPipeline.from_pretrained"
+            f"{function} takes a diffusers pipeline or an nn.Module, not a "
+            f"{type(target).__name__}; load the model first, as with from_pretrained"
         )
     return models_of(target)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any
 import sympy
 import torch
 from torch import nn
+from torch._dynamo import external_utils
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.source import ConstantSource
+from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -59,6 +62,8 @@ def uncompiled(value: Any) -> Any:
             value = value._orig_mod
         elif "_torchdynamo_orig_callable" in getattr(value, "__dict__", ()):
             value = value._torchdynamo_orig_callable
+        elif getattr(value, "__globals__", None) is vars(external_utils):
+            value = inspect.getclosurevars(value).nonlocals["fn"]
         else:
             return value
 

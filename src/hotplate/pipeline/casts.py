@@ -25,10 +25,12 @@ class Casts:
         self._wide: _Version | None = None
         self._dtype: torch.dtype | None = None
 
+    @torch.inference_mode(False)
     def cast(self, module: nn.Module, dtype: torch.dtype, keep: bool) -> None:
         parameters = list(module.parameters())
         dtypes = {parameter.dtype for parameter in parameters}
         has_buffers = any(buffer.is_floating_point() for buffer in module.buffers())
+        keep = keep and not any(parameter.is_inference() for parameter in parameters)
         if not keep or has_buffers or len(dtypes) != 1 or dtypes == {dtype}:
             self._narrow = self._wide = None
         elif dtype == torch.float32 and parameters[0].element_size() < 4:

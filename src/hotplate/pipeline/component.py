@@ -25,7 +25,7 @@ from hotplate.programs.watch import Watch
 from hotplate.residency.device import resolve_device
 from hotplate.residency.executor import Executor
 from hotplate.residency.manager import manager_for
-from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, tree_leaves
+from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, tree_leaves, uncompiled
 from hotplate.weights.host import Host
 from hotplate.weights.recipe import Recipe
 from hotplate.weights.unit import Unit
@@ -124,6 +124,9 @@ class Component:
 
     def _survey(self) -> None:
         root = self.root
+        for module in list(root.modules()):
+            children = vars(module)[CHILDREN]
+            children.update({name: uncompiled(child) for name, child in children.items()})
         if self._concessions:
             self.notes |= {name: _CONCESSIONS[name][1] for name in self._concessions}
         self.structure = survey(root, self._is_ours, whole="whole" in self._concessions)
@@ -163,18 +166,22 @@ class Component:
         watch = Watch()
         for name, module in {"": root, **self.structure.modules}.items():
             attributes = vars(module)
-            gates.install(module, Gate(self, name, module, "__call__"))
+            if not name or name in self.structure.weighted:
+                gates.install(module, Gate(self, name, module, "__call__"))
+            else:
+                attributes.pop(CALL_SLOT, None)
             if name in self.blocks:
                 gates.install(module, Gate(self, name, module, "forward"))
-                watch.entry(attributes, "forward")
+            watch.entry(attributes, "forward")
             watch.entry(attributes, CALL_SLOT)
             for kind in (CHILDREN, *WEIGHTS):
                 watch.table(attributes[kind])
         for name in methods.patch_root(self, root):
             watch.entry(vars(root), name)
-        for module in root.modules():
-            if not self._is_ours(module):  # ours as soon as its owner is gone
-                watch.entry(vars(module), CALL_SLOT)
+        borrowed = [module for module in root.modules() if not self._is_ours(module)]
+        for module in borrowed:  # ours as soon as its owner is gone
+            watch.entry(vars(module), CALL_SLOT)
+        self._borrows = bool(borrowed)
         self._watch = watch.start()
 
     def follow_changes(self) -> None:
@@ -220,7 +227,7 @@ class Component:
 
     # Running
 
-    @torch.compiler.disable(reason="hotplate has compiled this model already")
+    @torch.compiler.disable(reason="hotplate has compiled this model already")  # type: ignore[untyped-decorator]
     def enter(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         if self.thread == threading.get_ident():
             return gate(*args, **kwargs)
@@ -284,7 +291,8 @@ class Component:
 
     def graphs_for(self, gate: Gate) -> Graphs | None:
         is_step = not gate.name and gate.method in ("__call__", "forward")
-        can = self.library and self.manager.device.captures and not self.executor.offload
+        moves = self.executor.offload or self._borrows
+        can = self.library and self.manager.device.captures and not moves
         return self.graphs if is_step and can and not conventions.is_encoder(gate.module) else None
 
     @property

@@ -1,6 +1,7 @@
 """Habits of diffusers and transformers that would otherwise keep a block from being compiled."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -8,18 +9,32 @@ from typing import Any
 import torch
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, PreTrainedModel
 from transformers.utils import output_capturing
+
+from hotplate.programs import code
 
 
 def switches() -> tuple[Any, ...]:
-    """Process-wide settings of diffusers that a trace freezes."""
-    return (_AttentionBackendRegistry._active_backend.value,)
+    """Process-wide settings of diffusers and transformers that a trace freezes."""
+    registered = tuple(AttentionInterface._global_mapping.items())
+    return _AttentionBackendRegistry._active_backend.value, _fingerprint(registered)
+
+
+@functools.lru_cache(maxsize=4)
+def _fingerprint(functions: tuple[tuple[str, Any], ...]) -> str:
+    own = [(name, f) for name, f in functions if inspect.isfunction(f) and not code.release_of(f)]
+    return code.digest([(name, code.bytecode(function)) for name, function in own])
+
+
+def captures_outputs(hook: Any) -> bool:
+    """Whether this is how transformers collects hidden states or attention maps."""
+    return getattr(hook, "__globals__", None) is vars(output_capturing)
 
 
 def is_inert(hook: Any) -> bool:
     """transformers leaves hooks on attention layers, which act only when a call asks for maps."""
-    if getattr(hook, "__globals__", None) is not vars(output_capturing):
+    if not captures_outputs(hook):
         return False
     key = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
     return key not in (output_capturing._active_collector.get() or ())
@@ -30,12 +45,11 @@ def is_encoder(module: nn.Module) -> bool:
     return isinstance(module, PreTrainedModel)
 
 
-def without_key_value_cache(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+def without_key_value_cache(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """A language model that encodes a prompt would fill a cache, which pipelines never read."""
-    if is_encoder(module) and getattr(module.config.get_text_config(), "use_cache", False):
-        if not {"use_cache", "past_key_values", "cache"} & kwargs.keys():
-            return kwargs | {"use_cache": False}
-    return kwargs
+    caches = is_encoder(module) and getattr(module.config.get_text_config(), "use_cache", False)
+    is_decided = {"use_cache", "past_key_values", "cache"} & kwargs.keys()
+    return kwargs | {"use_cache": False} if caches and not is_decided else kwargs
 
 
 def other_paddings(kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:

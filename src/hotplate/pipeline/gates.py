@@ -12,6 +12,7 @@ from accelerate.hooks import ModelHook
 from torch import nn
 
 from hotplate.errors import HotplateError
+from hotplate.programs.replica import refuse_pretence
 from hotplate.torch_private import CALL_SLOT, call_with_hooks, uncompiled
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 class Patch:
     """Stands in for a method. It does not keep its module alive, so dropping a model frees it."""
+
+    is_transparent = True  # tells `programs` that this is no wrapper of the user's
 
     def __init__(self, module: nn.Module, method: str, run: Callable[..., Any]) -> None:
         self.reference = weakref.ref(module)
@@ -50,8 +53,6 @@ class Patch:
 class Gate(Patch):
     """A way into a component's computation. Behind it the weights are on the device."""
 
-    is_transparent = True
-
     def __init__(self, component: "Component", name: str, module: nn.Module, method: str) -> None:
         run = call_with_hooks if method == "__call__" else functools.partial(call_method, method)
         super().__init__(module, method, run)
@@ -61,7 +62,10 @@ class Gate(Patch):
         component = self.component
         if not component.is_alive:
             return self.run(self.module, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or component.thread != threading.get_ident():
+        if torch.compiler.is_dynamo_compiling():
+            return component.enter(self, args, kwargs)
+        refuse_pretence()
+        if component.thread != threading.get_ident():
             return component.enter(self, args, kwargs)
         unit = component.unit_of.get(self.name)
         if unit is None or unit.is_bound or component.current is None:

@@ -24,7 +24,7 @@ def holder_of(pipe: Any) -> "Holder | None":
 def models_of(target: Any) -> dict[str, nn.Module]:
     """The models of a pipeline, or a lone one, by name."""
     found = {"": target} if isinstance(target, nn.Module) else target.components
-    models = {}
+    models: dict[str, nn.Module] = {}
     for name, value in found.items():
         if isinstance(value, nn.Module):
             models |= _members(name, uncompiled(value))

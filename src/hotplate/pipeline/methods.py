@@ -51,10 +51,13 @@ def _component(root: nn.Module) -> "Component":
 
 def park(component: "Component") -> None:
     with component.manager.lock:
+        # diffusers' offloading removes hooks, parks, and then expects to find none.
+        is_unhooked = "_hf_hook" not in vars(component.root)
         component.follow_changes()
+        if is_unhooked:
+            vars(component.root).pop("_hf_hook", None)
         if not component.manager.in_place:
             component.executor.park()
-            component.manager.device.release()
 
 
 def activate(component: "Component", device: torch.device) -> None:
@@ -108,6 +111,7 @@ def offload(component: "Component", device: Any, kind: Offload) -> None:
     component.move_to(destination(component.device, device))
     component.executor.offload = kind
     park(component)
+    component.manager.device.release()
 
 
 def _enable_group_offload(root: nn.Module, onload_device: Any, *args: Any, **kwargs: Any) -> None:

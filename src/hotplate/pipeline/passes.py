@@ -193,6 +193,7 @@ class Pass:
             # An interrupt can strike between any two lines, so no bookkeeping is trusted.
             for unit in executor.units:
                 unit.unbind()
+            self.manager.device.synchronize()
             executor.forget_plan()
             raise
         finally:

@@ -19,11 +19,13 @@ from hotplate.pipeline.blocks import Block
 from hotplate.pipeline.gates import Gate
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.call import Call
-from hotplate.programs.library import tracing
-from hotplate.programs.replica import replicate, weight_tables
+from hotplate.programs.replica import pretending, replicate, weight_tables
 from hotplate.programs.state import State
 from hotplate.torch_private import (
     CALL_SLOT,
+    CHILDREN,
+    FORWARD_HOOKS,
+    WEIGHTS,
     FakeTensor,
     FakeTensorMode,
     TorchDispatchMode,
@@ -71,13 +73,14 @@ def rehearse(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Rehe
         is_activation = tensor.is_floating_point() and tensor.ndim > 1
         return fake(tensor) if is_activation else tensor.to(device, copy=True)
 
-    twins: dict[nn.Module, nn.Module] = {}
-    with tracing, torch.inference_mode(False), torch.no_grad(), global_hooks_off():
-        twin = replicate(gate.module, fake_weight, twins)
+    # Tables such as rotary embeddings are cached for each module, and a twin would add another.
+    twins = {module: module for module in gate.module.modules() if _is_a_function(module)}
+    with pretending(), torch.inference_mode(False), torch.no_grad(), global_hooks_off():
+        twin = replicate(gate.module, fake_weight, twins, conventions.captures_outputs)
         checkpoint = State(twin).watch.checkpoint()
         for name, module in component.structure.modules.items():
             unit, block = component.unit_of.get(name), component.blocks.get(name)
-            if module in twins and (unit or block):
+            if twins.get(module, module) is not module and (unit or block):
                 vars(twins[module])[CALL_SLOT] = functools.partial(
                     _record, result, twins[module], unit, block
                 )
@@ -95,6 +98,12 @@ def rehearse(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Rehe
     return result
 
 
+def _is_a_function(module: nn.Module) -> bool:
+    attributes = vars(module)
+    own = (attributes.get(name) for name in (CHILDREN, *WEIGHTS, *FORWARD_HOOKS, "forward"))
+    return not any(own) and CALL_SLOT not in attributes
+
+
 def _record(
     result: Rehearsal,
     twin: nn.Module,
@@ -108,7 +117,9 @@ def _record(
         result.order[unit] = None
     if block:
         with contextlib.suppress(Uncompilable), block.arguments(args, kwargs) as own:
-            key, _, _ = block.runner.describe(weight_tables(twin), *own, conventions.switches())
+            key, _, _ = block.runner.describe(
+                weight_tables(twin), own[0], own[1], conventions.switches()
+            )
             result.calls[block, key] = block.runner.call(key)
     return call_with_hooks(twin, *args, **kwargs)
 

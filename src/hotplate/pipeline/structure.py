@@ -21,6 +21,7 @@ class Structure:
     modules: dict[str, nn.Module] = field(default_factory=dict)  # all that is ours but the root
     unit_of: dict[str, str] = field(default_factory=dict)  # module's name -> unit's name
     slots: dict[str, list[Slot]] = field(default_factory=lambda: {REST: []})
+    weighted: set[str] = field(default_factory=set)  # the modules with a weight inside
     blocks: list[str] = field(default_factory=list)  # the units that are worth a program
 
 
@@ -43,6 +44,7 @@ def survey(root: nn.Module, is_ours: Callable[[nn.Module], bool], whole: bool) -
         for slot in _slots(module):
             memory = memory_of(slot.table[slot.name])
             owners.setdefault(memory, set()).add(REST if whole else unit)
+            found.weighted.update(name.rsplit(".", up)[0] for up in range(name.count(".") + 1))
             if module not in seen:
                 slots.append((memory, slot))
         if name and module not in seen:
@@ -107,7 +109,7 @@ def _holds_blocks(module: nn.Module) -> bool:
 def unsupported_weight(root: nn.Module) -> str | None:
     """The class of a weight whose data we cannot reach, such as those of bitsandbytes and GGUF."""
     for tensor in (*root.parameters(), *root.buffers()):
-        if type(tensor) not in (torch.Tensor, nn.Parameter):
-            if not hasattr(tensor, "__tensor_flatten__"):
-                return type(tensor).__name__
+        is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
+        if not is_plain and not hasattr(tensor, "__tensor_flatten__"):
+            return type(tensor).__name__
     return None

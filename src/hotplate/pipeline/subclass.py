@@ -20,7 +20,8 @@ from hotplate.torch_private import uncompiled
 
 def adopt_class(pipe: DiffusionPipeline) -> None:
     if "_plain_class" not in vars(type(pipe)):
-        pipe.__class__ = _subclass(type(pipe))
+        plain: Any = type(pipe)
+        pipe.__class__ = _subclass(plain)
 
 
 @functools.cache
@@ -81,7 +82,7 @@ def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: An
     # A later component may need more still, and the message should name a budget that works.
     with boundary(manager, holder.ledger) as call:
         needed = max(needed, _dry_run(call, plain, args, kwargs))
-    raise manager.budget_error(needed)
+    raise manager.budget_error(needed + needed // 50)  # blank tensors are not quite the real ones
 
 
 def _dry_run(call: Call, plain: Callable[..., Any], args: Any, kwargs: Any) -> int:
@@ -90,7 +91,8 @@ def _dry_run(call: Call, plain: Callable[..., Any], args: Any, kwargs: Any) -> i
         del given.arguments[name]
     if not {"timesteps", "sigmas", "strength"} & given.arguments.keys():
         given.arguments["num_inference_steps"] = 4  # enough to fill a scheduler's history
-    call.needs = needs = []
+    needs: list[int] = []
+    call.needs = needs
     try:
         with torch.random.fork_rng(devices=[]):
             plain(*given.args, **given.kwargs)

@@ -13,11 +13,11 @@ def remedies(vae: Any, method: str) -> list[tuple[str, dict[str, Any]]]:
     if method not in ("encode", "decode"):
         return []
     found: list[tuple[str, dict[str, Any]]] = []
-    slicing = {"use_slicing": True} if hasattr(vae, "use_slicing") else {}
+    slicing: dict[str, Any] = {"use_slicing": True} if hasattr(vae, "use_slicing") else {}
     if slicing and not vae.use_slicing:
         found.append((f"{method}s one image of a batch at a time, to fit in memory", slicing))
     if hasattr(vae, "use_tiling"):
-        tiling = slicing | {"use_tiling": True}
+        tiling: dict[str, Any] = slicing | {"use_tiling": True}
         size = getattr(vae, "tile_sample_min_size", None)
         if isinstance(size, int) and size > _TILE_PIXELS:
             latent = vae.tile_latent_min_size * _TILE_PIXELS // size

@@ -63,7 +63,7 @@ class Runner:
             paths = [f"{at}:{k}" for at, t in tables.items() for k, w in t.items() if w is not None]
             weights = Weights(
                 tuple(paths),
-                tuple(wrapper for wrapper in wrappers if wrapper is not False),  # type: ignore[misc]
+                tuple(wrapper for wrapper in wrappers if wrapper is not False),
                 tuple(Form(dtype, tuple(shape), stride) for dtype, shape, stride in forms),
             )
             self._weights = [wrappers, forms], weights

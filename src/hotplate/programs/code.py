@@ -57,7 +57,9 @@ def references(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
 def package_of(value: Any) -> str:
     # `functools.wraps` copies `__module__`, but not where a function's globals are.
     space = value if isinstance(value, Mapping) else getattr(value, "__globals__", None)
-    name = getattr(value, "__module__", None) if space is None else space.get("__name__")
+    name = (
+        space.get("__name__") if isinstance(space, Mapping) else getattr(value, "__module__", None)
+    )
     return str(name).partition(".")[0]
 
 
@@ -87,18 +89,24 @@ class LibraryCode:
 _known: dict[Any, LibraryCode] = {}
 
 
-def library_code(root: type | FunctionType) -> LibraryCode:
+def library_code(root: type | FunctionType | ModuleType) -> LibraryCode:
     """A library's release stands for most of its code. This finds where it has been patched."""
     if root not in _known or _known[root].watch.changed():
         scan = _Scan()
         if isinstance(root, type):
             scan.members(root)
+        elif isinstance(root, ModuleType):
+            scan.namespace(vars(root))
         else:
             scan.function(root, 0)
-        name = f"{root.__module__}.{root.__qualname__}"
+        name = (
+            root.__name__
+            if isinstance(root, ModuleType)
+            else f"{root.__module__}.{root.__qualname__}"
+        )
         found = LibraryCode(digest(name, release_of(root), scan.parts), scan.watch, scan.patches)
         scan.watch.start()
-        if "<locals>" in root.__qualname__:  # made at run time, so there may be any number
+        if "<locals>" in name:  # made at run time, so there may be any number
             return found
         _known[root] = found
     return _known[root]
@@ -123,6 +131,12 @@ class _Scan:
             elif isinstance(value, FunctionType | functools.partialmethod | functools.partial):
                 self.patches[f"{cls.__qualname__}.{name}"] = value
 
+    def namespace(self, space: dict[str, Any]) -> None:
+        self.watch.table(space)
+        for name, value in space.items():
+            if callable(value) and _is_replacement(space, value, own_global=False):
+                self.patches[f"{space['__name__']}.{name}"] = value
+
     def function(self, function: FunctionType, depth: int) -> None:
         if function in self._seen:
             return
@@ -136,14 +150,15 @@ class _Scan:
                 continue
             self.watch.entry(space, name)
             own_global = space is function.__globals__
-            if release_of(value) is None or _is_replacement(space, name, value, own_global):
+            if release_of(value) is None or _is_replacement(space, value, own_global):
                 self.patches[f"{space.get('__name__')}.{name}"] = value
             elif own_global and isinstance(value, FunctionType) and depth < _CALL_DEPTH:
-                if package_of(value) == package_of(function) != "torch":
+                is_sibling = package_of(value) == package_of(function) != "torch"
+                if is_sibling:
                     self.function(value, depth + 1)
 
 
-def _is_replacement(space: dict[str, Any], name: str, value: Any, own_global: bool) -> bool:
+def _is_replacement(space: dict[str, Any], value: Any, own_global: bool) -> bool:
     """Such as `F.scaled_dot_product_attention = sageattn`, or a partial of the original."""
     if isinstance(value, functools.partial):
         return True

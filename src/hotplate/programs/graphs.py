@@ -1,8 +1,8 @@
 """Replaying a whole pass as one captured graph, where launching kernels is what takes the time."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Protocol
 
 import torch
@@ -121,12 +121,12 @@ class Graphs:
 
     def _timed(self, key: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._device.synchronize()
-        start = time.perf_counter()
+        start = perf_counter()
         result = forward(*args, **kwargs)
-        launching = time.perf_counter() - start
+        launching = perf_counter() - start
         self._device.synchronize()
         changes_arguments = arguments.flatten((args, kwargs), []) != key[0]
-        if changes_arguments or launching < _LAUNCH_BOUND * (time.perf_counter() - start):
+        if changes_arguments or launching < _LAUNCH_BOUND * (perf_counter() - start):
             self._refused.add(key)
         return result
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from hotplate.programs.call import Form
-from hotplate.torch_private import FakeTensorMode, OpOverload, Sizes
+from hotplate.torch_private import FakeTensorMode, HigherOrderOperator, OpOverload, Sizes
 from hotplate.weights.layout import dense_strides
 
 
@@ -60,7 +60,7 @@ class Job:
     def of(module: fx.GraphModule, inputs: Inputs) -> "Job":
         nodes, constants = [], {}
         for node in module.graph.nodes:
-            arguments = fx.node.map_arg((node.args, node.kwargs), lambda n: _Reference(n.name))
+            arguments = fx.node.map_arg((node.args, node.kwargs), _refer_to)
             nodes.append((node.name, node.op, node.target, *arguments))
             if node.op == "get_attr":
                 constants[node.target] = attrgetter(node.target)(module)
@@ -80,10 +80,21 @@ class Job:
         return fx.GraphModule(constants, graph)
 
 
+def _refer_to(node: fx.Node) -> Any:
+    return _Reference(node.name)
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        return (_operation, (str(value),)) if isinstance(value, OpOverload) else NotImplemented
+        if isinstance(value, HigherOrderOperator):
+            return _in_torch, (f"ops.higher_order.{value.name()}",)
+        if isinstance(value, OpOverload):
+            return _in_torch, (f"ops.{value}",)
+        # Left alone, pickle would name whichever of the user's modules has imported torch.
+        if isinstance(value, torch.memory_format):
+            return _in_torch, (str(value).removeprefix("torch."),)
+        return NotImplemented
 
 
-def _operation(name: str) -> Any:
-    return attrgetter(name)(torch.ops)
+def _in_torch(name: str) -> Any:
+    return attrgetter(name)(torch)

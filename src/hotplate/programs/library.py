@@ -4,7 +4,6 @@ import contextlib
 import functools
 import re
 import shutil
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ from hotplate.options import cache_limit
 from hotplate.programs.call import Call
 from hotplate.programs.code import digest
 from hotplate.programs.guards import Guards
+from hotplate.programs.replica import pretending
 from hotplate.programs.state import State
 from hotplate.programs.store import Entry, Store
 from hotplate.programs.target import target
@@ -33,8 +33,6 @@ from hotplate.torch_private import load_program
 # Builds in one process for calls that differ in nothing but Python numbers.
 MAX_VARIANTS = 4
 _NUMBER = re.compile(r"(?<![\w./])-?\d+(\.\d+)?(e-?\d+)?")
-# Tracing patches classes and sets flags in torch, for the whole process.
-tracing = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -104,9 +102,9 @@ class Library:
             if request.fits(program.guards):
                 return program
         for entry in self.store.entries(target(self.device), request.key):
-            if request.fits(entry.guards) and (program := self._load(request.key, entry)):
+            if request.fits(entry.guards) and (loaded := self._load(request.key, entry)):
                 tally.loaded += 1
-                return program
+                return loaded
         return _RESTLESS if request.family in self._restless else None
 
     def _load(self, key: str, entry: Entry) -> Program | None:
@@ -175,7 +173,7 @@ class Library:
 
     def _trace(self, request: Request) -> Traced | None:
         try:
-            with tracing:
+            with pretending():
                 traced = trace(request.block, request.call)
         except TraceFailed as error:
             self._give_up(request, str(error), error.guards)

@@ -1,37 +1,67 @@
 """A throwaway twin of a module, to run on fake tensors without disturbing the original."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
+from hotplate.programs.arguments import Uncompilable
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, WEIGHTS
+
+# Whatever is set here leads back to the original.
+_WAYS_IN = (CALL_SLOT, "forward", "encode", "decode", "_hotplate", "_hf_hook")
+
+_lock = threading.RLock()
+_pretenders: list[int] = []
+
+
+@contextlib.contextmanager
+def pretending() -> Iterator[None]:
+    """Around any run on fake tensors. These patch classes and set flags for the whole process."""
+    with _lock:
+        try:
+            _pretenders.append(threading.get_ident())
+            yield
+        finally:
+            _pretenders.clear()
+
+
+def refuse_pretence() -> None:
+    """A closure can lead from a twin back to the original, which must never see a fake tensor."""
+    if _pretenders and threading.get_ident() in _pretenders:
+        raise Uncompilable("it calls a module that is not one of its own")
 
 
 def replicate(
     module: nn.Module,
     weight: Callable[[torch.Tensor], Any] = lambda tensor: tensor,
     twins: dict[nn.Module, nn.Module] | None = None,
+    keep_hook: Callable[[Any], bool] = lambda hook: False,
 ) -> nn.Module:
-    """Share `module`'s attributes, but not its tables, its hooks or any replaced method."""
+    """Share `module`'s attributes, but not its tables, or its hooks."""
     twins = {} if twins is None else twins
     if module not in twins:
         twin = twins[module] = object.__new__(type(module))
-        cls, attributes = type(module), vars(twin)
+        attributes = vars(twin)
         for name, value in vars(module).items():
-            if not (callable(value) and callable(getattr(cls, name, None))):
+            if isinstance(value, MethodType) and value.__self__ is module:
+                value = MethodType(value.__func__, twin)
+            if name not in _WAYS_IN and not hasattr(type(value), "is_transparent"):
                 attributes[name] = value
-        for name in (CALL_SLOT, "_hotplate", "_hf_hook"):
-            attributes.pop(name, None)
         for kind in FORWARD_HOOKS:
-            attributes[kind] = {}
+            hooks = attributes[kind].items()
+            attributes[kind] = OrderedDict(item for item in hooks if keep_hook(item[1]))
         for kind in WEIGHTS:
             attributes[kind] = {
                 k: t if t is None else weight(t) for k, t in attributes[kind].items()
             }
         attributes[CHILDREN] = {
-            name: child if child is None else replicate(child, weight, twins)
+            name: child if child is None else replicate(child, weight, twins, keep_hook)
             for name, child in attributes[CHILDREN].items()
         }
     return twins[module]

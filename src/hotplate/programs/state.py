@@ -14,7 +14,7 @@ from torch import nn
 
 from hotplate.programs import code
 from hotplate.programs.watch import Watch
-from hotplate.torch_private import CHILDREN, FORWARD_HOOKS, MODULE_BOOKKEEPING, OpOverload
+from hotplate.torch_private import CHILDREN, FORWARD_HOOKS, MODULE_BOOKKEEPING, WEIGHTS, OpOverload
 
 # Starts the description of a value that we cannot tell to be unchanged.
 OPAQUE = "\0"
@@ -40,6 +40,8 @@ class State:
         modules = dict(block.named_modules())
         self._paths |= {id(module): f"/{name}" for name, module in modules.items()}
         tree = [(name, self._module(name, module)) for name, module in modules.items()]
+        # Models reach these through registries too, which no scan of their code can follow.
+        tree.append(("", self._library(nn.functional)))
         self.code = code.digest(tree)
         self.has_opaque_code = OPAQUE in "".join(description for _, description in tree)
         self._instances = [each for each in self._instances if keep_alive or each is not block]
@@ -64,7 +66,7 @@ class State:
         self._instances.append(value)
         self.watch.table(vars(value))
         for name, attribute in vars(value).items():
-            if name not in skip:
+            if name not in skip and not hasattr(type(attribute), "is_transparent"):
                 at = f"{path}:{name}"
                 literal = isinstance(attribute, _LITERALS)
                 self.values[at] = repr(attribute) if literal else self._value(attribute, at, depth)
@@ -76,8 +78,15 @@ class State:
             return repr(value)
         if id(value) in self._paths:
             return f"<{self._paths[id(value)]}>"
-        if depth > _MAX_DEPTH or isinstance(value, torch.Tensor | nn.Module):
+        if depth > _MAX_DEPTH or isinstance(value, torch.Tensor):
             return OPAQUE + type(value).__name__
+        if isinstance(value, nn.Module):  # from outside the block, so only as a plain function
+            tables = [vars(value)[kind] for kind in (CHILDREN, *WEIGHTS, *FORWARD_HOOKS)]
+            for table in tables:
+                self.watch.table(table)
+            if any(tables):
+                return OPAQUE + type(value).__name__
+            return self._instance(value, path, depth, MODULE_BOOKKEEPING)
         if isinstance(value, dict):
             self.watch.table(value)
             items = [f"{k!r}: {self._value(v, f'{path}[{k!r}]', depth)}" for k, v in value.items()]
@@ -141,10 +150,8 @@ class State:
                         parts.append(self._value(cell.cell_contents, f"{name}({index})", 0))
                         self.watch.cell(cell)
             for space, key in () if is_library else code.references(function):
-                if space is function.__globals__ or code.release_of(space) is None:
-                    parts.append(self._value(space[key], f"{name}.{key}", 0))
-                    self.watch.entry(space, key)
-                elif isinstance(space[key], FunctionType | BuiltinFunctionType):
+                is_users = space is function.__globals__ or code.release_of(space) is None
+                if is_users or isinstance(space[key], FunctionType | BuiltinFunctionType):
                     parts.append(self._value(space[key], f"{name}.{key}", 0))
                     self.watch.entry(space, key)
             self._code[function] = _summarized(parts)
@@ -184,7 +191,7 @@ class State:
         try:
             for cls, recorder in recorders.items():
                 try:
-                    cls.__getattribute__ = recorder  # type: ignore[method-assign]
+                    cls.__getattribute__ = recorder
                     patched.append(cls)
                 except TypeError:  # a native class, whose attributes all count as read
                     for instance in self._instances:
@@ -196,7 +203,7 @@ class State:
                 if own[cls] is None:
                     del cls.__getattribute__
                 else:
-                    cls.__getattribute__ = own[cls]  # type: ignore[method-assign,assignment]
+                    cls.__getattribute__ = own[cls]
 
 
 def _summarized(parts: list[str]) -> str:

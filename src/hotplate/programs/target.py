@@ -1,7 +1,6 @@
 """What native code depends on beyond the block: the hardware, the libraries, and hotplate."""
 
 import functools
-import importlib.metadata
 import platform
 import re
 import sys
@@ -17,7 +16,12 @@ _PACKAGE = Path(__file__).parent.parent
 @functools.cache
 def target(device: torch.device) -> str:
     """Equal wherever the same programs can run."""
-    parts = [torch.__version__, torch.version.git_version, sys.version_info[:2], _own_code()]
+    parts: list[object] = [
+        torch.__version__,
+        torch.version.git_version,
+        sys.version_info[:2],
+        _own_code(),
+    ]
     # Inductor compiles for this very processor, the host side of a GPU program too.
     parts += [sys.platform, platform.machine(), platform.libc_ver(), _processor(), device.type]
     if device.type == "cuda":
@@ -35,4 +39,4 @@ def _processor() -> object:
 
 def _own_code() -> str:
     files = [*sorted((_PACKAGE / "programs").rglob("*.py")), _PACKAGE / "torch_private.py"]
-    return digest(importlib.metadata.version("hotplate"), [file.read_bytes() for file in files])
+    return digest([file.read_bytes() for file in files])

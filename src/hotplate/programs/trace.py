@@ -88,10 +88,12 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
     run = _Run(twin, call, state)
     try:
         with mode, torch.inference_mode(False), torch.no_grad():
-            graph = trace_operations(run, fakes)
+            try:
+                graph = trace_operations(run, fakes)
+            finally:  # a clearer cause than the error that such a value leads to
+                _refuse_opaque(state, run.reads)
         if state.watch.changed():
             raise _Stateful
-        _refuse_opaque(state, run.reads)
         _refuse_randomness(graph)
         guards = fixed + size_guards(symbols, list(_length_assumptions(graph)))
         inputs = _narrowed(
@@ -104,8 +106,8 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
         reads = {} if isinstance(error, _Stateful) else run.reads
         raise TraceFailed(str(error), Guards(reads, [])) from error
     except Exception as error:  # whatever the block's own code does with a fake tensor
-        guards = Guards.exactly(call.sizes, run.reads)
-        raise TraceFailed(reason_for(error, "tracing"), guards) from error
+        these_sizes = Guards.exactly(call.sizes, run.reads)
+        raise TraceFailed(reason_for(error, "tracing"), these_sizes) from error
     finally:
         checkpoint.restore()
 

@@ -35,8 +35,11 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     import_compiler()
-    while sys.stdin.buffer.peek(1):
-        job, folder = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            job, folder = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
         reply: list[str] | str
         try:
             reply = build(job, folder)

@@ -97,6 +97,9 @@ class Cpu(Device):
         into, data = destination.numpy(), source.numpy()
         return _ThreadTransfer(self._copier, lambda: into.__setitem__(..., data))
 
+    def synchronize(self) -> None:
+        self._copier.submit(int).result()
+
 
 class Accelerator(Device):
     """A device that `torch.accelerator` drives, with a copy stream."""

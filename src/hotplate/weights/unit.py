@@ -117,8 +117,10 @@ class Unit:
         for (table, name), source, fresh in zip(self.slots, self.sources, rebuilt, strict=True):
             leaves: list[torch.Tensor] = []
             wrapped = flatten(source, leaves) is not None
-            # A subclass records its device, and some backends refuse data from another.
-            if source.is_cpu or (not wrapped and can_set_data(source, fresh)):
+            # A subclass records its device, some backends refuse data from another, and a tensor
+            # that was made in inference mode would never count its edits.
+            is_movable = source.is_cpu or (not wrapped and can_set_data(source, fresh))
+            if is_movable and not source.is_inference():
                 for leaf in leaves:
                     if (target := moves.get(memory_of(leaf))) is not None:
                         leaf.data = target
@@ -135,7 +137,7 @@ class Unit:
             self._sample.retake()
 
     def is_usable_in_place(self) -> bool:
-        return all(leaf.data_ptr() % ALIGNMENT == 0 for leaf in self._data)
+        return all(t.data_ptr() % ALIGNMENT == 0 and not t.is_inference() for t in self._data)
 
     def relaid_bytes(self, recipe: Recipe) -> list[int]:
         """The sizes of the tensors whose bytes `recipe` puts in another order."""
@@ -175,7 +177,8 @@ class Unit:
         weights = []
         for source, index in zip(self.sources, self._shares, strict=True):
             if isinstance(source, nn.Parameter) and not isinstance(distinct[index], nn.Parameter):
-                distinct[index] = nn.Parameter(distinct[index], requires_grad=False)
+                # Even without gradients, this flag decides how `matmul` folds a batch.
+                distinct[index] = nn.Parameter(distinct[index], source.requires_grad)
                 count_edits(distinct[index])
             weights.append(distinct[index])
         return weights
@@ -204,5 +207,6 @@ class Unit:
         if list(map(version, weights)) != self._versions:
             with torch.no_grad():
                 for weight, source, seen in zip(weights, self.sources, self._versions, strict=True):
-                    if version(weight) != seen:
+                    # Batch norm updates its statistics without moving their counters.
+                    if version(weight) != seen or not isinstance(source, nn.Parameter):
                         source.copy_(weight)

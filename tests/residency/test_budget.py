@@ -1,0 +1,270 @@
+"""Running under `memory=`, and on a device that is simply too small."""
+
+import re
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import standin
+import tiny
+import torch
+from helpers import Layer, Stack, assert_same_image, assert_same_output, distance, rows, twins
+from standin import DEVICE, model
+
+import hotplate
+from hotplate.weights import host
+
+
+def suggestion(error):
+    return re.search(r"at least memory='(.*?)'", str(error.value))[1]
+
+
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "eager"])
+@pytest.mark.parametrize("device", ["cpu", DEVICE], ids=str)
+@pytest.mark.parametrize("family", ["sdxl", "flux", "sd3"])
+def test_streamed_output_is_bit_identical(family, device, compiled):
+    call = {"height": 32, "width": 32}
+    pipe = hotplate.accelerate(tiny.pipeline(family), device=device, compile=compiled)
+    resident = tiny.generate(pipe, **call)
+    hotplate.accelerate(pipe, memory="2.5MiB" if family != "sdxl" else "4MiB")
+    model.peak = model.allocated
+    for _ in range(2):
+        assert np.array_equal(tiny.generate(pipe, **call), resident)
+    report = hotplate.report(pipe)
+    denoiser = report.plan["unet" if family == "sdxl" else "transformer"]
+    assert report.streamed_bytes_per_step == denoiser.streamed_bytes > 0
+    assert denoiser.host == ("file" if device == "cpu" else "pinned memory")
+    assert model.peak <= report.memory
+    assert "blocks streamed" in str(report)
+
+
+@pytest.mark.native
+def test_streamed_native_programs_are_bit_identical():
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"))
+    resident = tiny.generate(pipe)
+    streamed = hotplate.accelerate(tiny.pipeline("sdxl"), memory="3MiB")
+    assert np.array_equal(tiny.generate(streamed), resident)
+    report = hotplate.report(streamed)
+    assert report.programs_built == 0 and 0 < report.peak_device_bytes <= 3 << 20
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_smallest_budget_that_a_message_names_works(family):
+    call = {"prompt": ["a", "b c"], "height": 96, "width": 96}
+    pipe = hotplate.accelerate(tiny.pipeline(family), device=DEVICE, compile=False, memory="64KiB")
+    with pytest.raises(hotplate.BudgetError) as error:
+        tiny.generate(pipe, **call)
+    hotplate.accelerate(pipe, memory=suggestion(error))
+    model.peak = model.allocated
+    with warnings.catch_warnings(action="ignore"):
+        assert np.isfinite(tiny.generate(pipe, **call)).all()
+    assert model.peak <= hotplate.report(pipe).memory
+    hotplate.accelerate(pipe, memory=int(0.9 * error.value.needed))
+    with pytest.raises(hotplate.BudgetError):
+        tiny.generate(pipe, **call)
+
+
+def test_on_a_cpu_too_small_a_budget_is_refused_at_once():
+    plain, pipe = tiny.pipeline("flux"), tiny.pipeline("flux")
+    with pytest.raises(hotplate.BudgetError) as error:
+        hotplate.accelerate(pipe, memory="64KiB")
+    assert type(pipe) is type(plain)
+    assert_same_image(plain, hotplate.accelerate(pipe, memory=suggestion(error)))
+    with pytest.raises(hotplate.BudgetError):
+        hotplate.accelerate(pipe, memory=error.value.needed - 1)
+
+
+def test_the_vae_is_tiled_only_when_nothing_else_helps():
+    call = {"height": 192, "width": 192, "steps": 1}
+    plain = tiny.pipeline("flux")
+    pipe = hotplate.accelerate(tiny.pipeline("flux"), device=DEVICE, compile=False, memory="24MiB")
+    assert np.array_equal(tiny.generate(pipe, **call), whole := tiny.generate(plain, **call))
+    plain.vae.enable_tiling()
+    tiled = tiny.generate(plain, **call)
+    assert distance(tiled, whole) > 0
+    for memory in ("5MiB", "8MiB"):
+        hotplate.accelerate(pipe, memory=memory)
+        model.peak = model.allocated
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            assert np.array_equal(tiny.generate(pipe, **call), tiled)
+        assert any("in tiles" in str(w.message) for w in warned) == (memory == "5MiB")
+        assert any("vae decodes in tiles" in note for note in hotplate.report(pipe).notes)
+        assert model.peak <= hotplate.report(pipe).memory
+    assert not pipe.vae.use_tiling
+    hotplate.accelerate(pipe, memory=None)
+    assert np.array_equal(tiny.generate(pipe, **call), whole)
+    assert hotplate.report(pipe).notes == []
+
+
+def test_by_default_a_model_that_is_too_large_just_runs():
+    model.capacity = 6 << 20
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"), device=DEVICE)
+    assert_same_image(tiny.pipeline("sdxl"), pipe)
+    assert hotplate.report(pipe).streamed_bytes_per_step and not model.failed_allocations
+
+
+def test_a_share_is_of_the_total_and_the_last_value_holds():
+    first = hotplate.accelerate(Stack(), device=DEVICE, memory="25%")
+    assert hotplate.report(first).memory == model.capacity // 4
+    hotplate.accelerate(Stack(), device=DEVICE)
+    assert hotplate.report(first).memory == model.capacity // 4
+    hotplate.accelerate(Stack(), device=DEVICE, memory="7.5 gb")
+    assert hotplate.report(first).memory == 7_500_000_000
+
+
+def test_the_users_own_tensors_count_against_the_budget():
+    plain, fast = twins(Stack(width=64, depth=8), device=DEVICE, memory="1MiB")
+    ballast = torch.empty(700 << 10, dtype=torch.uint8, device=DEVICE)
+    assert_same_output(plain, fast, rows(2, 64))
+    assert ballast.nbytes < model.peak <= 1 << 20
+
+
+@pytest.mark.parametrize("when", ["between components", "inside a step"])
+def test_another_process_takes_memory(when):
+    model.capacity = 64 << 20
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"), device=DEVICE)
+    expected = tiny.generate(pipe)
+    pipe.to("cpu")
+
+    spare = 5 << 20 if when == "between components" else 0
+
+    def take(*_):
+        model.taken = model.taken or model.capacity - model.allocated - spare
+
+    module = pipe.text_encoder_2 if when == "between components" else pipe.unet.mid_block
+    module.register_forward_hook(take)
+    assert np.array_equal(tiny.generate(pipe), expected)
+    assert model.taken > 40 << 20
+
+
+def test_a_device_with_no_room_at_all_says_so():
+    _, fast = twins(Stack(), device=DEVICE)
+    model.taken = model.capacity - 1000
+    with pytest.raises(hotplate.BudgetError, match="too little free memory"):
+        fast(rows())
+
+
+class Unpredictable(Layer):
+    def forward(self, x):
+        repeats = 200 if x.abs().sum() > 0 else 1
+        return super().forward(x).repeat(repeats, 1).mean(0, keepdim=True) + x
+
+
+@pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
+def test_activations_that_cannot_be_estimated_are_measured():
+    plain, fast = twins(Stack(Unpredictable, width=64, depth=12), device=DEVICE, memory="800KiB")
+    streamed = []
+    for _ in range(3):
+        assert_same_output(plain, fast, rows(4, 64))
+        streamed.append(hotplate.report(fast).streamed_bytes_per_step)
+        assert model.peak <= 800 << 10
+    assert streamed[0] > streamed[1] == streamed[2] > 0
+
+
+def test_short_of_ram_weights_stream_from_a_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "ram", lambda: (1 << 20, 16 << 30))
+    options = {"device": DEVICE, "memory": "4MiB", "compile": False, "cache_dir": tmp_path}
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"), **options)
+    assert_same_image(tiny.pipeline("sdxl"), pipe, height=32, width=32)
+    assert (hotplate.report(pipe).plan["unet"].host, model.pinned_bytes) == ("file", 0)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_full_disk_loses_nothing(monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    plain, fast = twins(Stack(), memory="11KiB")
+    with monkeypatch.context() as patch:
+        patch.setattr("os.posix_fallocate", full)
+        with pytest.raises(hotplate.BudgetError, match="free some disk space"):
+            fast(rows())
+    assert_same_output(plain, fast)
+
+
+def test_refused_pinning_only_slows_copies():
+    model.refuse_pin = True
+    plain, fast = twins(Stack(), device=DEVICE)
+    assert_same_output(plain, fast)
+    assert "could not be page-locked" in hotplate.report(fast).notes[0]
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_the_call_after_a_failure_in_a_middle_block_is_right(error):
+    def fail(*_):
+        raise error
+
+    pipe = hotplate.accelerate(tiny.pipeline("flux"), device=DEVICE, memory="2.5MiB")
+    expected = tiny.generate(pipe, height=32, width=32)
+    with pipe.transformer.transformer_blocks[1].register_forward_hook(fail), pytest.raises(error):
+        tiny.generate(pipe, height=32, width=32)
+    assert all(weight.is_cpu for weight in pipe.transformer.parameters())
+    assert np.array_equal(tiny.generate(pipe, height=32, width=32), expected)
+
+
+class Convolutional(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = (torch.nn.Conv2d(4, 4, 3, padding=1) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.second(self.first(x).relu())
+
+
+@pytest.mark.parametrize("memory", [None, "24KiB"])
+def test_an_interrupt_at_any_line_leaves_the_next_call_right(memory):
+    plain, fast = twins(Stack(Convolutional, depth=12), device=DEVICE, memory=memory)
+    inputs = rows(1, 4, 3, 16)
+    fast(inputs)
+    sources = list(fast.parameters())
+
+    def call_interrupted_at(line):
+        remaining = line
+
+        def tracer(frame, event, arg):
+            nonlocal remaining
+            if "/hotplate/" not in frame.f_code.co_filename or frame.f_code.co_name == "__del__":
+                return None
+            remaining -= event == "line"
+            if remaining == 0:
+                raise KeyboardInterrupt
+            return tracer
+
+        fast.to("cpu")
+        sys.settrace(tracer)
+        try:
+            fast(inputs)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        return line - remaining
+
+    lines = call_interrupted_at(10**9)
+    with ThreadPoolExecutor(1) as other_thread:
+        for line in [*range(1, lines, 37), *range(lines - 120, lines)]:
+            call_interrupted_at(line)
+            other_thread.submit(assert_same_output, plain, fast, inputs).result(timeout=30)
+            assert all(a is b for a, b in zip(fast.parameters(), sources, strict=True)), line
+
+
+def test_threads_get_what_they_would_get_one_by_one():
+    options = {"device": DEVICE, "memory": "8MiB"}
+    pipes = [hotplate.accelerate(tiny.pipeline("sdxl", seed), **options) for seed in range(2)]
+    pipes[1].scheduler, pipes[1].vae = pipes[0].scheduler, pipes[0].vae
+    barrier = threading.Barrier(4)
+
+    def generate(job):
+        return tiny.generate(pipes[job % 2], seed=job, steps=2 + job % 3, height=32, width=32)
+
+    def together(job):
+        barrier.wait()
+        return generate(job)
+
+    with ThreadPoolExecutor(4) as pool:
+        images = list(pool.map(together, range(8)))
+    assert all(np.array_equal(image, generate(job)) for job, image in enumerate(images))
+    assert standin.model.peak <= 8 << 20
