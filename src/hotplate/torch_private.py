@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRangeError
 
 # Modules
 
@@ -138,7 +139,14 @@ class Sizes(ShapeEnv):
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         asker = _who_asks()
         with self.suppress_guards() if asker == "cpu convolution" else contextlib.nullcontext():
-            result = super().evaluate_expr(orig_expr, *args, **kwargs)
+            try:
+                result = super().evaluate_expr(orig_expr, *args, **kwargs)
+            except ValueRangeError:
+                # Inductor (2.13) asks whether one padded stride divides another, which sympy turns
+                # into a negative power. It names the answer that is safe when none is known.
+                if kwargs.get("fallback_value") is None:
+                    raise
+                return kwargs["fallback_value"]
         # torch takes every size to be 2 or more, and answers `size == 1` without a guard.
         if asker == "model":
             self.model_branches.append(orig_expr if result else ~orig_expr)
@@ -176,9 +184,11 @@ def as_python(expression: Any) -> str:
     return PythonPrinter().doprint(expression)
 
 
-def trace_operations(function: Callable[..., Any], inputs: Sequence[Any]) -> torch.fx.GraphModule:
+def trace_operations(
+    function: Callable[..., Any], inputs: Sequence[Any], replacements: Any
+) -> torch.fx.GraphModule:
     """Record the ATen operations that `function` performs on fake `inputs`."""
-    return make_fx(function, tracing_mode="symbolic")(*inputs)
+    return make_fx(function, replacements, tracing_mode="symbolic")(*inputs)
 
 
 def bound_arguments(node: torch.fx.Node) -> dict[str, Any]:
@@ -186,6 +196,25 @@ def bound_arguments(node: torch.fx.Node) -> dict[str, Any]:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     given = {argument.name: value for argument, value in zip(schema, node.args, strict=False)}
     return {argument.name: argument.default_value for argument in schema} | given | node.kwargs
+
+
+class onednn:
+    """The operations that Inductor's own CPU passes use. They exist only in builds with oneDNN."""
+
+    convolution = getattr(
+        getattr(torch.ops.mkldnn, "_convolution_pointwise", None), "default", None
+    )
+    linear = getattr(getattr(torch.ops.mkldnn, "_linear_pointwise", None), "default", None)
+
+    @staticmethod
+    def pack_convolution(weight: torch.Tensor, *geometry: Any) -> torch.Tensor:
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, None)
+
+    @staticmethod
+    def supports(dtype: torch.dtype) -> bool:
+        if dtype == torch.bfloat16:
+            return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return dtype == torch.float32
 
 
 # AOTInductor
@@ -201,6 +230,8 @@ def compile_program(
         # The wrapper only calls kernels, and optimising it takes longer than all else.
         "aot_inductor.compile_wrapper_opt_level": "O0",
         "aot_inductor.enable_line_tables": False,
+        # They take 8 s and 282 MB to make, while every worker waits, and save a build 1.5 s.
+        "aot_inductor.precompile_headers": False,
         "cpp.vec_isa_ok": True,
         # Otherwise the example's size and this process's thread count decide what is parallel.
         "cpp.dynamic_threads": True,
@@ -213,7 +244,15 @@ def compile_program(
 
 
 def import_compiler() -> None:
+    """For build workers only, since this changes Inductor for the whole process."""
     importlib.import_module("torch._inductor.compile_fx")
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    if onednn.linear is not None:
+        # Inductor's own lowering insists on a weight that is a constant of the graph.
+        lowering.lowerings[onednn.linear] = lambda *args: ir.TensorBox.create(
+            mkldnn_ir.LinearUnary.create(*args)
+        )
 
 
 PROGRAM_FILES = Path("data", "aotinductor", "model")

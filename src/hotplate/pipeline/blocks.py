@@ -18,8 +18,7 @@ class Block:
         self.component, self.name = component, name
         self.reason: str | None = None  # None before its first call, and "" when compiled
         self.wrapper: Any = None  # the `forward` through which the latest call arrived
-        recipe = component.executor.recipe
-        self.runner = Runner(module, component.device, recipe.channels_last)
+        self.runner = Runner(module, component.device, component.channels_last)
         self._frames = conventions.FrameCache(module)
 
     def arguments(self, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[Any]:
@@ -32,6 +31,7 @@ class Block:
         reason = self.component.eager_reason
         if current is not None and not reason:
             try:
+                self.runner.may_pack = self.component.executor.in_place
                 state = self.runner.state(conventions.is_inert)
                 with self.arguments(args, kwargs) as (own_args, own_kwargs):
                     switches = conventions.switches()

@@ -66,6 +66,7 @@ class Component:
         self._warned: set[str] = set()
         self._sampled_in: Call | None = None
         self._plain_reason = ""
+        self.channels_last = False
         self.options = options
         self._join(options)
 
@@ -143,9 +144,11 @@ class Component:
             name: earlier.get(_identity(slots)) or Unit(name, slots, self._host)
             for name, slots in self.structure.slots.items()
         }
-        recipe = Recipe(channels_last=bool(self.library) and "layout" not in self._concessions)
-        recipe = Recipe() if unsupported else recipe
-        kept = self.blocks if recipe == self.executor.recipe else {}
+        channels_last = bool(self.library) and "layout" not in self._concessions and not unsupported
+        kept = self.blocks if channels_last == self.channels_last else {}
+        self.channels_last = channels_last
+        # On a CPU the library that convolves has a layout of its own for weights.
+        recipe = Recipe(channels_last and not self.manager.device.is_host)
         self.executor.adopt(list(self.units.values()), self.units[REST], recipe)
         self.executor.refresh(sample=False)
         self.blocks = {}

@@ -201,7 +201,7 @@ class Pass:
             executor.finish()
         if self._used:
             component.learn_order(gate, [unit for unit in self._used if unit is not executor.rest])
-        return _contiguous(result) if executor.recipe.channels_last else result
+        return _contiguous(result) if component.channels_last else result
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         rest = self.executor.rest

@@ -11,6 +11,7 @@ from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.call import Call, Form, Weights
 from hotplate.programs.library import Program, Request
 from hotplate.programs.replica import weight_tables
+from hotplate.programs.rewrites.onednn import packed
 from hotplate.programs.state import State
 from hotplate.torch_private import is_observed, numerics
 from hotplate.weights.flatten import flatten
@@ -31,6 +32,7 @@ class Runner:
         self.block, self.device = block, device
         convolutional = any(isinstance(m, nn.Conv2d | nn.GroupNorm) for m in block.modules())
         self._channels_last = channels_last and convolutional
+        self.may_pack = False  # whether weights outlast the call, and memory is not counted
         self._state: State | None = None
         self._weights: tuple[list[Any], Weights] | None = None
         self._choices: dict[Any, Choice] = {}
@@ -100,9 +102,14 @@ class Runner:
         program = choice.program
         if program.run is None:
             raise Uncompilable(program.reason)
+        if self.may_pack:
+            for position, *geometry in program.interface["packings"]:
+                leaves[position] = packed(leaves[position], geometry)
         # A program trusts strides and alignment blindly, and would give wrong numbers.
         inputs = [*leaves, *map(conform, tensors, choice.strides)]
-        result, changed = arguments.unflatten(program.outputs, tensors + program.run(inputs))
+        result, changed = arguments.unflatten(
+            program.interface["outputs"], tensors + program.run(inputs)
+        )
         for where, contents in changed:
             container = args[where] if isinstance(where, int) else kwargs[where]
             container.clear()

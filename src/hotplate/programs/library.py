@@ -38,7 +38,7 @@ _NUMBER = re.compile(r"(?<![\w./])-?\d+(\.\d+)?(e-?\d+)?")
 @dataclass(frozen=True)
 class Program:
     guards: Guards
-    outputs: Any = None
+    interface: Any = None
     run: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None
     reason: str = ""  # why there is nothing to run
 
@@ -117,7 +117,7 @@ class Library:
             return None
         self.store.touch(entry)
         self._folders.add(entry.folder)
-        self._programs[key].append(Program(entry.guards, entry.outputs, run))
+        self._programs[key].append(Program(entry.guards, entry.interface, run))
         return self._programs[key][-1]
 
     def prepare(self) -> None:
@@ -200,7 +200,9 @@ class Library:
             self._give_up(request, reason_for(error, "compiling"), traced.guards)
             return
         guards = Guards(traced.guards.reads, sizes)
-        entry = self.store.publish(folder, target(self.device), request.key, guards, traced.outputs)
+        entry = self.store.publish(
+            folder, target(self.device), request.key, guards, traced.interface
+        )
         tally.built += 1
         if not self._load(request.key, entry):
             self._give_up(request, "its program was built, but cannot be loaded")

@@ -28,7 +28,7 @@ _ABANDONED_SECONDS = 6 * 3600
 class Entry:
     folder: Path
     guards: Guards
-    outputs: Any
+    interface: Any
     files: dict[str, str]
     created: float
 
@@ -84,10 +84,10 @@ class Store:
     def require_writable(self) -> None:
         self.stage().rmdir()
 
-    def publish(self, staged: Path, target: str, key: str, guards: Guards, outputs: Any) -> Entry:
+    def publish(self, staged: Path, target: str, key: str, guards: Guards, interface: Any) -> Entry:
         """Return the entry, which may be that of another process that finished first."""
         folder = self._programs / target / key / digest(guards)
-        manifest = {"reads": guards.reads, "sizes": guards.sizes, "outputs": outputs}
+        manifest = {"reads": guards.reads, "sizes": guards.sizes, "interface": interface}
         try:
             manifest |= {"files": _checksums(staged), "created": time.time()}
             sealed = {"seal": _seal(folder, manifest), **manifest}
@@ -153,7 +153,7 @@ def _read(folder: Path) -> Entry | None:
     if manifest.pop("seal", None) != _seal(folder, manifest):
         return None
     guards = Guards(manifest["reads"], manifest["sizes"])
-    return Entry(folder, guards, manifest["outputs"], manifest["files"], manifest["created"])
+    return Entry(folder, guards, manifest["interface"], manifest["files"], manifest["created"])
 
 
 def _checksums(folder: Path) -> dict[str, str]:

@@ -14,6 +14,7 @@ from hotplate.programs.call import Call
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.job import Argument, Inputs, Job
 from hotplate.programs.replica import replicate, weight_tables
+from hotplate.programs.rewrites import replacements, rewrite
 from hotplate.programs.state import OPAQUE, State
 from hotplate.torch_private import (
     OpOverload,
@@ -32,7 +33,9 @@ _BOUNDED_BY_SIZE = {"slice", "select", "squeeze", "narrow", "split", "unbind", "
 class Traced:
     job: Job
     guards: Guards
-    outputs: Any  # the structure of (result, changed arguments), over inputs and then outputs
+    # "outputs": the structure of (result, changed arguments), over the inputs and then the outputs.
+    # "packings": the weights that may be passed in a library's own layout.
+    interface: dict[str, Any]
 
 
 class TraceFailed(Exception):
@@ -89,7 +92,7 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
     try:
         with mode, torch.inference_mode(False), torch.no_grad():
             try:
-                graph = trace_operations(run, fakes)
+                graph = trace_operations(run, fakes, replacements(call.device))
             finally:  # a clearer cause than the error that such a value leads to
                 _refuse_opaque(state, run.reads)
         if state.watch.changed():
@@ -99,9 +102,8 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
         inputs = _narrowed(
             Inputs(call.device, call.weights.forms, tensors, examples), fakes, symbols
         )
-        return Traced(
-            Job.of(_without_dead_code(graph), inputs), Guards(run.reads, guards), run.outputs
-        )
+        interface = {"outputs": run.outputs, "packings": rewrite(graph, inputs)}
+        return Traced(Job.of(graph, inputs), Guards(run.reads, guards), interface)
     except Uncompilable as error:
         reads = {} if isinstance(error, _Stateful) else run.reads
         raise TraceFailed(str(error), Guards(reads, [])) from error
@@ -216,9 +218,3 @@ def _narrowed(inputs: Inputs, fakes: Sequence[torch.Tensor], symbols: Any) -> In
     used = {size for argument in narrowed for size in argument.shape}
     examples = {name: size for name, size in inputs.examples.items() if name in used}
     return Inputs(inputs.device, inputs.weights, narrowed, examples)
-
-
-def _without_dead_code(graph: fx.GraphModule) -> fx.GraphModule:
-    # Removing a write to a view would change the result, and `is_impure` keeps those.
-    graph.graph.eliminate_dead_code()
-    return graph

@@ -57,8 +57,7 @@ class Copy:
 def in_place(unit: Unit, recipe: Recipe) -> Copy:
     """Use sources that are on the device already."""
     relaid = sum(unit.relaid_bytes(recipe))
-    if relaid:
-        unit.watch_bytes()
+    unit.watch_bytes()  # a program may keep a weight in a layout of its own
     return Copy(unit, relaid, lambda: unit.in_place(recipe))
 
 
