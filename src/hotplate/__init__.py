@@ -11,6 +11,7 @@ from hotplate.errors import (
     OptionError,
     ToolchainError,
 )
+from hotplate.quantize_options import Quantize
 from hotplate.reports import Report
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ __all__ = [
     "HotplateError",
     "HotplateWarning",
     "OptionError",
+    "Quantize",
     "Report",
     "ToolchainError",
     "accelerate",

@@ -8,6 +8,7 @@ from torch import nn
 
 from hotplate.errors import HotplateError
 from hotplate.options import Options
+from hotplate.pipeline import calibrating
 from hotplate.pipeline.calls import Ledger
 from hotplate.pipeline.component import component_of
 from hotplate.pipeline.holder import Holder, adopt_model, holder_of, models_of
@@ -31,6 +32,7 @@ def accelerate(target: Target, /, **options: Any) -> Target:
         device: Where to compute. Default: the pipeline's accelerator, else the best one present.
         memory: The device's budget, for the whole process: bytes, "8GiB" or "50%". Default: what
             is free.
+        quantize: "fp8", "int8", "int4" or a `Quantize`. The first call chooses the layers.
         cache_dir: Where programs are kept. Default: $HOTPLATE_CACHE, else the user's cache folder.
         compile: False keeps all else, and needs no compiler.
 
@@ -48,7 +50,7 @@ def accelerate(target: Target, /, **options: Any) -> Target:
 
     with manager.lock:
         if isinstance(target, nn.Module):
-            components = [adopt_model(model, chosen, afresh=True) for model in models.values()]
+            components = [adopt_model("", model, chosen, afresh=True) for model in models.values()]
         else:
             holder = holder_of(target) or Holder(target, chosen)
             holder.options = chosen
@@ -120,8 +122,10 @@ def _check(
                 f"{name or type(model).__name__} has weights on the meta device, which hold no "
                 "data; load its weights first"
             )
+    if options.quantize:
+        calibrating.check(options.quantize, models, manager.device.torch_device)
     # On an accelerator the smallest budget depends on the image size, so the first call names it.
-    if budget is not None and manager.device.is_host:
+    elif budget is not None and manager.device.is_host:
         needed = max(map(least_bytes, models.values()), default=0)
         if budget < needed:
             raise manager.budget_error(needed, budget)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from hotplate.errors import OptionError
+from hotplate.folders import checked_folder
+from hotplate.quantize_options import Quantize
 from hotplate.sizes import Share, parse_size
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ class Options:
 
     device: "str | int | torch.device | None" = None
     memory: int | Share | None = None
+    quantize: Quantize | None = None
     cache_dir: Path | None = None
     compile: bool = True
 
@@ -34,8 +37,10 @@ class Options:
             raise OptionError(f"unknown option {name!r}; {hint} options are {', '.join(known)}")
         if given.get("memory") is not None:
             given["memory"] = parse_size(given["memory"], "memory")
+        if not isinstance(given.get("quantize"), Quantize | None):
+            given["quantize"] = Quantize(given["quantize"])
         if given.get("cache_dir") is not None:
-            given["cache_dir"] = _folder(given["cache_dir"], "cache_dir")
+            given["cache_dir"] = checked_folder(given["cache_dir"], "cache_dir")
         if not isinstance(given.get("compile", True), bool):
             raise OptionError(f"compile={given['compile']!r} is not understood; pass True or False")
         return dataclasses.replace(self, **given)
@@ -44,7 +49,7 @@ class Options:
         if self.cache_dir is not None:
             return self.cache_dir
         if configured := os.environ.get("HOTPLATE_CACHE"):
-            return _folder(configured, "HOTPLATE_CACHE")
+            return checked_folder(configured, "HOTPLATE_CACHE")
         return platformdirs.user_cache_path("hotplate")
 
 
@@ -54,12 +59,3 @@ def cache_limit() -> int:
     if isinstance(limit, Share):
         raise OptionError('HOTPLATE_CACHE_LIMIT cannot be a share; give a size such as "10GiB"')
     return limit
-
-
-def _folder(value: object, name: str) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise OptionError(f"{name}={value!r} is not a path; give a folder")
-    folder = Path(value).expanduser().absolute()
-    if folder.exists() and not folder.is_dir():
-        raise OptionError(f"{name}={str(folder)!r} is a file; give a folder")
-    return folder

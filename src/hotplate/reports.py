@@ -1,7 +1,7 @@
 """What `hotplate.report` returns."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hotplate.sizes import format_bytes
 
@@ -17,6 +17,47 @@ class Placement:
     streamed_bytes: int
     activation_bytes: int
     host: str  # "memory", "pinned memory", "file", or "device" while there is no host copy
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    name: str
+    kind: str  # "conv" or "linear"
+    quantized: bool
+    product: bool  # computed in the format too, and not only stored in it
+    saved_bytes: int  # if it is quantized
+    mae: float | None = None  # this and the rest are None for a layer that never ran
+    error: float | None = None
+    density: float | None = None
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The layers of one model that were chosen for quantizing, and why."""
+
+    format: str
+    quality_level: int
+    bound: float | None
+    error: float  # of the model's output, measured with all chosen layers quantized
+    thresholds: dict[str, tuple[float | None, float]]  # kind -> highest MAE, lowest density
+    seconds: float | None  # None if it was read from `file`
+    file: str
+    layers: list[LayerChoice]
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(layer.saved_bytes for layer in self.layers if layer.quantized)
+
+    def __str__(self) -> str:
+        counts = []
+        for kind, plural in (("conv", "convolutions"), ("linear", "linears")):
+            if chosen := [layer.quantized for layer in self.layers if layer.kind == kind]:
+                counts.append(f"{sum(chosen)} of {len(chosen)} {plural}")
+        bound = f" (level {self.quality_level} allows {self.bound:.2%})" if self.bound else ""
+        return (
+            f"{', '.join(counts)} in {self.format}; error {self.error:.2%}{bound}; "
+            f"{format_bytes(self.saved_bytes)} saved"
+        )
 
 
 @dataclass(frozen=True)
@@ -36,7 +77,8 @@ class Report:
     streamed_bytes_per_step: int
     plan: dict[str, Placement]
     notes: list[str]
-    quantized: dict[str, str] = field(default_factory=dict)
+    quantized: dict[str, str]
+    calibration: dict[str, Calibration]
 
     def __str__(self) -> str:
         built = f"{self.programs_built} built in {self.build_seconds:.1f} s"
@@ -50,7 +92,7 @@ class Report:
             ("peak on device", format_bytes(self.peak_device_bytes)),
             ("streamed per step", format_bytes(self.streamed_bytes_per_step)),
             *((name, _describe(placement)) for name, placement in self.plan.items()),
-            *(("quantized", line) for line in _grouped(self.quantized)),
+            *(("quantized", f"{name}: {each}") for name, each in self.calibration.items()),
             *(("eager", line) for line in _grouped(self.eager_blocks)),
             *(("note", note) for note in self.notes),
         ]

@@ -21,8 +21,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRangeError
 
@@ -30,7 +32,8 @@ from torch.utils._sympy.value_ranges import ValueRangeError
 
 # The slot that `Module.compile` fills. It runs outside hooks, and copies and pickles omit it.
 CALL_SLOT = "_compiled_call_impl"
-CHILDREN, WEIGHTS = "_modules", ("_parameters", "_buffers")
+CHILDREN, PARAMETERS = "_modules", "_parameters"
+WEIGHTS = (PARAMETERS, "_buffers")
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
 _GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in FORWARD_HOOKS]
@@ -88,6 +91,29 @@ def version(tensor: torch.Tensor) -> int:
 
 def can_set_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     return torch._has_compatible_shallow_copy_type(tensor, data)
+
+
+def wrapper_tensor(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has no storage of its own."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def int8_product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    return torch._int_mm(rows, columns)
+
+
+def float8_product(rows: torch.Tensor, columns: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    # Scales for whole tensors select the fastest kernel. Ours are applied to its result.
+    one = torch.ones((), dtype=torch.float32, device=rows.device)
+    return torch._scaled_mm(rows, columns, one, one, out_dtype=dtype, use_fast_accum=True)
+
+
+def has_int8_instructions() -> bool:
+    """Without AVX-512 VNNI, `int8_product` falls back to a plain loop."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
 def numerics(device_type: str) -> tuple[Any, ...]:

@@ -5,24 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotplate.weights.edits import Sample, stamp
-
-
-class _Version:
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.data = [parameter.detach() for parameter in parameters]
-        self.stamp, self.sample = stamp(self.data), Sample(self.data)
-
-    def is_what(self, parameters: list[nn.Parameter]) -> bool:
-        return stamp(parameters) == self.stamp and not self.sample.changed()
+from hotplate.weights.edits import Snapshot
 
 
 class Casts:
     """Keeps the data from before and after a widening cast, which loses nothing either way."""
 
     def __init__(self) -> None:
-        self._narrow: _Version | None = None
-        self._wide: _Version | None = None
+        self._narrow: Snapshot | None = None
+        self._wide: Snapshot | None = None
         self._dtype: torch.dtype | None = None
 
     @torch.inference_mode(False)
@@ -34,12 +25,12 @@ class Casts:
         if not keep or has_buffers or len(dtypes) != 1 or dtypes == {dtype}:
             self._narrow = self._wide = None
         elif dtype == torch.float32 and parameters[0].element_size() < 4:
-            if self._narrow and self._wide and self._narrow.is_what(parameters):
+            if self._narrow and self._wide and self._narrow.is_of(parameters):
                 return _assign(parameters, self._wide)
-            self._narrow, self._wide, self._dtype = _Version(parameters), None, *dtypes
+            self._narrow, self._wide, self._dtype = Snapshot(parameters), None, *dtypes
         elif self._narrow and dtype == self._dtype and self._is_unedited(parameters):
             # By now the wide data has moved into a pack, which is what the next call should find.
-            self._wide = _Version(parameters)
+            self._wide = Snapshot(parameters)
             return _assign(parameters, self._narrow)
         else:
             self._narrow = self._wide = None
@@ -50,13 +41,13 @@ class Casts:
     def _is_unedited(self, parameters: list[nn.Parameter]) -> bool:
         assert self._narrow is not None
         if self._wide:
-            return self._wide.is_what(parameters)
+            return self._wide.is_of(parameters)
         pairs = zip(parameters, self._narrow.data, strict=False)
         return len(parameters) == len(self._narrow.data) and all(
             torch.equal(wide.to(narrow.device, narrow.dtype), narrow) for wide, narrow in pairs
         )
 
 
-def _assign(parameters: list[nn.Parameter], version: _Version) -> None:
+def _assign(parameters: list[nn.Parameter], version: Snapshot) -> None:
     for parameter, data in zip(parameters, version.data, strict=True):
         parameter.data = data

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotplate.digests import digest
 from hotplate.errors import HotplateWarning
 from hotplate.options import Options
-from hotplate.pipeline import conventions, gates, methods
+from hotplate.pipeline import calibrating, conventions, gates, methods
 from hotplate.pipeline.blocks import Block
 from hotplate.pipeline.calls import Call, Ledger, boundary
 from hotplate.pipeline.casts import Casts
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
 from hotplate.pipeline.passes import Pass, on_device
+from hotplate.pipeline.quantizer import Quantizer
 from hotplate.pipeline.structure import REST, Structure, survey, unsupported_weight
-from hotplate.programs.code import digest
 from hotplate.programs.graphs import Graphs
 from hotplate.programs.library import Library, Tally, library_for
 from hotplate.programs.watch import Watch
@@ -49,7 +50,9 @@ def component_of(module: nn.Module) -> "Component | None":
 
 
 class Component:
-    def __init__(self, root: nn.Module, options: Options) -> None:
+    def __init__(self, root: nn.Module, options: Options, name: str) -> None:
+        self.name = name  # in the pipeline that adopted it, or "" for a lone module
+        self.quantizer: Quantizer | None = None
         self._root = weakref.ref(root, self._dissolve)
         self.label = type(root).__name__
         self.ledger = Ledger()
@@ -103,7 +106,11 @@ class Component:
             self.executor = Executor(driver)
             self.executor.on_move = self.graphs.clear
             self.blocks = {}
+            if self.quantizer or options.quantize:
+                self.quantizer, self.units = None, {}
             self._survey()
+            if options.quantize and calibrating.can_be_quantized(self.name, self.root):
+                self.quantizer = Quantizer(self, options.quantize, self.name)
             self.manager.executors.add(self.executor)
 
     def move_to(self, device: torch.device) -> None:
@@ -139,9 +146,11 @@ class Component:
             type(root).to(root, self.device)
             self.structure.slots, self.structure.blocks = {REST: []}, []
 
+        if self.quantizer:
+            self.quantizer.survey()
         earlier = {_identity(unit.slots): unit for unit in self.units.values()}
         self.units = {
-            name: earlier.get(_identity(slots)) or Unit(name, slots, self._host)
+            name: earlier.get(_identity(slots)) or Unit(name, slots, self._host, self.quantizer)
             for name, slots in self.structure.slots.items()
         }
         channels_last = bool(self.library) and "layout" not in self._concessions and not unsupported
@@ -164,6 +173,12 @@ class Component:
         inside = ((name, unit) for name, unit in self.structure.unit_of.items() if unit != REST)
         self.unit_of = {name: self.units[unit] for name, unit in inside if unit in self.units}
         self._patch(root)
+
+    def renew_units(self) -> None:
+        """Start again from the sources, because the quantizer has chosen other layers."""
+        self.executor.forget_copies()
+        self.units = {}
+        self._survey()
 
     def _patch(self, root: nn.Module) -> None:
         watch = Watch()
@@ -243,6 +258,8 @@ class Component:
             self._sampled_in = call
             if torch.is_grad_enabled() and self._wants_gradients(args, kwargs):
                 return self._run_with_gradients(gate, args, kwargs)
+            if self.quantizer and not call.ledger and gate.is_step:
+                calibrating.before_module_call(self, args, kwargs)
             if call.ledger and not gate.name:
                 kwargs = conventions.without_key_value_cache(gate.module, kwargs)
             return self._run_conceding(call, gate, args, kwargs)
@@ -293,10 +310,13 @@ class Component:
             self.thread, self._plain_reason = None, ""
 
     def graphs_for(self, gate: Gate) -> Graphs | None:
-        is_step = not gate.name and gate.method in ("__call__", "forward")
         moves = self.executor.offload or self._borrows
         can = self.library and self.manager.device.captures and not moves
-        return self.graphs if is_step and can and not conventions.is_encoder(gate.module) else None
+        return (
+            self.graphs
+            if gate.is_step and can and not conventions.is_encoder(gate.module)
+            else None
+        )
 
     @property
     def graph_count(self) -> int:

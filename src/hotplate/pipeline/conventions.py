@@ -12,7 +12,9 @@ from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.utils import output_capturing
 
+from hotplate.digests import digest
 from hotplate.programs import code
+from hotplate.torch_private import CHILDREN, tree_leaves
 
 
 def switches() -> tuple[Any, ...]:
@@ -24,7 +26,7 @@ def switches() -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=4)
 def _fingerprint(functions: tuple[tuple[str, Any], ...]) -> str:
     own = [(name, f) for name, f in functions if inspect.isfunction(f) and not code.release_of(f)]
-    return code.digest([(name, code.bytecode(function)) for name, function in own])
+    return digest([(name, code.bytecode(function)) for name, function in own])
 
 
 def captures_outputs(hook: Any) -> bool:
@@ -62,6 +64,32 @@ def other_paddings(kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
         elif name.endswith("_states_mask") and torch.is_tensor(masked):
             full = torch.ones(masked.shape[:2], dtype=torch.long, device=masked.device)
             yield kwargs | {name: full if mask is None else None}
+
+
+def without_adapters(module: nn.Module) -> nn.Module:
+    """peft wraps a layer, and keeps the original inside."""
+    while (base := vars(module)[CHILDREN].get("base_layer")) is not None:
+        module = base
+    return module
+
+
+def base_modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules` as it would be with no adapter loaded."""
+    module = without_adapters(module)
+    yield name, module
+    for child_name, child in module.named_children():
+        yield from base_modules(child, f"{name}.{child_name}".lstrip("."))
+
+
+def used_outputs(output: Any) -> list[torch.Tensor]:
+    """Of an encoder's many outputs pipelines use the hidden states."""
+    if getattr(output, "last_hidden_state", None) is not None:
+        return [output.last_hidden_state]
+    if getattr(output, "hidden_states", None):
+        return [output.hidden_states[-1]]
+    return [
+        leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.is_floating_point()
+    ]
 
 
 class FrameCache:

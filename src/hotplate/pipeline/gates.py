@@ -57,6 +57,7 @@ class Gate(Patch):
         run = call_with_hooks if method == "__call__" else functools.partial(call_method, method)
         super().__init__(module, method, run)
         self.component, self.name = component, name
+        self.is_step = not name and method in ("__call__", "forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         component = self.component

@@ -41,14 +41,15 @@ def _members(name: str, module: nn.Module) -> dict[str, nn.Module]:
     return {name: module}
 
 
-def adopt_model(model: nn.Module, options: Options, afresh: bool = False) -> Component:
+def adopt_model(name: str, model: nn.Module, options: Options, afresh: bool = False) -> Component:
     component = component_of(model)
     if component is None:
         if offloading_of(model):
             remove_offloading(model)
-        return Component(model, options)
+        return Component(model, options, name)
     component.follow_changes()
     if afresh:
+        component.name = name or (component.name if component.holders else "")
         component.configure(options)
     return component
 
@@ -80,7 +81,7 @@ class Holder:
         components = {}
         for name, model in models_of(pipe).items():
             is_new = component_of(model) is None
-            component = components[name] = adopt_model(model, self.options, afresh)
+            component = components[name] = adopt_model(name, model, self.options, afresh)
             if is_new:
                 component.executor.offload = self.offloading
             component.holders.add(self)
@@ -99,6 +100,12 @@ class Holder:
                 self.options = self.options.updated(device=component.device)
         for component in components:
             component.move_to(self.device)
+
+    def components(self) -> dict[str, Component]:
+        """Those that `adopt` has taken on."""
+        return {
+            name: c for name, model in models_of(self.pipe).items() if (c := component_of(model))
+        }
 
     def in_order_of_use(self) -> list[Component]:
         sequence = (self.pipe.model_cpu_offload_seq or "").split("->")

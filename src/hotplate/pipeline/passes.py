@@ -180,25 +180,18 @@ class Pass:
         assert executor.rest is not None
         self._used = {}
         try:
-            component.current, executor.running = self, True
-            args, kwargs = on_device(component.device, self.args, self.kwargs)
-            if (graphs := component.graphs_for(gate)) is not None:
-                switches = conventions.switches()
-                result = graphs.run(
-                    gate.module, self._forward, args, kwargs, switches, self._may_capture
-                )
-            else:
-                result = self._forward(*args, **kwargs)
-        except BaseException:
-            # An interrupt can strike between any two lines, so no bookkeeping is trusted.
-            for unit in executor.units:
-                unit.unbind()
-            self.manager.device.synchronize()
-            executor.forget_plan()
-            raise
+            component.current = self
+            with executor.running_a_pass():
+                args, kwargs = on_device(component.device, self.args, self.kwargs)
+                if (graphs := component.graphs_for(gate)) is not None:
+                    switches = conventions.switches()
+                    result = graphs.run(
+                        gate.module, self._forward, args, kwargs, switches, self._may_capture
+                    )
+                else:
+                    result = self._forward(*args, **kwargs)
         finally:
-            component.current, executor.running = None, False
-            executor.finish()
+            component.current = None
         if self._used:
             component.learn_order(gate, [unit for unit in self._used if unit is not executor.rest])
         return _contiguous(result) if component.channels_last else result

@@ -58,6 +58,11 @@ def rehearse(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Rehe
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     device, recipe = component.device, component.executor.recipe
 
+    units = component.units.values()
+    payloads = {
+        id(s): p for unit in units for s, p in zip(unit.sources, unit.payloads, strict=True)
+    }
+
     def fake(tensor: torch.Tensor, stride: Any = None) -> torch.Tensor:
         with mode:
             shape, stride = tensor.shape, stride or tensor.stride()
@@ -65,7 +70,7 @@ def rehearse(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Rehe
 
     def fake_weight(tensor: torch.Tensor) -> torch.Tensor:
         leaves: list[torch.Tensor] = []
-        wrapper = flatten(tensor, leaves)
+        wrapper = flatten(payloads.get(id(tensor), tensor), leaves)
         places, _ = lay_out(leaves)
         return rebuild(wrapper, (fake(t, recipe.stride(p)) for t, p in zip(leaves, places)))  # noqa: B905
 

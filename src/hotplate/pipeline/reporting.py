@@ -19,7 +19,19 @@ def report_on(components: dict[str, Component], ledger: Ledger, manager: Manager
         c for c in distinct if not conventions.is_encoder(c.root) and not hasattr(c.root, "decode")
     ]
     labelled = {name or component.label: component for name, component in components.items()}
+    calibrations = {
+        name: component.quantizer.calibration
+        for name, component in components.items()
+        if component.quantizer and component.quantizer.calibration
+    }
     return Report(
+        quantized={
+            f"{name}.{layer.name}".lstrip("."): calibration.format
+            for name, calibration in calibrations.items()
+            for layer in calibration.layers
+            if layer.quantized
+        },
+        calibration={name or components[name].label: each for name, each in calibrations.items()},
         device=str(manager.device.torch_device),
         memory=manager.budget,
         programs_built=ledger.built,
@@ -61,6 +73,8 @@ def _notes(component: Component) -> list[str]:
     notes = list(component.notes.values())
     if component.library and not component.blocks and "weights" not in component.notes:
         notes.append("runs eagerly: it has no list of blocks")
+    if component.quantizer:
+        notes += component.quantizer.notes()
     if component.executor.offload:
         notes.append(f"is offloaded: {component.executor.offload.value}")
     if component.graphs.failure:

@@ -10,7 +10,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import methods
+from hotplate.pipeline import calibrating, methods
 from hotplate.pipeline.calls import Call, boundary
 from hotplate.pipeline.holder import Holder, holder_of
 from hotplate.residency.executor import Offload
@@ -72,8 +72,12 @@ def _bounded(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs:
 
 
 def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def calibrate_and_call() -> Any:
+        calibrating.before_pipeline_call(holder.pipe, holder.components(), plain, args, kwargs)
+        return plain(*args, **kwargs)
+
     try:
-        return _bounded(holder, plain, *args, **kwargs)
+        return _bounded(holder, calibrate_and_call)
     except BudgetError as error:
         manager = manager_for(holder.device)
         if manager.device.is_host or not error.needed:

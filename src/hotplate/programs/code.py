@@ -1,7 +1,6 @@
 """Fingerprints of Python code, the same in every process that runs the same code."""
 
 import functools
-import hashlib
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,14 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from hotplate.digests import digest
 from hotplate.programs.watch import Watch
 
 _CALL_DEPTH = 2
 _PRIMITIVES = (type(None), bool, int, float, str)
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,10 +16,10 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from hotplate.digests import digest
 from hotplate.errors import HotplateError
 from hotplate.options import cache_limit
 from hotplate.programs.call import Call
-from hotplate.programs.code import digest
 from hotplate.programs.guards import Guards
 from hotplate.programs.replica import pretending
 from hotplate.programs.state import State

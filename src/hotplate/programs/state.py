@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotplate.digests import digest
 from hotplate.programs import code
 from hotplate.programs.watch import Watch
 from hotplate.torch_private import CHILDREN, FORWARD_HOOKS, MODULE_BOOKKEEPING, WEIGHTS, OpOverload
@@ -42,7 +43,7 @@ class State:
         tree = [(name, self._module(name, module)) for name, module in modules.items()]
         # Models reach these through registries too, which no scan of their code can follow.
         tree.append(("", self._library(nn.functional)))
-        self.code = code.digest(tree)
+        self.code = digest(tree)
         self.has_opaque_code = OPAQUE in "".join(description for _, description in tree)
         self._instances = [each for each in self._instances if keep_alive or each is not block]
         self.watch.classes_of(self._instances)
@@ -207,7 +208,7 @@ class State:
 
 
 def _summarized(parts: list[str]) -> str:
-    return code.digest(parts) + OPAQUE * any(OPAQUE in part for part in parts)
+    return digest(parts) + OPAQUE * any(OPAQUE in part for part in parts)
 
 
 def has_own_forward(module: nn.Module) -> bool:

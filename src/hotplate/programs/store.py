@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hotplate.digests import digest
 from hotplate.errors import CacheError
-from hotplate.programs.code import digest
 from hotplate.programs.guards import Guards
 
 _MANIFEST = "manifest.json"

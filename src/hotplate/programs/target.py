@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from hotplate.programs.code import digest
+from hotplate.digests import digest
 
 _PACKAGE = Path(__file__).parent.parent
 

@@ -1,8 +1,9 @@
 """Carries out a plan for one component: hands over each unit's weights, and copies ahead."""
 
+import contextlib
 import enum
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -172,7 +173,27 @@ class Executor:
         if self._ring and unit in self._ring.positions:
             self._ring.give_back(unit)
 
-    def finish(self) -> None:
+    @contextlib.contextmanager
+    def running_a_pass(self) -> Iterator[None]:
+        try:
+            self.running = True
+            yield
+        except BaseException:
+            self.recover()
+            raise
+        finally:
+            self.running = False
+            self._finish()
+
+    def recover(self) -> None:
+        """An interrupt can strike between any two lines, so no bookkeeping is trusted."""
+        self.running = False
+        for unit in self.units:
+            unit.unbind()
+        self.device.synchronize()
+        self.forget_plan()
+
+    def _finish(self) -> None:
         """Wait until the copies that this pass used have read the host, where users may write."""
         latest, self._latest = self._latest, None
         if latest:

@@ -55,3 +55,14 @@ def _window(tensor: torch.Tensor) -> np.ndarray:
     extent = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     elements = tensor.detach().as_strided((extent,), (1,)).view(torch.uint8).view(extent, -1)
     return elements.numpy()[:: extent // _SAMPLES | 1]
+
+
+class Snapshot:
+    """Some tensors' data as it is now. Holding it keeps its address from being used again."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.data = [tensor.detach() for tensor in tensors]
+        self._stamp, self._sample = stamp(self.data), Sample(self.data)
+
+    def is_of(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return stamp(tensors) == self._stamp and not self._sample.changed()

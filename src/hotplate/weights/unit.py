@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -23,6 +23,14 @@ class Slot(NamedTuple):
     name: str
 
 
+class Converter(Protocol):
+    """Makes what the device gets in place of some sources, such as their quantized form."""
+
+    def converts(self, slot: Slot) -> bool: ...
+
+    def convert(self, slot: Slot, source: torch.Tensor) -> torch.Tensor: ...
+
+
 # Two components may share a tensor. It lives in the first one's pack, and the other copies it.
 _homes: weakref.WeakValueDictionary[int, Pack] = weakref.WeakValueDictionary()
 
@@ -35,14 +43,19 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
 
 
 class Unit:
-    """The user's tensors are the source. Once packed, the pack is their storage."""
+    """The user's tensors are the source. Once packed, the pack is their storage.
 
-    def __init__(self, name: str, slots: Sequence[Slot], host: Host) -> None:
+    A converted source stays where it is, and the pack holds what was made from it.
+    """
+
+    def __init__(
+        self, name: str, slots: Sequence[Slot], host: Host, converter: Converter | None = None
+    ) -> None:
         self.name = name
         self.slots = slots
         self.pack: Pack | None = None
         self.revision = 0  # rises whenever a device copy goes out of date
-        self._host = host
+        self._host, self._converter = host, converter
         self._bound: list[torch.Tensor] | None = None
         self._read()
 
@@ -52,11 +65,12 @@ class Unit:
         self._wrappers: list[Wrapper | None] = []
         self._shares: list[int] = []  # for each source, which distinct tensor it is
         distinct: dict[Hashable, int] = {}
-        for source in self.sources:
+        self.payloads = list(map(self._payload, self.slots, self.sources))
+        for source, payload in zip(self.sources, self.payloads, strict=True):
             count_edits(source)
             index = distinct.setdefault(memory_of(source), len(distinct))
             if index == len(self._wrappers):
-                self._wrappers.append(flatten(source, self._leaves))
+                self._wrappers.append(flatten(payload, self._leaves))
             self._shares.append(index)
         self._subclasses = [s for s in self.sources if hasattr(s, "__tensor_flatten__")]
         self._plain = [s for s in self.sources if not hasattr(s, "__tensor_flatten__")]
@@ -67,6 +81,13 @@ class Unit:
         self._stamp = self._take_stamp()
         self._sample: Sample | None = None
         self._relaid: dict[Recipe, list[int]] = {}
+
+    def _payload(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
+        if self._converter is None or not self._converter.converts(slot):
+            return source
+        if not source.is_cpu:  # only the converted form is wanted on the device
+            source.data = source.data.cpu()
+        return self._converter.convert(slot, source)
 
     def _take_stamp(self) -> list[Any]:
         leaves = list(self._plain)
@@ -114,7 +135,7 @@ class Unit:
                 moves[memory_of(leaf)] = packed
                 _homes[packed.data_ptr()] = pack
         rebuilt = self.weights(pack.tensors)
-        for (table, name), source, fresh in zip(self.slots, self.sources, rebuilt, strict=True):
+        for (table, name), source, fresh in zip(self.slots, self.payloads, rebuilt, strict=True):
             leaves: list[torch.Tensor] = []
             wrapped = flatten(source, leaves) is not None
             # A subclass records its device, some backends refuse data from another, and a tensor
@@ -132,7 +153,8 @@ class Unit:
     def watch_bytes(self) -> None:
         """Call before copying, so that `refresh` can tell when the copy's source has changed."""
         if self._sample is None:
-            self._sample = Sample(self._data)
+            pairs = zip(self.sources, self.payloads, strict=True)
+            self._sample = Sample([*self._data, *(s for s, payload in pairs if s is not payload)])
         else:
             self._sample.retake()
 

@@ -16,12 +16,12 @@ from hotplate.torch_private import bound_arguments, onednn
 aten = torch.ops.aten
 # A weight's position among the inputs, then the padding, stride, dilation and groups.
 Packing = list[Any]
-_NO_EPILOGUE = ("none", [], "")
+_NO_EPILOGUE: tuple[Any, ...] = ("none", [], "")
 _PACKED = "_hotplate_packed"
 
 
 def _supports(dtype: torch.dtype) -> bool:
-    is_present = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_present = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     return is_present and platform.machine() in ("x86_64", "AMD64") and onednn.supports(dtype)
 
 

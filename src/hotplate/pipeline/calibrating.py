@@ -1,0 +1,128 @@
+"""When components are calibrated: at the start of the first call that needs it."""
+
+import contextlib
+import difflib
+import inspect
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from hotplate.errors import HotplateError, OptionError
+from hotplate.pipeline import sampling
+from hotplate.pipeline.loan import Loan
+from hotplate.pipeline.quantizer import quantizable
+from hotplate.pipeline.structure import survey
+from hotplate.quantize.formats import require_format
+from hotplate.quantize.measure import Sample
+from hotplate.quantize_options import Quantize, matches
+from hotplate.torch_private import global_hooks_off
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+
+def can_be_quantized(name: str, model: nn.Module) -> bool:
+    """Calibration goes through the `forward` of a pipeline's own attribute, and so not a VAE's."""
+    return not hasattr(model, "decode") and "." not in name
+
+
+def check(settings: Quantize, models: Mapping[str, nn.Module], device: torch.device) -> None:
+    require_format(settings.format, device)
+    layers = [
+        (component, layer)
+        for component, model in models.items()
+        if can_be_quantized(component, model)
+        for _, layer, _ in quantizable(survey(model, lambda module: True, whole=False))
+    ]
+    for option in ("include", "exclude"):
+        for pattern in getattr(settings, option):
+            if not any(matches(pattern, *layer) for layer in layers):
+                names = [".".join(layer).lstrip(".") for layer in layers]
+                close = difflib.get_close_matches(pattern, names, n=1, cutoff=0)
+                example = f"; names look like {close[0]!r}" if close else ""
+                raise OptionError(
+                    f"the {option} pattern {pattern!r} matches no float linear or convolution in "
+                    f"the blocks of a denoiser or an encoder{example}"
+                )
+
+
+def before_pipeline_call(
+    pipe: Any,
+    components: Mapping[str, "Component"],
+    call: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+) -> None:
+    due = {name: component for name, component in components.items() if _needs_measuring(component)}
+    if due:
+        given = inspect.signature(call).bind(*args, **kwargs).arguments
+        usable = {name: c for name, c in components.items() if can_be_quantized(name, c.root)}
+        prompts = next(c.quantizer.settings.prompts for c in due.values() if c.quantizer)
+        _calibrate(due, usable, lambda loans: sampling.gather(pipe, loans, given, prompts))
+
+
+def before_module_call(component: "Component", args: Any, kwargs: Any) -> None:
+    """A pipeline's component waits for a call of the pipeline, which has better samples."""
+    assert component.quantizer is not None
+    if _needs_measuring(component) and not component.quantizer.name:
+        _calibrate(
+            {"": component}, {"": component}, lambda _: {"": [sampling.on_host(args, kwargs)]}
+        )
+
+
+def _needs_measuring(component: "Component") -> bool:
+    if component.quantizer is None:
+        return False
+    component.executor.refresh(sample=True)
+    return component.quantizer.is_due and not component.quantizer.recall()
+
+
+def _calibrate(
+    due: Mapping[str, "Component"],
+    needed: Mapping[str, "Component"],
+    gather: Callable[[dict[str, Loan]], Mapping[str, list[Sample]]],
+) -> None:
+    started = time.perf_counter()
+    quantizers = {
+        name: component.quantizer for name, component in due.items() if component.quantizer
+    }
+    for quantizer in quantizers.values():
+        quantizer.require_writable()
+    device = next(iter(due.values())).device
+    with isolated(device), tqdm(desc="calibrating", unit="pass", leave=False) as bar:
+        loans = {name: Loan(component) for name, component in needed.items()}
+        samples = gather(loans)
+        for name, quantizer in quantizers.items():
+            bench = (
+                quantizer.bench(loans[name], samples[name], bar.update) if samples[name] else None
+            )
+            quantizer.calibrate(bench)
+    for quantizer in quantizers.values():
+        quantizer.finish(started)
+
+
+@contextlib.contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Keep the user's randomness, hooks and modes apart from calibration."""
+    has_generator = device.type in ("cuda", "xpu", "mps")
+    devices = (
+        {"devices": [device], "device_type": device.type} if has_generator else {"devices": []}
+    )
+    with (
+        torch.random.fork_rng(**devices),  # type: ignore[arg-type]
+        torch.inference_mode(False),
+        torch.no_grad(),
+        global_hooks_off(),
+    ):
+        torch.default_generator.manual_seed(0)
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise HotplateError(
+                f"{device} ran out of memory while calibrating; calibrate at a smaller image size, "
+                "which serves for larger ones too"
+            ) from error

@@ -1,0 +1,100 @@
+"""A twin of a model for calibration: the same weights and budget, but no hook, LoRA or program."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from hotplate.pipeline import conventions
+from hotplate.pipeline.gates import DeviceMarker
+from hotplate.pipeline.passes import on_device
+from hotplate.programs.replica import replicate
+from hotplate.quantize.measure import Around
+from hotplate.residency.manager import UNLIMITED, Activations
+from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, call_with_hooks
+from hotplate.weights.unit import Unit
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+
+class Loan:
+    """Use it with the device's lock held. Calling `module` runs a pass, and tells `on_call`."""
+
+    def __init__(self, component: "Component") -> None:
+        self._component, self.device = component, component.device
+        self._around: Around | None = None
+        self.on_call: Callable[[Any, Any], None] = lambda args, kwargs: None
+        twins: dict[nn.Module, nn.Module] = {}
+        self.module = replicate(component.root, twins=twins, keep_hook=conventions.captures_outputs)
+        for original, twin in twins.items():
+            attributes = vars(twin)
+            attributes.pop("_diffusers_hook", None)
+            attributes.update({kind: vars(original)[kind] for kind in WEIGHTS})
+            children = attributes[CHILDREN]
+            children.update(
+                {k: conventions.without_adapters(c) for k, c in children.items() if c is not None}
+            )
+        for name, unit in component.units.items():
+            if name:
+                twin = twins[component.structure.modules[name]]
+                vars(twin)[CALL_SLOT] = functools.partial(self._call_block, twin, unit)
+        vars(self.module).update({CALL_SLOT: self._call, "_hf_hook": DeviceMarker(self.device)})
+        self._order = [unit for name, unit in component.units.items() if name]
+        self._used: dict[Unit, None] = {}
+
+    def _plan(self, order: list[Unit]) -> None:
+        manager, executor = self._component.manager, self._component.executor
+        memory = None if manager.device.is_host else manager.device.memory()
+        # A backward pass cannot be rehearsed, so where memory is short it gets all there is.
+        wanted = UNLIMITED if manager.is_crowded(executor, memory) else 0
+        manager.prepare(executor, order, Activations(0, wanted), memory)
+
+    @contextlib.contextmanager
+    def running(self, around: Around | None = None) -> Iterator[None]:
+        executor = self._component.executor
+        assert executor.rest is not None
+        self._around, self._used = around, {}
+        self._plan(self._order)
+        with executor.running_a_pass(), self._holding(executor.rest):
+            yield
+        self._order = [
+            u for u in dict.fromkeys([*self._used, *self._order]) if u is not executor.rest
+        ]
+
+    def turn_back(self) -> None:
+        if (plan := self._component.executor.plan) and plan.streamed:
+            self._plan(self._order[::-1])
+
+    @contextlib.contextmanager
+    def _holding(self, unit: Unit) -> Iterator[None]:
+        self._used[unit] = None
+        self._component.executor.acquire(unit)
+        yield
+        self._component.executor.release(unit)
+
+    def _call_block(self, twin: nn.Module, unit: Unit, /, *args: Any, **kwargs: Any) -> Any:
+        holding = functools.partial(self._holding, unit)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return call_with_hooks(twin, *args, **kwargs)
+
+        if self._around:
+            return self._around(run, holding, args, kwargs)
+        with holding():
+            return run(*args, **kwargs)
+
+    def _forward(self, args: Any, kwargs: Any) -> Any:
+        kwargs = conventions.without_key_value_cache(self.module, kwargs)
+        return call_with_hooks(self.module, *args, **kwargs)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.on_call(args, kwargs)
+        with self.running():
+            return self._forward(*on_device(self.device, args, kwargs))
+
+    def result(self, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        return conventions.used_outputs(self._forward(args, kwargs))

@@ -1,0 +1,237 @@
+"""Quantizing one component: which layers it has, its stored calibration, and applying a choice."""
+
+import contextlib
+import dataclasses
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from hotplate.digests import digest
+from hotplate.errors import CacheError
+from hotplate.pipeline import conventions
+from hotplate.pipeline.structure import Structure
+from hotplate.plot import plot
+from hotplate.quantize import calibration_file, formats, selection
+from hotplate.quantize.formats import Scheme
+from hotplate.quantize.layers import Layer, kind_of, quantized_bytes
+from hotplate.quantize.measure import Bench, Sample, Subject
+from hotplate.quantize.sources import Sources
+from hotplate.quantize_options import Quantize
+from hotplate.reports import Calibration, LayerChoice
+from hotplate.torch_private import PARAMETERS
+from hotplate.weights.unit import Slot, memory_of
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+_BACKWARD_PASSES = 12
+
+
+def quantizable(structure: Structure) -> Iterator[tuple[str, str, nn.Module]]:
+    """Each block's name, and the name and module of each layer in it. Adapters are seen through."""
+    slots = (slot for unit in structure.slots.values() for slot in unit)
+    uses = Counter(memory_of(table[name]) for table, name in slots)
+    for block in structure.blocks:
+        for name, module in conventions.base_modules(structure.modules[block], block):
+            if kind_of(module) and uses[memory_of(module.get_parameter("weight"))] == 1:
+                yield block, name, module
+
+
+class Quantizer:
+    def __init__(self, component: "Component", settings: Quantize, name: str) -> None:
+        self._component, self.settings, self.name = component, settings, name
+        self.calibration: Calibration | None = None
+        self._sources = Sources()
+        self._schemes: dict[str, Scheme] = {}  # of the chosen layers
+        self._by_table: dict[int, Scheme] = {}
+        self._settled: object = None
+        self.survey()
+
+    # Following the model
+
+    def survey(self) -> None:
+        """Call after each survey of the component, and before its units are made."""
+        component, structure = self._component, self._component.structure
+        self._layers: list[Layer] = []
+        self._modules: dict[str, nn.Module] = {}
+        kinds = {block: _kind(structure.modules[block]) for block in structure.blocks}
+        for block, name, module in quantizable(structure):
+            weight = module.get_parameter("weight")
+            scheme = formats.scheme_for(self.settings.format, component.device, weight.shape)
+            sizes = weight.nbytes, quantized_bytes(weight, scheme)
+            self._layers.append(
+                Layer(name, str(kind_of(module)), block, kinds[block], scheme, *sizes)
+            )
+            self._modules[name] = module
+        self._covered = [
+            each for each in self._layers if self.settings.covers(self.name, each.name)
+        ]
+        self._by_table = {
+            id(vars(self._modules[layer.name])[PARAMETERS]): layer.scheme
+            for layer in self._covered
+            if layer.name in self._schemes
+        }
+
+    def converts(self, slot: Slot) -> bool:
+        return slot.name == "weight" and id(slot.table) in self._by_table
+
+    def convert(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
+        return self._sources.quantized(
+            source, self._by_table[id(slot.table)], self._component.device
+        )
+
+    def _state(self) -> object:
+        return [(unit, unit.revision) for unit in self._component.units.values()]
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the weights may be others than those that the current choice was made for."""
+        return bool(self._covered) and self._settled != self._state()
+
+    # Stored calibration
+
+    def recall(self) -> bool:
+        """Apply the stored choice for these weights. If there is none, go back to float."""
+        component, settings = self._component, self.settings
+        weights = {
+            f"{path}.{name}": weight
+            for path, module in conventions.base_modules(component.root, "")
+            for name, weight in (
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            )
+        }
+        # A lone module is calibrated on its caller's input, which a pipeline must not inherit.
+        inputs = settings.prompts if self.name else "first call"
+        schemes = [
+            (layer.name, layer.scheme.format, layer.scheme.product) for layer in self._layers
+        ]
+        key = digest(self._sources.content(weights), inputs, schemes)
+        self._file = settings.folder(component.options.cache_folder()) / f"{key}.json"
+        self._record = calibration_file.read(self._file)
+        self._sources.keep_only(
+            {id(self._modules[name].weight) for name in self._schemes if name in self._modules}
+        )
+        if self._choice_key() in self._record.choices:
+            self._apply(seconds=None)
+            return True
+        self._use({})
+        self.calibration = None
+        return False
+
+    def _choice_key(self) -> str:
+        thresholds = [
+            [t and float(t) for t in self.settings.thresholds(k)] for k in ("conv", "linear")
+        ]
+        return digest(self.settings.level, thresholds, [layer.name for layer in self._covered])
+
+    def require_writable(self) -> None:
+        with self._writing(self._file):
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._file.parent).close()
+
+    @contextlib.contextmanager
+    def _writing(self, file: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CacheError(
+                f"the calibration cannot be written to {file.parent} ({error.strerror}); choose "
+                "another folder with cache_dir"
+            ) from error
+
+    # Calibrating
+
+    def bench(
+        self, subject: Subject, samples: Sequence[Sample], progress: Any = lambda: None
+    ) -> Bench:
+        return Bench(subject, {each.name: each.scheme for each in self._layers}, samples, progress)
+
+    def calibrate(self, bench: Bench | None) -> None:
+        """Measure and choose, after `recall` found nothing. None: the model was never called."""
+        record = self._record
+        if bench and not record.measured:
+            record.measured = bench.estimate(_BACKWARD_PASSES)
+        ranked = selection.eligible(self._covered, record.measured, self.settings)
+        error_of = bench.error if bench else lambda names: 0.0
+        chosen, error = selection.choose(
+            self._layers, ranked, record.measured, self.settings, error_of
+        )
+        # Another process may have finished first. Its choice stands, so that both give one image.
+        self._record = stored = calibration_file.read(self._file)
+        stored.measured = stored.measured or record.measured
+        stored.choices.setdefault(self._choice_key(), (sorted(chosen), error))
+        with self._writing(self._file):
+            calibration_file.write(self._file, stored)
+
+    def finish(self, started: float) -> None:
+        self._apply(time.perf_counter() - started)
+
+    # Applying
+
+    def _apply(self, seconds: float | None) -> None:
+        names, error = self._record.choices[self._choice_key()]
+        chosen, measured, settings = set(names), self._record.measured, self.settings
+        self._use({layer.name: layer.scheme for layer in self._covered if layer.name in chosen})
+        self._settled = self._state()
+        maes = selection.scaled_errors(measured)
+        layers = [
+            LayerChoice(
+                name=layer.name,
+                kind=layer.kind,
+                quantized=layer.name in chosen,
+                product=layer.name in chosen and layer.scheme.product,
+                saved_bytes=layer.saved_bytes,
+                mae=maes.get(layer.name),
+                **(dataclasses.asdict(measured[layer.name]) if layer.name in measured else {}),
+            )
+            for layer in self._layers
+        ]
+        self.calibration = Calibration(
+            format=settings.format,
+            quality_level=settings.level,
+            bound=settings.bound(settings.level) if settings.level else None,
+            error=error,
+            thresholds={kind: settings.thresholds(kind) for kind in ("conv", "linear")},
+            seconds=seconds,
+            file=str(self._file),
+            layers=layers,
+        )
+        if settings.plot_calibrate_info:
+            with self._writing(page := self._file.with_suffix(".html")):
+                calibration_file.write_text(
+                    page, plot({self.name or self._component.label: self.calibration})
+                )
+
+    def notes(self) -> list[str]:
+        if self.calibration is None:
+            if self._covered:
+                return ["is not quantized until its first call has calibrated it"]
+            is_meant = (
+                not self._layers
+                and not self.settings.include
+                and self.settings.covers(self.name, "")
+            )
+            return ["is not quantized: its blocks have no float layer"] if is_meant else []
+        stored = sum(layer.quantized and not layer.product for layer in self.calibration.layers)
+        note = f"stores {stored} layers in {self.settings.format} but computes them in float"
+        return [f"{note}, since no quantized kernel is faster on this device"] if stored else []
+
+    def _use(self, schemes: dict[str, Scheme]) -> None:
+        if schemes != self._schemes:
+            self._schemes = schemes
+            self._component.renew_units()
+
+
+def _kind(block: nn.Module) -> str:
+    modules = conventions.base_modules(block, "")
+    shapes = [
+        (n, type(m).__name__, [p.shape for p in m.parameters(recurse=False)]) for n, m in modules
+    ]
+    return digest(shapes)

@@ -1,0 +1,1 @@
+"""Quantized weights and products, measuring what each layer costs, and choosing layers."""

@@ -1,0 +1,53 @@
+"""A model's measurements and the choices made from them, as one JSON file."""
+
+import contextlib
+import json
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hotplate.digests import digest
+from hotplate.quantize.measure import Measurement
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Record:
+    measured: dict[str, Measurement] = field(default_factory=dict)
+    choices: dict[str, tuple[list[str], float]] = field(default_factory=dict)  # by the settings
+
+
+def read(file: Path) -> Record:
+    """A file that is missing, damaged or another model's reads as empty, and is made again."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        content = dict(json.loads(file.read_text(encoding="utf-8-sig")))
+        is_whole = content.pop("checksum", None) == _checksum(file, content)
+        if is_whole and content.get("version") == FORMAT_VERSION:
+            return Record(
+                {name: Measurement(**fields) for name, fields in content["layers"].items()},
+                {key: (c["layers"], c["error"]) for key, c in content["choices"].items()},
+            )
+    return Record()
+
+
+def write(file: Path, record: Record) -> None:
+    content = {
+        "version": FORMAT_VERSION,
+        "layers": {name: vars(each) for name, each in record.measured.items()},
+        "choices": {key: {"layers": c[0], "error": c[1]} for key, c in record.choices.items()},
+    }
+    write_text(file, json.dumps({"checksum": _checksum(file, content), **content}, indent=1))
+
+
+def write_text(file: Path, text: str) -> None:
+    """Other processes see the old file or the new one, never a part."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent) as staging:
+        staged = Path(staging, file.name)
+        staged.write_text(text, encoding="utf-8")
+        staged.replace(file)
+
+
+def _checksum(file: Path, content: object) -> str:
+    return digest(file.name, json.dumps(content, sort_keys=True))

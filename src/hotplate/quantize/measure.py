@@ -1,0 +1,233 @@
+"""How much quantizing changes a model's output: estimated for each layer, and exact for a set.
+
+To first order a layer's rounding error d moves the output by J d. For a random v, one backward pass
+gives v·J at every layer at once, and the mean of (v·J d)² is |J d|². Each output channel of a layer
+rounds on its own, so their terms are squared apart, which takes most of the variance out.
+"""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from hotplate.quantize.formats import Scheme
+from hotplate.quantize.tensor import QuantizedWeight
+from hotplate.torch_private import tree_flatten, tree_map_only, tree_unflatten
+
+Sample = tuple[tuple[Any, ...], dict[str, Any]]
+Holding = Callable[[], contextlib.AbstractContextManager[None]]
+Around = Callable[[Callable[..., Any], Holding, Any, Any], Any]
+
+
+class Subject(Protocol):
+    """A float model whose blocks have their weights only while they are held."""
+
+    module: nn.Module
+    device: torch.device
+
+    def running(self, around: Around | None = None) -> contextlib.AbstractContextManager[None]:
+        """One pass. `around(run, holding, args, kwargs)` takes over each call of a block."""
+
+    def turn_back(self) -> None:
+        """The blocks will now be wanted in reverse."""
+
+    def result(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        """Call the model, and return the outputs that its user goes on with."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    error: float  # the relative error of the model's output with this layer alone quantized
+    density: float  # operations for each element that the layer reads or writes
+
+
+class Bench:
+    def __init__(
+        self,
+        subject: Subject,
+        schemes: Mapping[str, Scheme],
+        samples: Sequence[Sample],
+        progress: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self._subject, self._schemes, self._samples = subject, schemes, samples
+        self._progress = progress
+        self._layers = {name: subject.module.get_submodule(name) for name in schemes}
+
+    def _on_device(self) -> Iterator[Sample]:
+        for sample in self._samples:
+            yield tree_map_only(
+                torch.Tensor, lambda t: t.to(self._subject.device, copy=True), sample
+            )
+            self._progress()
+
+    def _quantized(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        layer: Any = self._layers[name]
+        weight = QuantizedWeight.of(layer.weight, self._schemes[name])
+        if isinstance(layer, nn.Linear):
+            return F.linear(x, weight, layer.bias)
+        return layer._conv_forward(x, weight, layer.bias)
+
+    # Exact
+
+    @torch.no_grad()
+    def _outputs(self, names: Collection[str]) -> Iterator[list[torch.Tensor]]:
+        for args, kwargs in self._on_device():
+            with _replaced({self._layers[n]: functools.partial(self._quantized, n) for n in names}):
+                with self._subject.running():
+                    outputs = self._subject.result(*args, **kwargs)
+                on_host = [output.float().cpu() for output in outputs]
+            yield on_host
+
+    @functools.cached_property
+    def _reference(self) -> list[list[torch.Tensor]]:
+        return list(self._outputs(()))
+
+    def error(self, names: Collection[str]) -> float:
+        """The root mean square, over the samples, of the output's relative error."""
+        if not names:
+            return 0.0
+        ratios = [
+            _energy([a - b for a, b in zip(outputs, reference, strict=True)]) / _energy(reference)
+            for reference, outputs in zip(self._reference, self._outputs(names), strict=True)
+        ]
+        return float(torch.stack(ratios).mean().sqrt().nan_to_num(torch.inf, torch.inf))
+
+    # Estimated
+
+    def estimate(self, passes: int) -> dict[str, Measurement]:
+        """Measure the layers that the samples reach, in about `passes` backward passes."""
+        rounds = max(1, passes // len(self._samples))
+        generator = torch.Generator().manual_seed(0)
+        totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
+        densities: dict[str, float] = {}
+        for args, kwargs in (sample for _ in range(rounds) for sample in self._on_device()):
+            squares, energy = self._probe(args, kwargs, generator, densities)
+            for name, square in zip(
+                squares, torch.stack(list(squares.values())).cpu(), strict=True
+            ):
+                totals[name] = totals[name] + square / energy
+        count = rounds * len(self._samples)
+        errors = {name: (total / count).sqrt().nan_to_num(1, 1) for name, total in totals.items()}
+        return {name: Measurement(float(errors[name]), densities[name]) for name in errors}
+
+    def _probe(
+        self, args: Any, kwargs: Any, generator: torch.Generator, densities: dict[str, float]
+    ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        device = self._subject.device
+        # Everything that depends on this takes part in the backward pass, and no weight does.
+        anchor = torch.zeros((), device=device, requires_grad=True)
+        squares: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=device))
+
+        def tapped(name: str, x: torch.Tensor) -> torch.Tensor:
+            layer: Any = self._layers[name]
+            y = type(layer).forward(layer, x)
+            channel = y.ndim - (1 if isinstance(layer, nn.Linear) else 3)
+            if not torch.is_grad_enabled():
+                moved = x.numel() + layer.weight.numel() + y.numel()
+                densities[name] = 2 * y.numel() * layer.weight[0].numel() / moved
+                squares[name] += 0  # a layer whose output goes unused costs nothing
+                return y
+            with torch.no_grad():
+                rounding = self._quantized(name, x) - y
+
+            def accumulate(gradient: torch.Tensor) -> None:
+                terms = (gradient.float() * rounding).movedim(channel, -1)
+                by_channel = terms.flatten(1, -2).sum(1) if terms.ndim > 2 else terms
+                squares[name] += by_channel.square().sum()
+
+            y = y + anchor
+            y.register_hook(accumulate)
+            return y
+
+        taps = {layer: functools.partial(tapped, name) for name, layer in self._layers.items()}
+        with (
+            _replaced(taps),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            self._subject.running(functools.partial(_checkpointed, anchor)),
+        ):
+            with torch.autograd.graph.save_on_cpu():
+                outputs = [o for o in self._subject.result(*args, **kwargs) if o.requires_grad]
+            probes = [
+                torch.randn(o.shape, generator=generator).to(device, o.dtype) for o in outputs
+            ]
+            self._subject.turn_back()
+            torch.autograd.grad(outputs, [anchor], probes, allow_unused=True)
+        return squares, _energy([output.detach().float() for output in outputs]).cpu()
+
+
+def _energy(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([tensor.square().sum() for tensor in tensors]).sum().clamp(min=1e-30)
+
+
+@contextlib.contextmanager
+def _replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    try:
+        for layer, forward in forwards.items():
+            vars(layer)["forward"] = forward
+        yield
+    finally:
+        for layer in forwards:
+            vars(layer).pop("forward", None)
+
+
+def _checkpointed(
+    anchor: torch.Tensor, run: Callable[..., Any], holding: Holding, args: Any, kwargs: Any
+) -> Any:
+    """Keep only a block's inputs, and run it again on the way back, when it is held again."""
+    leaves, spec = tree_flatten((args, kwargs))
+    shape: list[Any] = []
+
+    def block(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        args, kwargs = tree_unflatten(_with_tensors(leaves, tensors), spec)
+        results, result_spec = tree_flatten(run(*args, **kwargs))
+        shape[:] = _without_tensors(results), result_spec
+        return [result for result in results if isinstance(result, torch.Tensor)]
+
+    inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    leaves = _without_tensors(leaves)
+    outputs = _Recomputed.apply(block, holding, anchor, *inputs)
+    return tree_unflatten(_with_tensors(shape[0], outputs), shape[1])
+
+
+def _without_tensors(leaves: Sequence[Any]) -> list[Any]:
+    return [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+
+
+def _with_tensors(leaves: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
+    remaining = iter(tensors)
+    return [next(remaining) if leaf is torch.Tensor else leaf for leaf in leaves]
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, block: Any, holding: Holding, anchor: Any, *inputs: Any) -> Any:
+        ctx.block, ctx.holding, ctx.anchor = block, holding, anchor
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        with holding():
+            # Autograd refuses later writes to an output that is a view or an input.
+            return tuple(output.clone() for output in block(*inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        wanted = ctx.needs_input_grad[3:]
+        inputs = [
+            t.detach().requires_grad_(w) for t, w in zip(ctx.saved_tensors, wanted, strict=True)
+        ]
+        with ctx.holding(), torch.enable_grad():
+            outputs = zip(ctx.block(*inputs), gradients, strict=True)
+            pairs = [(o, g) for o, g in outputs if g is not None and o.requires_grad]
+            sources = [ctx.anchor, *(tensor for tensor in inputs if tensor.requires_grad)]
+            found = iter(
+                torch.autograd.grad(
+                    [o for o, _ in pairs], sources, [g for _, g in pairs], allow_unused=True
+                )
+            )
+        return None, None, next(found), *(next(found) if w else None for w in wanted)

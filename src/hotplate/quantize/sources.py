@@ -1,0 +1,75 @@
+"""What is derived from the user's weights: a digest of their content, and quantized copies."""
+
+import hashlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from hotplate.digests import digest
+from hotplate.quantize.formats import Scheme
+from hotplate.quantize.tensor import QuantizedWeight
+from hotplate.weights.edits import Snapshot
+from hotplate.weights.flatten import flatten
+
+_CHUNK = 32 << 20
+
+
+class _Derived:
+    def __init__(self, source: torch.Tensor) -> None:
+        self.source = source
+        self.snapshot = Snapshot(self._leaves())
+        self.digest: str | None = None
+        self.quantized: QuantizedWeight | None = None
+
+    def _leaves(self) -> list[torch.Tensor]:
+        leaves: list[torch.Tensor] = []
+        flatten(self.source, leaves)
+        return leaves
+
+    @property
+    def is_current(self) -> bool:
+        return self.snapshot.is_of(self._leaves())
+
+    def content(self) -> str:
+        if self.digest is None:
+            content = hashlib.sha256()
+            for leaf in self._leaves():
+                content.update(repr((leaf.dtype, tuple(leaf.shape))).encode())
+                for chunk in leaf.detach().reshape(-1).split(_CHUNK):
+                    content.update(chunk.cpu().contiguous().view(torch.uint8).numpy().data)
+            self.digest = content.hexdigest()
+        return self.digest
+
+
+class Sources:
+    """Does each piece of work once for as long as a weight is not edited."""
+
+    def __init__(self) -> None:
+        self._derived: dict[int, _Derived] = {}
+
+    def _of(self, source: torch.Tensor) -> _Derived:
+        derived = self._derived.get(id(source))
+        if derived is None or not derived.is_current:
+            derived = self._derived[id(source)] = _Derived(source)
+        return derived
+
+    def content(self, weights: Mapping[str, torch.Tensor]) -> str:
+        """Covers every byte, so two checkpoints never look alike."""
+        derived = {name: self._of(weights[name]) for name in sorted(weights)}
+        self._derived = {id(each.source): each for each in derived.values()}
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return digest(list(derived), list(pool.map(_Derived.content, derived.values())))
+
+    def quantized(self, source: torch.Tensor, scheme: Scheme, device: torch.device) -> torch.Tensor:
+        """Round on `device`, and keep the result on the host."""
+        derived = self._of(source)
+        if derived.quantized is None or derived.quantized.scheme != scheme:
+            with torch.inference_mode(False), torch.no_grad():
+                rounded = QuantizedWeight.of(source.to(device), scheme)
+                derived.quantized = rounded.with_parts(torch.Tensor.cpu)
+        return derived.quantized
+
+    def keep_only(self, quantized: set[int]) -> None:
+        """Forget the data of other weights, so that it is freed when they move into a pack."""
+        self._derived = {key: each for key, each in self._derived.items() if key in quantized}

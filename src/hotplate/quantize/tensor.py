@@ -1,0 +1,90 @@
+"""A quantized weight that stands where the float one stood, in eager code and in a trace alike."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from hotplate.quantize import formats, products
+from hotplate.quantize.formats import Scheme
+from hotplate.torch_private import tree_map_only, without_torch_function, wrapper_tensor
+
+_PARTS = ["codes", "scale", "offset"]
+
+
+class QuantizedWeight(torch.Tensor):
+    """It has the float weight's shape and dtype. Anything but a product sees its float values."""
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+    offset: torch.Tensor
+    scheme: Scheme
+
+    @staticmethod
+    def of(weight: torch.Tensor, scheme: Scheme) -> "QuantizedWeight":
+        matrix = weight.detach().movedim(1, -1).flatten(1)
+        parts = dict(zip(_PARTS, formats.encode(matrix, scheme.format), strict=True))
+        return QuantizedWeight.__tensor_unflatten__(
+            parts, (scheme, weight.dtype), weight.shape, None
+        )
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return _PARTS, (self.scheme, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: Any, context: Any, shape: Any, _: Any) -> "QuantizedWeight":
+        scheme, dtype = context
+        weight = wrapper_tensor(QuantizedWeight, shape, dtype, parts["codes"].device)
+        vars(weight).update(parts, scheme=scheme)
+        return weight
+
+    def with_parts(self, change: Any) -> "QuantizedWeight":
+        parts = {name: change(getattr(self, name)) for name in _PARTS}
+        return self.__tensor_unflatten__(parts, (self.scheme, self.dtype), self.shape, None)
+
+    def decoded(self) -> torch.Tensor:
+        outputs, inputs, *kernel = self.shape
+        parts = self.codes, self.scale, self.offset
+        matrix = formats.decode(*parts, self.scheme.format, self.shape[1:].numel())
+        return matrix.to(self.dtype).view(outputs, *kernel, inputs).movedim(-1, 1)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedWeight({self.scheme.format}, {tuple(self.shape)})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_function():
+            return {F.linear: _linear, F.conv2d: _conv2d}.get(func, func)(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return args[0].with_parts(torch.Tensor.detach)
+        if func.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls):
+            raise RuntimeError("a quantized weight cannot be edited while its module is running")
+        args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if not isinstance(weight, QuantizedWeight):
+        return F.linear(input, weight, bias)
+    if not weight.scheme.product or not input.numel():
+        return F.linear(input, weight.decoded(), bias)
+    return products.linear(input, products.Matrix(weight.codes, weight.scale, weight.offset), bias)
+
+
+def _conv2d(
+    input: torch.Tensor,
+    weight: QuantizedWeight,
+    bias: torch.Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> torch.Tensor:
+    if not weight.scheme.product or groups != 1 or isinstance(padding, str) or input.ndim != 4:
+        return F.conv2d(input, weight.decoded(), bias, stride, padding, dilation, groups)
+    pairs = [(n, n) if isinstance(n, int) else n for n in (stride, padding, dilation)]
+    matrix = products.Matrix(weight.codes, weight.scale, weight.offset)
+    return products.convolution(input, matrix, bias, weight.shape[2:], *pairs)

@@ -1,0 +1,107 @@
+"""`hotplate.Quantize`. Imports no torch."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from hotplate.errors import OptionError
+from hotplate.folders import checked_folder
+
+FORMATS = ("fp8", "int8", "int4")
+DEFAULT_LEVEL, HIGHEST_LEVEL = 3, 7
+# The bound on a model's relative error at the default level. Each level multiplies it by 2/3.
+_DEFAULT_BOUNDS = {"int8": 0.01, "fp8": 0.04, "int4": 0.08}
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """Which layers to quantize, and to what. docs/quantization.md explains each field."""
+
+    format: str = "int8"
+    quality_level: int | None = None
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    prompts: Sequence[str] = ()
+    conv_mae_threshold: float | None = None
+    linear_mae_threshold: float | None = None
+    conv_compute_density_threshold: float = 0
+    linear_compute_density_threshold: float = 0
+    cache_dir: str | os.PathLike[str] | None = None
+    plot_calibrate_info: bool = False
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {"format": str(self.format).strip().lower()}
+        if checked["format"] not in FORMATS:
+            raise OptionError(
+                f"{self.format!r} is not a format to quantize to; use {', '.join(FORMATS)}"
+            )
+        level = self.quality_level
+        if level is not None and (type(level) is not int or not 0 <= level <= HIGHEST_LEVEL):
+            raise OptionError(
+                f"quality_level={level!r} is out of range; give a whole number from 0, which "
+                f"quantizes everything, to {HIGHEST_LEVEL}, the most careful"
+            )
+        for kind in ("conv", "linear"):
+            self._check_number(f"{kind}_mae_threshold", 1, "from 0 to 1, such as 0.006")
+            self._check_number(f"{kind}_compute_density_threshold", math.inf, "of 0 or more")
+        for name in ("include", "exclude", "prompts"):
+            value = getattr(self, name)
+            value = [value] if isinstance(value, str) else value or ()
+            if not isinstance(value, Sequence) or not all(isinstance(v, str) for v in value):
+                raise OptionError(f"{name}={value!r} is not understood; give a list of strings")
+            checked[name] = tuple(value)
+        if self.cache_dir is not None:
+            checked["cache_dir"] = checked_folder(self.cache_dir, "cache_dir")
+        if not isinstance(self.plot_calibrate_info, bool):
+            raise OptionError("plot_calibrate_info takes True or False; it plots into cache_dir")
+        vars(self).update(checked)
+
+    def _check_number(self, name: str, highest: float, advice: str) -> None:
+        value = getattr(self, name)
+        if value is None and name.endswith("mae_threshold"):
+            return
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not 0 <= value <= highest
+        ):
+            raise OptionError(f"{name}={value!r} is out of range; give a number {advice}")
+
+    @property
+    def level(self) -> int:
+        """A threshold on error takes the place of the default level."""
+        if self.quality_level is not None:
+            return self.quality_level
+        has_threshold = (self.conv_mae_threshold, self.linear_mae_threshold) != (None, None)
+        return 0 if has_threshold else DEFAULT_LEVEL
+
+    def bound(self, level: int) -> float:
+        return (
+            _DEFAULT_BOUNDS[self.format] * (2 / 3) ** (level - DEFAULT_LEVEL) if level else math.inf
+        )
+
+    def thresholds(self, kind: str) -> tuple[float | None, float]:
+        """The highest MAE and the lowest density for a "conv" or a "linear"."""
+        return getattr(self, f"{kind}_mae_threshold"), getattr(
+            self, f"{kind}_compute_density_threshold"
+        )
+
+    def covers(self, component: str, layer: str) -> bool:
+        """`component` is a name in a pipeline, or "" for a lone module."""
+        is_denoiser = component == "" or component.startswith(("unet", "transformer"))
+        included = (
+            any(matches(p, component, layer) for p in self.include) if self.include else is_denoiser
+        )
+        return included and not any(matches(p, component, layer) for p in self.exclude)
+
+    def folder(self, cache: Path) -> Path:
+        return Path(self.cache_dir) if self.cache_dir else cache / "calibration"
+
+
+def matches(pattern: str, component: str, layer: str) -> bool:
+    """A pattern names a run of whole parts of a layer's name, with shell wildcards."""
+    return fnmatchcase(f".{component}.{layer}.", f"*.{pattern.strip().strip('.')}.*")
