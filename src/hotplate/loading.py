@@ -1,5 +1,6 @@
 """Load a pipeline that a user names, and call it without knowing its family."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Iterator
@@ -152,8 +153,48 @@ def _summary(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
 
 
+def takes(pipe: Any, *names: str) -> bool:
+    """Whether a call of `pipe` has a parameter with any of these names."""
+    return any(name in inspect.signature(pipe.__call__).parameters for name in names)
+
+
 def makes_video(pipe: Any) -> bool:
-    return any(name in inspect.signature(pipe.__call__).parameters for name in _FRAME_COUNTS)
+    return takes(pipe, *_FRAME_COUNTS)
+
+
+def denoiser_name(pipe: Any) -> str:
+    for name in ("transformer", "unet"):
+        if isinstance(getattr(pipe, name, None), torch.nn.Module):
+            return name
+    raise HotplateError(f"{type(pipe).__name__} has no transformer or unet; give another --model")
+
+
+class _FirstStep(Exception):
+    """Ends a pipeline's call, and carries the arguments of its first step."""
+
+
+def run_to_first_step(pipe: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    """Call `pipe` until it reaches its denoiser, and return that call's `(args, kwargs)`."""
+
+    def stop(_: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise _FirstStep(args, kwargs)
+
+    with getattr(pipe, denoiser_name(pipe)).register_forward_pre_hook(stop, with_kwargs=True):
+        try:
+            pipe(**arguments)
+        except _FirstStep as step:
+            return step.args
+    raise HotplateError(f"{type(pipe).__name__} never calls its denoiser; give another --model")
+
+
+@contextlib.contextmanager
+def explaining_refusals(pipe: Any) -> Iterator[None]:
+    try:
+        yield
+    except HotplateError:
+        raise
+    except ValueError as error:  # how pipelines refuse a size or a number of steps
+        raise HotplateError(f"{type(pipe).__name__} refused the request: {error}") from error
 
 
 def call_arguments(

@@ -1,8 +1,10 @@
 import functools
 from dataclasses import dataclass
 
+import diffusers
 import pytest
 import tiny
+import torch
 
 from hotplate.cli import main
 
@@ -45,3 +47,21 @@ def saved_pipeline(tmp_path_factory):
         return folder
 
     return save
+
+
+@pytest.fixture(scope="session")
+def saved_ddpm(tmp_path_factory):
+    """The folder of a tiny pipeline that has no prompt and no VAE."""
+    folder = tmp_path_factory.mktemp("ddpm")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        unet = diffusers.UNet2DModel(
+            sample_size=8,
+            block_out_channels=(32, 32),
+            down_block_types=("DownBlock2D",) * 2,
+            up_block_types=("UpBlock2D",) * 2,
+            layers_per_block=1,
+            norm_num_groups=8,
+        )
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder)
+    return folder

@@ -10,7 +10,7 @@ from hotplate import HotplateError, HotplateWarning
 from hotplate.cli import doctor
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["doctor"], ["bench"]])
+@pytest.mark.parametrize("command", [[], ["generate"], ["calibrate"], ["doctor"], ["bench"]])
 def test_help_imports_no_heavy_library(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "hotplate", *command, "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

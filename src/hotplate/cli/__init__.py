@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hotplate.cli import bench, doctor, generate
+from hotplate.cli import bench, calibrate, doctor, generate
 from hotplate.cli.terminal import plain_messages
 from hotplate.errors import HotplateError, OptionError
 
 _COMMANDS = {
     "generate": (generate, "write an image or a video"),
+    "calibrate": (calibrate, "choose the layers to quantize, ahead of the first image"),
     "doctor": (doctor, "check this machine, and say how to fix what is missing"),
     "bench": (bench, "time hotplate beside diffusers and torch.compile"),
 }

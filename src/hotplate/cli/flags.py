@@ -1,14 +1,81 @@
 """Flags that several commands share: the model, and the options of `accelerate`."""
 
 import argparse
+import dataclasses
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from hotplate.errors import OptionError
 from hotplate.options import Options
+from hotplate.quantize_options import DEFAULT_LEVEL, FORMATS, HIGHEST_LEVEL, Quantize
 
 if TYPE_CHECKING:
     import torch
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def number(
+    kind: Callable[[str], float], lowest: float, limit: float, wanted: str
+) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if lowest <= (value := kind(text)) < limit:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+count = number(int, 1, math.inf, "a whole number of at least 1")
+
+
+def _flag(sets: str, help: str, **how: Any) -> tuple[list[str], dict[str, Any]]:
+    return sets.split(), {"help": help, **how}
+
+
+_NUMBER = {"type": float, "metavar": "X"}
+_PATTERNS = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
+# Each flag, with the fields of `Quantize` that it sets. Of two that set one, the later row wins.
+_QUANTIZE_FLAGS = {
+    "--quality-level": _flag(
+        "quality_level",
+        f"0 quantizes everything, {HIGHEST_LEVEL} is the most careful (default: {DEFAULT_LEVEL})",
+        type=int,
+        metavar="N",
+    ),
+    "--include": _flag("include", "layers to consider (default: the denoiser's)", **_PATTERNS),
+    "--exclude": _flag("exclude", "layers to keep in float", **_PATTERNS),
+    "--compute-density-threshold": _flag(
+        "conv_compute_density_threshold linear_compute_density_threshold",
+        "keep layers with fewer operations per element moved in float",
+        **_NUMBER,
+    ),
+    "--conv-compute-density-threshold": _flag(
+        "conv_compute_density_threshold", "the same for convolutions alone", **_NUMBER
+    ),
+    "--linear-compute-density-threshold": _flag(
+        "linear_compute_density_threshold", "the same for linears alone", **_NUMBER
+    ),
+    "--conv-mae-threshold": _flag(
+        "conv_mae_threshold", "keep convolutions with more error (0 to 1) in float", **_NUMBER
+    ),
+    "--linear-mae-threshold": _flag("linear_mae_threshold", "the same for linears", **_NUMBER),
+    "--calibration-prompts": _flag(
+        "prompts", "default: built-in ones", nargs="+", action="extend", metavar="PROMPT"
+    ),
+    "--calibration-dir": _flag(
+        "cache_dir", "where calibrations are kept (default: in the cache)", metavar="FOLDER"
+    ),
+    "--plot-calibrate-info": _flag(
+        "plot_calibrate_info", "plot beside the kept calibration", action="store_true", default=None
+    ),
+    "--calibration-json": _flag("", "write each layer's figures here", metavar="FILE"),
+    "--calibration-plot": _flag("", "plot error against density here, as HTML", metavar="FILE"),
+}
 
 
 def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
@@ -28,6 +95,12 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
     )
 
 
+def add_size_flags(group: "argparse._ActionsContainer") -> None:
+    group.add_argument("--height", type=count, metavar="PIXELS")
+    group.add_argument("--width", type=count, metavar="PIXELS")
+    group.add_argument("--frames", type=count, metavar="N", help="length of a video")
+
+
 def add_device_flag(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--device", help="such as cpu, cuda or cuda:1 (default: the best present)")
 
@@ -36,11 +109,11 @@ def add_cache_flag(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--cache-dir",
         metavar="FOLDER",
-        help="where programs are kept (default: $HOTPLATE_CACHE, else your cache folder)",
+        help="for programs and calibrations (default: $HOTPLATE_CACHE, else your cache folder)",
     )
 
 
-def add_accelerate_flags(parser: argparse.ArgumentParser) -> None:
+def add_accelerate_flags(parser: argparse.ArgumentParser, *, compiles: bool = True) -> None:
     group = parser.add_argument_group("acceleration")
     add_device_flag(group)
     group.add_argument(
@@ -49,16 +122,61 @@ def add_accelerate_flags(parser: argparse.ArgumentParser) -> None:
         help="budget for the device, such as 8GiB or 50%% (default: what is free)",
     )
     add_cache_flag(group)
-    group.add_argument(
-        "--no-compile", dest="compile", action="store_false", help="run without a compiler"
-    )
+    if compiles:
+        group.add_argument(
+            "--no-compile", dest="compile", action="store_false", help="run without a compiler"
+        )
+    else:
+        parser.set_defaults(compile=False)
+
+
+def add_quantize_flags(
+    parser: argparse.ArgumentParser,
+    *only: str,
+    required: bool = False,
+    help: str = "quantize the layers whose measured error is small",
+) -> None:
+    """Add `--quantize`, and the flags that refine it: all of them, or `only` some."""
+    add = parser.add_argument_group("quantization").add_argument
+    add("--quantize", type=str.lower, choices=FORMATS, required=required, help=help)
+    for flag in only or _QUANTIZE_FLAGS:
+        add(flag, **_QUANTIZE_FLAGS[flag][1])
+
+
+def value_of(args: argparse.Namespace, flag: str) -> Any:
+    """None if the flag was not given, or if the command has no such flag."""
+    return getattr(args, flag.removeprefix("--").replace("-", "_"), None)
+
+
+def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | None:
+    given = {flag: v for flag in _QUANTIZE_FLAGS if (v := value_of(args, flag)) is not None}
+    if format is None:
+        if given:
+            raise OptionError(
+                f"{next(iter(given))} does nothing without --quantize; "
+                f"add --quantize with one of {', '.join(FORMATS)}"
+            )
+        return None
+    quantize = Quantize(format)
+    for flag, value in given.items():
+        for field in _QUANTIZE_FLAGS[flag][0]:
+            try:
+                quantize = dataclasses.replace(quantize, **{field: value})
+            except OptionError as error:
+                raise OptionError(str(error).replace(f"{field}=", f"{flag} ", 1)) from error
+
+    from hotplate.quantize.formats import require_format
+
+    require_format(format, chosen_device(args))
+    return quantize
 
 
 def accelerate_options(args: argparse.Namespace) -> dict[str, Any]:
     """Check the flags, and return them as keyword arguments of `accelerate`."""
     options = Options().updated(memory=args.memory, cache_dir=args.cache_dir, compile=args.compile)
     options.cache_folder()  # checks $HOTPLATE_CACHE
-    return {**vars(options), "device": chosen_device(args)}
+    quantize = chosen_quantize(args, args.quantize)
+    return {**vars(options), "quantize": quantize, "device": chosen_device(args)}
 
 
 def chosen_device(args: argparse.Namespace) -> "torch.device":
@@ -85,11 +203,14 @@ def load_model(args: argparse.Namespace, device: "torch.device") -> Any:
     import huggingface_hub
     import transformers
 
-    from hotplate.loading import load_pipeline
+    from hotplate.loading import load_pipeline, takes
 
     # Of the libraries' progress bars only those of downloads say anything, and transformers
     # switches those off with its own.
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
     huggingface_hub.utils.enable_progress_bars()
-    return load_pipeline(args.model, dtype=chosen_dtype(args, device), variant=args.variant)
+    pipe = load_pipeline(args.model, dtype=chosen_dtype(args, device), variant=args.variant)
+    if args.calibration_prompts and not takes(pipe, "prompt"):
+        raise OptionError(f"{type(pipe).__name__} takes no --calibration-prompts; drop it")
+    return pipe

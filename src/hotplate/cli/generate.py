@@ -3,11 +3,11 @@
 import argparse
 import math
 import secrets
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import hotplate
 from hotplate.cli import flags, output
+from hotplate.cli.calibration_output import CalibrationOutput
 from hotplate.errors import HotplateError
 
 if TYPE_CHECKING:
@@ -15,19 +15,16 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = _number(int, 1, math.inf, "a whole number of at least 1")
-    seed = _number(int, 0, 2**64, "a whole number from 0 to 2^64 - 1")
-    scale = _number(float, 0, math.inf, "a number of at least 0")
-    rate = _number(float, 0.1, 1000, "a rate from 0.1 to under 1000")
+    seed = flags.number(int, 0, 2**64, "a whole number from 0 to 2^64 - 1")
+    scale = flags.number(float, 0, math.inf, "a number of at least 0")
+    rate = flags.number(float, 0.1, 1000, "a rate from 0.1 to under 1000")
     flags.add_model_flags(parser)
     group = parser.add_argument_group("generation", "defaults are the model's own")
     group.add_argument("--prompt", help="needed if the model takes one")
     group.add_argument("--negative-prompt", metavar="PROMPT", help="what to steer away from")
     group.add_argument("--seed", type=seed, metavar="N", help="default: random, and printed")
-    group.add_argument("--steps", type=count, metavar="N", help="denoising steps")
-    group.add_argument("--height", type=count, metavar="PIXELS")
-    group.add_argument("--width", type=count, metavar="PIXELS")
-    group.add_argument("--frames", type=count, metavar="N", help="length of a video")
+    group.add_argument("--steps", type=flags.count, metavar="N", help="denoising steps")
+    flags.add_size_flags(group)
     group.add_argument("--guidance-scale", type=scale, metavar="SCALE")
     group = parser.add_argument_group("output")
     group.add_argument(
@@ -37,11 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--fps", type=rate, default=16, help="frame rate of a video (default: 16)")
     flags.add_accelerate_flags(parser)
+    flags.add_quantize_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     path = output.checked_path("output.png" if args.output is None else args.output)
     options = flags.accelerate_options(args)
+    files = CalibrationOutput.checked(args, path)
     pipe = flags.load_model(args, options["device"])
 
     from hotplate import loading
@@ -70,7 +69,8 @@ def run(args: argparse.Namespace) -> int:
 
     count, height, width, _ = frames.shape
     length = f", {count} frames" if video else ""
-    print(hotplate.report(pipe))
+    print(report := hotplate.report(pipe))
+    files.write(report.calibration)
     print(f"wrote {path} ({width}x{height}{length}) with seed {seed}")
     return 0
 
@@ -79,17 +79,14 @@ def _generate(pipe: Any, arguments: dict[str, Any]) -> "NDArray[Any]":
     """Return 8-bit frames of shape (frames, height, width, channels)."""
     import torch
 
-    family = type(pipe).__name__
-    try:
+    from hotplate import loading
+
+    with loading.explaining_refusals(pipe):
         # Pipelines without a VAE fail to convert bf16 to any other output type.
         pixels = pipe(**arguments, output_type="pt")[0][0]
-    except HotplateError:
-        raise
-    except ValueError as error:  # how pipelines refuse a size or a number of steps
-        raise HotplateError(f"{family} refused the request: {error}") from error
     if not isinstance(pixels, torch.Tensor) or pixels.ndim not in (3, 4):
         raise HotplateError(
-            f"{family} returned neither an image nor a video; "
+            f"{type(pipe).__name__} returned neither an image nor a video; "
             "call it from Python after hotplate.accelerate(pipe)"
         )
     if not pixels.isfinite().all():
@@ -99,17 +96,3 @@ def _generate(pipe: Any, arguments: dict[str, Any]) -> "NDArray[Any]":
         )
     frames = pixels.reshape(-1, *pixels.shape[-3:]).cpu().float().permute(0, 2, 3, 1)
     return (frames.clamp(0, 1) * 255).round().to(torch.uint8).contiguous().numpy()
-
-
-def _number(
-    kind: Callable[[str], float], lowest: float, limit: float, wanted: str
-) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            if lowest <= (value := kind(text)) < limit:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-
-    return parse

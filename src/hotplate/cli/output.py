@@ -1,4 +1,4 @@
-"""The file that `generate` writes: checked before the slow work, and replaced in one step."""
+"""The files that commands write: checked before the slow work, and replaced in one step."""
 
 import contextlib
 import tempfile
@@ -18,12 +18,18 @@ _IMAGE_SUFFIXES = (*_STILLS, *_STILLS_OR_ANIMATIONS)
 _VIDEO_SUFFIXES = (*_VIDEO_CODECS, *_STILLS_OR_ANIMATIONS)
 
 
-def checked_path(given: str) -> Path:
-    """Raise unless `given` names a known format in a folder that can be written."""
+def writable_path(given: str, flag: str, example: str) -> Path:
+    """Raise unless `given` names a file in a folder that can be written."""
     path = Path(given).expanduser()
-    with _draft_of(path):
+    with _draft_of(path, flag):
         if path.is_dir():
-            raise OptionError(f"--output {path} is a folder; name a file, such as {path / 'a.png'}")
+            raise OptionError(f"{flag} {path} is a folder; name a file, such as {path / example}")
+    return path
+
+
+def checked_path(given: str) -> Path:
+    """Raise unless `given` can be written, and names a known format of image or video."""
+    path = writable_path(given, "--output", "a.png")
     if path.suffix.lower() not in (*_IMAGE_SUFFIXES, *_VIDEO_SUFFIXES):
         raise OptionError(
             f"--output {path} has no known format; end it in {', '.join(_IMAGE_SUFFIXES)} "
@@ -47,7 +53,7 @@ def write(frames: "NDArray[Any]", path: Path, fps: float) -> None:
     from PIL import Image
 
     suffix = path.suffix.lower()
-    with _draft_of(path) as draft:
+    with _draft_of(path, "--output") as draft:
         if suffix in _VIDEO_CODECS:
             # The default, 16, would stretch other sizes. The codecs only need them to be even.
             imageio.mimwrite(
@@ -63,8 +69,14 @@ def write(frames: "NDArray[Any]", path: Path, fps: float) -> None:
         draft.replace(path.resolve())
 
 
+def write_text(text: str, path: Path, flag: str) -> None:
+    with _draft_of(path, flag) as draft:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path.resolve())
+
+
 @contextlib.contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def _draft_of(path: Path, flag: str) -> Iterator[Path]:
     """A file of the same name on the same file system, which is deleted unless it is moved."""
     try:
         with tempfile.TemporaryDirectory(prefix=".hotplate-", dir=path.resolve().parent) as folder:
@@ -75,5 +87,5 @@ def _draft_of(path: Path) -> Iterator[Path]:
         ) from error
     except OSError as error:
         raise HotplateError(
-            f"cannot write {path} ({error.strerror or error}); choose another --output"
+            f"cannot write {path} ({error.strerror or error}); choose another {flag}"
         ) from error
