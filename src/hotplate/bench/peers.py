@@ -8,6 +8,7 @@ from torch import nn
 
 from hotplate.bench.meters import weight_bytes
 from hotplate.errors import HotplateError
+from hotplate.quantize.formats import GROUP
 
 
 def compile_whole(model: nn.Module, device: torch.device) -> None:
@@ -39,6 +40,21 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     if not (repeated := [block for block in innermost if counts[type(block)] > 1]):
         raise HotplateError("the model repeats no block")
     return repeated
+
+
+def torchao_quantize(model: nn.Module, format: str) -> None:
+    """Every linear, in torchao's nearest scheme. "int8-weights" leaves activations in float."""
+    from torchao import quantization
+
+    kind = {
+        "fp8": quantization.Float8DynamicActivationFloat8WeightConfig,
+        "int8": quantization.Int8DynamicActivationInt8WeightConfig,
+        "int8-weights": quantization.Int8WeightOnlyConfig,
+        "int4": quantization.Int4WeightOnlyConfig,
+    }[format]
+    scales = {"group_size": GROUP} if format == "int4" else {"granularity": quantization.PerRow()}
+    # By default torchao would retune the compiler for the whole process.
+    quantization.quantize_(model, kind(**scales, set_inductor_config=False))
 
 
 def group_offload(model: nn.Module, device: torch.device, step: Callable[[], object]) -> None:

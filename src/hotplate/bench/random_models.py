@@ -44,13 +44,13 @@ def randomize(layer: torch.nn.Module, generator: torch.Generator) -> None:
             parameter.normal_(mean=float(name == "weight"), std=0.02, generator=generator)
 
 
-def inputs(settings: Settings) -> dict[str, Any]:
+def inputs(settings: Settings, seed: int = 0) -> dict[str, Any]:
     """The keyword arguments of one step. SDXL's batch is 2, as under guidance."""
     height, width = settings.height or 1024, settings.width or 1024
     if height % 16 or width % 16:
         raise OptionError(f"{settings.model} cannot draw {height}x{width}; give multiples of 16")
     batch = settings.batch or (1 if settings.model == "flux" else 2)
-    dtype, generator = settings.dtype, torch.Generator().manual_seed(0)
+    dtype, generator = settings.dtype, torch.Generator().manual_seed(seed)
 
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(batch, *shape, generator=generator).to(dtype)

@@ -1,12 +1,13 @@
 """Figures, the targets that judge them, and their tables."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hotplate.sizes import format_bytes
 
-# A figure's name ends in its unit: `_s`, `_bytes`, or `_ratio`. Any other is a plain number.
+# A figure's name ends in its unit: `_s`, `_bytes`, `_db` or `_ratio`. Any other is a plain number.
 Figures = dict[str, Any]
 
 
@@ -30,15 +31,18 @@ class Row:
 
 @dataclass
 class Target:
-    """Met when `value` is at most `limit`. Without a value it is neither met nor missed."""
+    """Met when `value` is at most `limit`, or `at_least` it. Without a value, not judged."""
 
     name: str
     value: float | None
     limit: float
+    at_least: bool = False
     met: bool | None = field(init=False)
 
     def __post_init__(self) -> None:
-        self.met = None if self.value is None else self.value <= self.limit
+        self.met = None
+        if self.value is not None:
+            self.met = self.value >= self.limit if self.at_least else self.value <= self.limit
 
 
 def ratio(value: float | None, base: float | None) -> float | None:
@@ -71,12 +75,13 @@ def render(title: str, rows: Sequence[Row], targets: Sequence[Target]) -> str:
     for target in targets:
         verdict = {True: "met", False: "MISSED", None: "not measured"}[target.met]
         value = "" if target.value is None else f" = {target.value:.3g}"
-        lines.append(f"  {verdict:<12}  {target.name}{value}, at most {target.limit:g}")
+        side = "at least" if target.at_least else "at most"
+        lines.append(f"  {verdict:<12}  {target.name}{value}, {side} {target.limit:g}")
     return "\n".join(lines)
 
 
 def _heading(name: str) -> str:
-    return name.removesuffix("_s").removesuffix("_bytes").removesuffix("_ratio").replace("_", " ")
+    return re.sub("_(s|bytes|db|ratio)$", "", name).replace("_", " ")
 
 
 def _cell(name: str, value: Any) -> str:
@@ -84,6 +89,8 @@ def _cell(name: str, value: Any) -> str:
         return "-"
     if name.endswith("_s"):
         return f"{value:.2f} s" if value >= 1 else f"{1e3 * value:.1f} ms"
+    if name.endswith("_db"):
+        return f"{value:.1f} dB"
     if name.endswith("_bytes"):
         return format_bytes(value) if value >= 0 else f"-{format_bytes(-value)}"
     return f"{value:.2f}x" if name.endswith("_ratio") else f"{value:.2g}"

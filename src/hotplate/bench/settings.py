@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hotplate.quantize_options import Quantize
 from hotplate.sizes import Share
 
 if TYPE_CHECKING:
@@ -14,9 +15,17 @@ SUITES = {
     "speed": ("plain", "hotplate", "compile-regional", "compile-whole"),
     "swap": ("plain", "hotplate"),
     "stream": ("plain", "hotplate", "group-offload", "cache-dit", "cache-dit-compiled"),
+    "quantize": (
+        "hotplate",
+        "hotplate-quantized",
+        "hotplate-random",
+        "torchao-regional",
+        "torchao-whole",
+    ),
 }
 CONTENDERS = tuple(dict.fromkeys(name for names in SUITES.values() for name in names))
 RANDOM_MODELS = ("flux", "sdxl")
+ENCODERS = ("google/flan-t5-base", "facebook/dinov2-small")
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,20 @@ class Settings:
     round_steps: int
     swaps: int
     timeout: int
+    quantize: Quantize | None  # None unless the quantize suite runs
+    samples: int
+    draws: int
+    rank_correlation: int | None  # the most samples to measure exact errors on
+
+    @property
+    def is_encoder(self) -> bool:
+        folder = Path(self.model).expanduser()
+        is_saved = (folder / "config.json").is_file() and not (folder / "model_index.json").exists()
+        return self.model not in RANDOM_MODELS and (self.model in ENCODERS or is_saved)
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.model not in RANDOM_MODELS and not self.is_encoder
 
 
 @dataclass(frozen=True)

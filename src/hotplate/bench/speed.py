@@ -11,6 +11,7 @@ from hotplate.bench.settings import Job, Settings
 
 # The settings that leave compiled code as it is.
 _TIMING_ONLY = {"contenders", "skip_cold", "rounds", "round_steps", "swaps", "memory", "timeout"}
+_TIMING_ONLY |= {"quantize", "samples", "draws", "rank_correlation"}  # another suite's
 
 
 def measure(job: Job) -> Iterator[Figures]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from hotplate.bench import meters, random_models, workload
+from hotplate.bench import encoders, meters, random_models, workload
 from hotplate.bench.results import Figures
 from hotplate.bench.settings import RANDOM_MODELS, Job
 
@@ -20,6 +20,9 @@ def measure(job: Job) -> Iterator[Figures]:
     if settings.model in RANDOM_MODELS:
         denoiser = random_models.skeleton(settings)
         torch.save(((), random_models.inputs(settings)), job.inputs_file)
+    elif settings.is_encoder:
+        denoiser = encoders.load(settings)
+        torch.save(((), encoders.inputs(denoiser, settings, 1)[0]), job.inputs_file)
     else:
         pipe = workload.load_pipeline(settings)
         denoiser = workload.denoiser_of(pipe)

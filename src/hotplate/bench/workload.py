@@ -1,21 +1,23 @@
 """The denoiser under test and the arguments of one step, the same in every process."""
 
-import contextlib
 import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 import hotplate
 from hotplate import loading
-from hotplate.bench import random_models
+from hotplate.bench import encoders, peers, random_models
 from hotplate.bench.settings import RANDOM_MODELS, Job, Settings
 from hotplate.errors import HotplateError, OptionError
+from hotplate.torch_private import tree_map_only
 
 HOST = torch.device("cpu")
+_TORCHAO_FORMATS = {"float8": "fp8", "int8": "int8-weights"}
 
 
 @dataclass
@@ -29,32 +31,59 @@ class Workload:
         args, kwargs = self.arguments
         return self.denoiser(*args, **kwargs)[0]
 
-    def save_output(self) -> None:
-        output = self.step().float().cpu()
-        if not output.isfinite().all():
-            raise HotplateError("its output is not finite")
-        np.save(self.job.output_file, output.numpy())
+    @property
+    def whole(self) -> Any:
+        """The pipeline, or the lone model."""
+        return self.denoiser if self.pipe is None else self.pipe
 
-    def accelerate(self, target: Any) -> None:
+    def save_output(self) -> None:
+        np.save(self.job.output_file, _finite(self.step()))
+
+    def unseen_outputs(self) -> NDArray[np.float32]:
+        """A row for each image, or each output, from seeds or inputs that no calibration had."""
+        settings = self.job.settings
+        seeds = range(1, settings.samples + 1)
+        if self.pipe is not None:
+            outputs = (call_pipeline(self.pipe, settings, seed) for seed in seeds)
+        else:
+            if settings.is_encoder:
+                calls = encoders.inputs(self.denoiser, settings, 1 + settings.samples)[1:]
+            else:
+                calls = [random_models.inputs(settings, seed) for seed in seeds]
+            calls = tree_map_only(torch.Tensor, lambda tensor: tensor.to(settings.device), calls)
+            outputs = (self.denoiser(**call)[0] for call in calls)
+        return np.stack([_finite(output).ravel() for output in outputs])
+
+    def accelerate(self, target: Any, **options: Any) -> None:
         device, compile = self.job.settings.device, self.job.settings.compile
-        hotplate.accelerate(target, device=device, memory=self.job.memory, compile=compile)
+        options = {"device": device, "memory": self.job.memory, "compile": compile} | options
+        hotplate.accelerate(target, **options)
+
+
+def _finite(output: torch.Tensor) -> NDArray[np.float32]:
+    if not output.isfinite().all():
+        raise HotplateError("its output is not finite")
+    return output.to(HOST, torch.float32, copy=True).numpy()
 
 
 def load(job: Job, home: torch.device, *, checkpoint: int = 0, keep_pipe: bool = False) -> Workload:
     """Put the denoiser's weights on `home`. Each `checkpoint` has other weights."""
     settings = job.settings
-    pipe = None if settings.model in RANDOM_MODELS else load_pipeline(settings)
-    denoiser = random_models.skeleton(settings) if pipe is None else denoiser_of(pipe)
+    pipe = load_pipeline(settings) if settings.is_pipeline else None
+    if pipe is not None:
+        denoiser = denoiser_of(pipe)
+    else:
+        denoiser = (encoders.load if settings.is_encoder else random_models.skeleton)(settings)
     generator = torch.Generator(settings.device).manual_seed(checkpoint)
     # Layer by layer: the device draws and quantizes much faster, and may not hold the whole model.
     for layer in list(denoiser.eval().requires_grad_(False).modules()):
-        if pipe is None:
+        if settings.model in RANDOM_MODELS:
             random_models.randomize(layer, generator)
         elif checkpoint:
             for parameter in layer.parameters(recurse=False):
                 parameter.mul_(1 + checkpoint / 64)
         if settings.weights != "float" and isinstance(layer, nn.Linear):
-            _quantize(layer.to(settings.device), settings.weights)
+            peers.torchao_quantize(layer.to(settings.device), _TORCHAO_FORMATS[settings.weights])
         if not list(layer.children()):
             layer.to(home)
     nn.Module.to(denoiser, home)
@@ -69,18 +98,19 @@ def load_pipeline(settings: Settings) -> Any:
 
 
 def denoiser_of(pipe: Any) -> nn.Module:
-    for name in ("transformer", "unet"):
-        if isinstance(denoiser := getattr(pipe, name, None), nn.Module):
-            return denoiser
-    raise HotplateError(f"{type(pipe).__name__} has no transformer or unet; give another --model")
+    return getattr(pipe, loading.denoiser_name(pipe))
 
 
-def call_pipeline(pipe: Any, settings: Settings) -> None:
+def call_pipeline(pipe: Any, settings: Settings, seed: int = 0) -> torch.Tensor:
+    return pipe(**pipeline_arguments(pipe, settings, seed))[0]
+
+
+def pipeline_arguments(pipe: Any, settings: Settings, seed: int = 0) -> dict[str, Any]:
     parameters = inspect.signature(pipe.__call__).parameters
     arguments = loading.call_arguments(
         pipe,
         prompt=settings.prompt or ("a red fox in the snow" if "prompt" in parameters else None),
-        seed=0,
+        seed=seed,
         steps=settings.steps,
         height=settings.height,
         width=settings.width,
@@ -90,39 +120,12 @@ def call_pipeline(pipe: Any, settings: Settings) -> None:
         if not names:
             raise OptionError(f"{type(pipe).__name__} takes no --batch; drop it")
         arguments[max(names)] = settings.batch
-    pipe(**arguments)
+    # Pipelines without a VAE fail to convert bf16 to any other output type.
+    return arguments | ({"output_type": "pt"} if "output_type" in parameters else {})
 
 
-class _Recorded(Exception):
-    """Ends a pipeline's call at its first step."""
-
-
-def record_arguments(pipe: Any, settings: Settings) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def record_arguments(pipe: Any, settings: Settings) -> tuple[Any, ...]:
     """What the pipeline passes to its denoiser, which never has to fit on the device."""
-    recorded = []
-
-    def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        recorded.append((args, kwargs))
-        raise _Recorded
-
-    denoiser_of(pipe).register_forward_pre_hook(record, with_kwargs=True)
     if settings.device != HOST:
         pipe.enable_model_cpu_offload(device=settings.device)
-    with contextlib.suppress(_Recorded):
-        call_pipeline(pipe, settings)
-    if not recorded:
-        raise HotplateError(f"{type(pipe).__name__} never calls its denoiser; give another --model")
-    return recorded[0]
-
-
-def _quantize(layer: nn.Module, weights: str) -> None:
-    from torchao import quantization
-
-    kind = {
-        "float8": quantization.Float8DynamicActivationFloat8WeightConfig,
-        "int8": quantization.Int8WeightOnlyConfig,
-    }[weights]
-    # By default torchao would retune the compiler for the whole process.
-    quantization.quantize_(
-        layer, kind(granularity=quantization.PerRow(), set_inductor_config=False)
-    )
+    return loading.run_to_first_step(pipe, pipeline_arguments(pipe, settings))

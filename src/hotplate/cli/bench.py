@@ -7,15 +7,23 @@ import importlib.util
 import signal
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hotplate.bench.settings import CONTENDERS, RANDOM_MODELS, SUITES, Settings
+from hotplate.bench.settings import CONTENDERS, ENCODERS, SUITES, Settings
 from hotplate.cli import flags
 from hotplate.errors import OptionError
+from hotplate.quantize_options import Quantize
 from hotplate.sizes import parse_size
+
+if TYPE_CHECKING:
+    import torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "--model flux and --model sdxl are full-size denoisers with random weights."
+    parser.epilog = (
+        "--model flux and --model sdxl are full-size denoisers with random weights. "
+        f"{' and '.join(ENCODERS)} are trained encoders."
+    )
     flags.add_model_flags(parser)
 
     add = parser.add_argument_group("workload").add_argument
@@ -47,6 +55,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--work-dir", type=Path, help="keep the contenders' caches and workers.log here")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after every row")
 
+    default = "the format of the quantize suite (default: fp8 where the device has it, else int8)"
+    flags.add_quantize_flags(parser, "--quality-level", help=default)
+    add = parser.add_argument_group("quality, in the quantize suite").add_argument
+    add("--samples", type=_count, default=4, help="images or inputs to compare (default: 4)")
+    add("--draws", type=_count, default=3, help="random choices of layers (default: 3)")
+    add(
+        "--rank-correlation",
+        type=_count,
+        nargs="?",
+        const=4,
+        metavar="N",
+        help="also quantize each layer alone, on N of calibration's samples (default: 4; slow)",
+    )
+
 
 def run(args: argparse.Namespace) -> int:
     """A missed target or a peer that cannot run is a result. Only our own failure is status 1."""
@@ -70,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.callback(signal.signal, signal.SIGTERM, previous)
         rows = run_suites(list(dict.fromkeys(args.suites)), settings, folder, args.json)
-    return int(any(row.contender == "hotplate" and row.reason for row in rows))
+    return int(any(row.contender.startswith("hotplate") and row.reason for row in rows))
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -80,9 +102,6 @@ def _settings(args: argparse.Namespace) -> Settings:
             raise OptionError(f"--contenders leaves {suite} with none; add one of {names}")
     if args.memory and "stream" not in args.suites:
         raise OptionError("only the stream suite takes --memory; add --suites stream")
-    for flag in ("prompt", "variant") if args.model in RANDOM_MODELS else ("depth",):
-        if getattr(args, flag) is not None:
-            raise OptionError(f"--model {args.model} takes no --{flag}; drop it")
     if args.weights != "float" and importlib.util.find_spec("torchao") is None:
         raise OptionError(f"--weights {args.weights} needs torchao; pip install 'hotplate[bench]'")
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
@@ -90,7 +109,27 @@ def _settings(args: argparse.Namespace) -> Settings:
     given["contenders"] = tuple(args.contenders)
     given["device"] = flags.chosen_device(args)
     given["dtype"] = flags.chosen_dtype(args, given["device"])
-    return Settings(**given)
+    given["quantize"] = _quantize(args, given["device"])
+    settings = Settings(**given)
+    unused = ["depth"] if settings.is_pipeline else ["prompt", "variant"]
+    for flag in unused + (["depth", "height", "width", "batch"] if settings.is_encoder else []):
+        if getattr(args, flag) is not None:
+            raise OptionError(f"--model {args.model} takes no --{flag}; drop it")
+    return settings
+
+
+def _quantize(args: argparse.Namespace, device: "torch.device") -> Quantize | None:
+    from hotplate.quantize.formats import has_products
+
+    if "quantize" not in args.suites:
+        for flag in ("--quantize", "--quality-level", "--rank-correlation"):
+            if flags.value_of(args, flag) is not None:
+                raise OptionError(f"only the quantize suite takes {flag}; add --suites quantize")
+        return None
+    if args.weights != "float":
+        raise OptionError("the quantize suite starts from float weights; drop --weights")
+    best = "fp8" if has_products("fp8", device) else "int8"
+    return flags.chosen_quantize(args, args.quantize or best)
 
 
 def _count(text: str) -> int:
