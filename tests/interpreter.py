@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import torch
 
 from hotplate.torch_private import PROGRAM_FILES
-from hotplate.weights.layout import dense_strides
+from hotplate.weights.layout import conform, dense_strides
 
 FILE = PROGRAM_FILES / "graph.pickle"
 
@@ -37,6 +37,10 @@ def load_program(folder, device):
     graph, weights, arguments = job.graph(), job.inputs.weights, job.inputs.arguments
 
     def run(inputs):
+        inputs = [
+            conform(t.to_dense(), w.stride) if t.is_mkldnn else t
+            for t, w in zip(inputs, weights, strict=False)
+        ] + inputs[len(weights) :]
         assert all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in inputs)
         assert all(t.device == device and t.data_ptr() % 16 == 0 for t in inputs)
         assert [(t.dtype, t.shape, t.stride()) for t in inputs[: len(weights)]] == list(weights)

@@ -195,6 +195,12 @@ def explaining_refusals(pipe: Any) -> Iterator[None]:
         raise
     except ValueError as error:  # how pipelines refuse a size or a number of steps
         raise HotplateError(f"{type(pipe).__name__} refused the request: {error}") from error
+    except (IndexError, RuntimeError, MemoryError) as error:  # and where they do not check
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise HotplateError(
+            f"{type(pipe).__name__} failed ({cause}); check that the model supports this size and "
+            "number of steps, or pass --verbose to see where"
+        ) from error
 
 
 def call_arguments(
@@ -220,6 +226,9 @@ def call_arguments(
         raise OptionError(f"{family} needs a prompt; pass --prompt")
     if negative_prompt is not None and defaults.get("true_cfg_scale") == 1:
         raise OptionError(f"{family} is distilled and ignores --negative-prompt; drop it")
+    if (height is None) != (width is None) and {"height", "width"} <= parameters.keys():
+        # Some pipelines go back to their default for both when one is missing.
+        raise OptionError("--height and --width go together; give both")
     guidance = "guidance_scale"
     if "true_cfg_scale" in parameters and defaults.get("guidance_scale") is None:
         # Qwen-Image ignores `guidance_scale`, and guides only when it has a negative prompt.

@@ -15,7 +15,7 @@ figure { display: inline-block; margin: 0 1em 1em 0 } figcaption { font-weight: 
 text { font-size: 12px; fill: #444 } .grid { stroke: #e4e4e4 }
 .threshold { stroke: #222; stroke-dasharray: 6 4 }
 .quantized { fill: #1f6fb4; fill-opacity: .7 }
-.float { fill: #fff; stroke: #c8500a; stroke-width: 1.5 }
+.float { fill: transparent; stroke: #c8500a; stroke-width: 1.5 }
 """
 
 
@@ -70,8 +70,11 @@ def _chart(layers: list[LayerChoice], highest_mae: float | None, lowest_density:
             level(value, "grid"),
             text(_LEFT - 6, y(value) + 4, f"{value:g}", 'text-anchor="end"'),
         ]
-    parts += [upright(value, "threshold") for value in density_line]
-    parts += [level(value, "threshold") for value in mae_line]
+    for value in density_line:
+        parts += [upright(value, "threshold"), text(x(value), _EDGE - 4, f"≥ {value:g}")]
+    for value in mae_line:
+        label = text(right, y(value) - 4, f"≤ {highest_mae:g}", 'text-anchor="end"')
+        parts += [level(value, "threshold"), label]
     for layer, (density, mae) in zip(layers, points, strict=True):
         label = escape(f"{layer.name}: MAE {layer.mae:.2g}, density {layer.density:.0f}")
         style = "quantized" if layer.quantized else "float"
@@ -79,5 +82,5 @@ def _chart(layers: list[LayerChoice], highest_mae: float | None, lowest_density:
         parts.append(f'<circle class="{style}" {where}><title>{label}</title></circle>')
     parts.append(text((_LEFT + right) / 2, _HEIGHT - 8, "density: operations per element moved"))
     turned = 'text-anchor="middle" transform="rotate(-90)"'
-    parts.append(text(-floor / 2, 12, "MAE, scaled to 0..1", turned))
+    parts.append(text(-floor / 2, 12, f"MAE, scaled to 0..1 (at least {_LOWEST_MAE:g})", turned))
     return f'<svg width="{_WIDTH}" height="{_HEIGHT}" role="img">{"".join(parts)}</svg>'

@@ -4,6 +4,8 @@ import contextlib
 import importlib
 import inspect
 import sys
+import tempfile
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,9 @@ from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -27,6 +32,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRangeError
+
+_IS_BEFORE_2_13 = torch.__version__ < "2.13.dev0"
 
 # Modules
 
@@ -44,7 +51,9 @@ TENSOR_DATA: Any = vars(torch._C.TensorBase)["data"]
 
 def is_observed() -> bool:
     """Whether something expects to see every module or every operation."""
-    return any(_GLOBAL_HOOKS) or torch._C._len_torch_dispatch_stack() > 0
+    if any(_GLOBAL_HOOKS) or torch._C._len_torch_dispatch_stack():
+        return True
+    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
 @contextlib.contextmanager
@@ -89,6 +98,23 @@ def version(tensor: torch.Tensor) -> int:
         return -1
 
 
+class WeakData:
+    """Where a tensor's data is, without keeping it alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._storage = StorageWeakRef(tensor.untyped_storage())
+        self._dtype = tensor.dtype
+        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def __call__(self) -> torch.Tensor | None:
+        storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        return (
+            None
+            if storage is None
+            else torch.empty(0, dtype=self._dtype).set_(storage, *self._geometry)
+        )
+
+
 def can_set_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     return torch._has_compatible_shallow_copy_type(tensor, data)
 
@@ -122,6 +148,7 @@ def numerics(device_type: str) -> tuple[Any, ...]:
     return (
         torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
         torch.get_default_dtype(),
+        c._len_torch_function_stack() and torch.get_default_device(),
         c._get_deterministic_algorithms(),
         c._get_flash_sdp_enabled(),
         c._get_mem_efficient_sdp_enabled(),
@@ -265,6 +292,8 @@ def compile_program(
         # Padded or reordered outputs would not match what eager code returns.
         "comprehensive_padding": False,
     }
+    if _IS_BEFORE_2_13:
+        del options["aot_inductor.enable_line_tables"]
     files = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
     return [Path(str(name)) for name in files if not str(name).endswith(".cpp")]  # type: ignore[union-attr]
 
@@ -288,4 +317,13 @@ def load_program(folder: Path, device: torch.device) -> Callable[[list[Any]], li
     """Load native code. The function that is returned empties the list that it is given."""
     # The public loader takes a second, imports the compiler, and unpacks into the temp folder.
     index = -1 if device.index is None else device.index
-    return torch._C._aoti.AOTIModelPackageLoader(str(folder), "model", True, 1, index).boxed_run
+    load = torch._C._aoti.AOTIModelPackageLoader
+    if not _IS_BEFORE_2_13:
+        return load(str(folder), "model", True, 1, index).boxed_run
+    # Older loaders take only an archive (pytorch/pytorch#172436). Drop this with torch 2.12.
+    with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for member in (folder / PROGRAM_FILES).iterdir():
+                archive.write(member, "program" / member.relative_to(folder))
+        file.flush()
+        return load(file.name, "model", True, 1, index).boxed_run

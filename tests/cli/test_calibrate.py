@@ -1,6 +1,7 @@
 """`hotplate calibrate`, and the quantization flags that it shares with `generate`."""
 
 import json
+import re
 from pathlib import Path
 
 import diffusers
@@ -66,7 +67,7 @@ def test_a_compiled_run_uses_it_too(hotplate_command, saved_ddpm, monkeypatch):
     forbid_calibrating(monkeypatch)
     outcome = hotplate_command("generate", "--model", saved_ddpm, *INT8, "--steps", 1)
     assert outcome.status == 0
-    assert "compile=False" not in outcome.out
+    assert re.search(r"blocks +[1-9]\d* compiled, 0 eager", outcome.out)
 
 
 def test_flags_reach_the_choice_and_the_files_show_it(hotplate_command, saved_ddpm):

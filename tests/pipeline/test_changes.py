@@ -4,6 +4,8 @@ import copy
 import inspect
 import io
 import pickle
+import sys
+import types
 
 import diffusers
 import numpy as np
@@ -23,6 +25,7 @@ from helpers import (
     rows,
     twins,
 )
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -467,3 +470,81 @@ def test_inference_mode(options):
         assert_takes_effect(add_to_data, plain, model, assert_same_output)
     with torch.no_grad():
         assert_same_output(plain, model)
+
+
+class HalvedProducts(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result / 2 if func is F.linear else result
+
+
+def test_a_function_mode_acts_and_is_not_baked_in(tmp_path):
+    plain, model = twins(Stack(), cache_dir=tmp_path)
+    with HalvedProducts():
+        halved = assert_same_output(plain, model)
+    assert not torch.equal(assert_same_output(plain, model), halved)
+    with HalvedProducts():
+        assert_same_output(plain, model)
+
+
+def test_settings_of_someone_elses_package(monkeypatch):
+    package = types.ModuleType("plugin")
+    vars(package).update(__version__="1.0", GAIN=1.0, Layer=Layer)
+    monkeypatch.setitem(sys.modules, "plugin", package)
+    source = "class Block(Layer):\n def forward(self, x): return GAIN * super().forward(x)"
+    exec(source, vars(package))
+    plain, model = twins(Stack(package.Block))
+    assert_takes_effect(lambda _: setattr(package, "GAIN", 2.0), plain, model, assert_same_output)
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_an_alias_from_before_the_first_call(options, from_file, tmp_path):
+    def build():
+        model = Stack()
+        if from_file:
+            save_file(model.state_dict(), tmp_path / "weights")
+            model.load_state_dict(load_file(tmp_path / "weights"), assign=True)
+        return model
+
+    plain, model = Stack(), hotplate.accelerate(build(), **options)
+    aliases = {each: each.state_dict() for each in (plain, model)}
+    edit = lambda each: aliases[each]["layers.0.up.weight"][3].add_(5)  # noqa: E731
+    assert_takes_effect(edit, plain, model, assert_same_output)
+    aliases.clear()
+    assert_takes_effect(add_to_data, plain, model, assert_same_output)
+
+
+class Convolutional(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        return self.down(self.up(x))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_hook_that_edits_weights(options, in_place):
+    def edit(module, args):
+        if in_place:
+            module.up.weight.mul_(1.5)
+        else:
+            module.up.weight.data = module.up.weight.data * 1.5
+
+    plain, model = twins(Stack(Convolutional), **options)
+    model(rows(1, 4, 3, 16))
+    for each in (plain, model):
+        each.layers[1].register_forward_pre_hook(edit)
+    for _ in range(2):
+        assert_same_output(plain, model, rows(1, 4, 3, 16))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_attention_slicing_does_not_build_for_each_batch():
+    plain, pipe = pipelines("sd15")
+    pipe.enable_attention_slicing()
+    tiny.generate(pipe, steps=1)
+    built = hotplate.report(pipe).programs_built
+    assert_same_image(plain, pipe, prompt=["a"] * 3, steps=1)
+    report = hotplate.report(pipe)
+    assert report.programs_built == built and "every batch" in str(report)

@@ -1,5 +1,9 @@
 """A call outside a program's guards is normalised, gets another program, or runs eagerly."""
 
+import os
+import random
+
+import numpy as np
 import pytest
 import torch
 from helpers import Layer, Stack, assert_same_output, rows, twins
@@ -186,6 +190,8 @@ EAGER = {
     "keeps state": (Counting, ()),
     "reads table": (WithTable, ()),
     "writes into its inputs": (block(lambda f, x: f(x.mul_(2))), ()),
+    "a clock or random numbers": (block(lambda f, x: f(x) * (random.random() < 2)), ()),
+    "reads a global": (block(lambda f, x: f(x) * (np.random.rand() < len(os.environ))), ()),
     "tracing failed": (block(lambda f, x: f(x) if x.sum() > 0 else x), ()),
     "takes or returns a range": (block(lambda f, x, r: f(x) * len(r)), (range(3),)),
 }

@@ -1,11 +1,13 @@
 """Running under `memory=`, and on a device that is simply too small."""
 
+import os
 import re
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import diffusers
 import numpy as np
 import pytest
 import standin
@@ -268,3 +270,86 @@ def test_threads_get_what_they_would_get_one_by_one():
         images = list(pool.map(together, range(8)))
     assert all(np.array_equal(image, generate(job)) for job, image in enumerate(images))
     assert standin.model.peak <= 8 << 20
+
+
+def test_a_failure_while_fp16_sdxl_decodes_leaves_the_vae_in_fp16():
+    pipe = tiny.pipeline("sdxl", dtype=torch.float16)
+    hotplate.accelerate(pipe, device=DEVICE, compile=False)
+    with pipe.vae.decoder.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        tiny.generate(pipe, steps=1)
+    assert pipe.vae.dtype == torch.float16
+
+
+def test_encoding_a_prompt_on_its_own_stays_within_the_budget():
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"), device=DEVICE, memory="600KiB")
+    assert not pipe.encode_prompt("a fox")[0].requires_grad
+    assert model.peak <= 600 << 10
+    pipe.text_encoder.train()
+    with pytest.warns(hotplate.HotplateWarning, match="gradients"):
+        assert pipe.encode_prompt("a fox")[0].requires_grad
+
+
+def test_another_process_takes_all_that_is_free_between_calls():
+    model.capacity = 64 << 20
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"), device=DEVICE, compile=False)
+    expected = tiny.generate(pipe)
+    model.taken = model.available
+    assert np.array_equal(tiny.generate(pipe), expected)
+
+
+def with_controlnet(**options):
+    base = tiny.pipeline("sd15")
+    derive = diffusers.StableDiffusionControlNetPipeline.from_pipe
+    pipe = derive(base, controlnet=tiny.controlnet(base))
+    pipe.set_progress_bar_config(disable=True)
+    return hotplate.accelerate(pipe, device=DEVICE, compile=False, **options)
+
+
+def test_a_controlnet_and_its_unet_share_the_budget():
+    pipe, uploads = with_controlnet(memory="8MiB"), []
+    callback = lambda pipe, step, t, tensors: uploads.append(model.uploaded_bytes) or tensors  # noqa: E731
+    call = {"image": torch.rand(1, 3, 32, 32), "height": 32, "width": 32}
+    tiny.generate(pipe, steps=6, callback_on_step_end=callback, **call)
+    assert uploads[-1] - uploads[-2] == hotplate.report(pipe).streamed_bytes_per_step > 0
+    assert model.peak <= 8 << 20
+
+
+def test_images_that_a_pipeline_prepares_fit_in_the_budget():
+    filler = hotplate.accelerate(Stack(width=256, depth=60), device=DEVICE, compile=False)
+    pipe = with_controlnet(memory="64MiB")
+    filler(rows(1, 256))
+    model.peak = 0
+    call = {"image": torch.rand(1, 3, 256, 256), "height": 256, "width": 256, "steps": 1}
+    tiny.generate(pipe, num_images_per_prompt=2, output_type="latent", **call)
+    assert 50 << 20 < hotplate.report(pipe).peak_device_bytes == model.peak <= 64 << 20
+
+
+def test_layerwise_casting_stays_within_the_budget():
+    plain, fast = twins(Stack(width=128, depth=12), device=DEVICE, memory="900KiB", compile=False)
+    for each in (plain, fast):
+        diffusers.hooks.apply_layerwise_casting(each, torch.float8_e5m2, torch.float32)
+    for _ in range(2):
+        assert_same_output(plain, fast, rows(2, 128))
+    assert model.peak <= 900 << 10 and model.downloaded_bytes < 10_000
+
+
+def test_pipelines_on_two_devices_share_a_component_across_threads():
+    first = hotplate.accelerate(tiny.pipeline("sd15"), device=DEVICE, compile=False)
+    second = tiny.pipeline("sd15", 1)
+    second.vae, second.text_encoder = first.vae, first.text_encoder
+    pipes = [first, hotplate.accelerate(second, device=standin.SECOND)]
+    generate = lambda job: tiny.generate(pipes[job % 2], steps=1, height=32, width=32)  # noqa: E731
+    with ThreadPoolExecutor(2) as pool:
+        images = list(pool.map(generate, range(8), timeout=60))
+    assert all(np.array_equal(image, generate(job)) for job, image in enumerate(images))
+
+
+def test_the_file_does_not_grow_with_replaced_weights():
+    fast = hotplate.accelerate(Stack(width=512), memory="6MiB", compile=False)
+    for _ in range(10):
+        for weight in fast.parameters():
+            weight.data = weight.data + 1e-3
+        fast(rows(1, 512))
+    (file,) = {unit.pack.region.mapping for unit in vars(fast)["_hotplate"].units.values()}
+    used = os.fstat(vars(fast)["_hotplate"]._host._file.fileno()).st_blocks * 512
+    assert used < 1.5 * hotplate.report(fast).weight_bytes < len(file)

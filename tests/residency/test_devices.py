@@ -251,3 +251,16 @@ def test_a_model_loaded_with_torchao_config(tmp_path):
     hotplate.accelerate(pipe, device=DEVICE, memory="2MiB")
     assert_same_image(plain, pipe.to(DEVICE), **SMALL)
     assert hotplate.report(pipe).eager_blocks == {}
+
+
+@pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
+def test_a_shortage_on_such_a_device_is_not_for_ever(plain_device, monkeypatch):
+    plain, pipe = pipelines("sdxl", device=DEVICE)
+    model.taken = model.capacity - (1 << 20)
+    with pytest.raises(hotplate.BudgetError):
+        tiny.generate(pipe, **SMALL)
+    model.taken = 0
+    assert_same_image(plain, pipe, **SMALL)
+    monkeypatch.setattr("hotplate.residency.manager.monotonic", lambda: float("inf"))
+    assert_same_image(plain, pipe, **SMALL)
+    assert hotplate.report(pipe).streamed_bytes_per_step == 0

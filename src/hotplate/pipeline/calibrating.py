@@ -113,7 +113,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         {"devices": [device], "device_type": device.type} if has_generator else {"devices": []}
     )
     with (
-        torch.random.fork_rng(**devices),  # type: ignore[arg-type]
+        torch.random.fork_rng(**devices),
         torch.inference_mode(False),
         torch.no_grad(),
         global_hooks_off(),

@@ -34,7 +34,7 @@ _running: dict[Manager, Call] = {}
 
 
 @contextlib.contextmanager
-def boundary(manager: Manager, ledger: Ledger | None = None) -> Iterator[Call]:
+def boundary(manager: Manager, ledger: Ledger | None = None, own_bytes: int = 0) -> Iterator[Call]:
     """Hold the device. Calls from other threads wait, and so give what they would give alone."""
     with manager.lock:
         outer = _running.get(manager)
@@ -45,7 +45,15 @@ def boundary(manager: Manager, ledger: Ledger | None = None) -> Iterator[Call]:
         try:
             _running[manager] = call
             with manager.device.current():
+                before = manager.begin_call(own_bytes) if outer is None else None
                 yield call
+                if (
+                    ledger
+                    and before
+                    and (after := manager.device.memory())
+                    and after.peak > before.peak
+                ):
+                    ledger.note_peak(after.peak)
         finally:
             if outer is None:
                 _running.pop(manager, None)

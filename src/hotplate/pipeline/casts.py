@@ -15,13 +15,16 @@ class Casts:
         self._narrow: Snapshot | None = None
         self._wide: Snapshot | None = None
         self._dtype: torch.dtype | None = None
+        self.widened_from: torch.dtype | None = None  # by the pipeline call that is running
 
     @torch.inference_mode(False)
     def cast(self, module: nn.Module, dtype: torch.dtype, keep: bool) -> None:
         parameters = list(module.parameters())
         dtypes = {parameter.dtype for parameter in parameters}
         has_buffers = any(buffer.is_floating_point() for buffer in module.buffers())
-        keep = keep and not any(parameter.is_inference() for parameter in parameters)
+        is_widening = keep and dtype == torch.float32 and dtypes == {torch.float16}
+        self.widened_from = torch.float16 if is_widening else None
+        keep = keep and all(p.is_cpu and not p.is_inference() for p in parameters)
         if not keep or has_buffers or len(dtypes) != 1 or dtypes == {dtype}:
             self._narrow = self._wide = None
         elif dtype == torch.float32 and parameters[0].element_size() < 4:
@@ -37,6 +40,12 @@ class Casts:
         cls: Any = type(module)
         cls.to(module, dtype=dtype)
         return None
+
+    def end_call(self, module: nn.Module, failed: bool) -> None:
+        """A pipeline that fails while it decodes never casts back, and its next call would fail."""
+        if failed and self.widened_from:
+            self.cast(module, self.widened_from, keep=True)
+        self.widened_from = None
 
     def _is_unedited(self, parameters: list[nn.Parameter]) -> bool:
         assert self._narrow is not None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from PIL.Image import Image
 from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.utils import output_capturing
@@ -15,6 +16,9 @@ from transformers.utils import output_capturing
 from hotplate.digests import digest
 from hotplate.programs import code
 from hotplate.torch_private import CHILDREN, tree_leaves
+
+# Three float32 channels, doubled for guidance, and the copies made on the way.
+_BYTES_PER_PIXEL = 64
 
 
 def switches() -> tuple[Any, ...]:
@@ -52,6 +56,21 @@ def without_key_value_cache(module: Any, kwargs: dict[str, Any]) -> dict[str, An
     caches = is_encoder(module) and getattr(module.config.get_text_config(), "use_cache", False)
     is_decided = {"use_cache", "past_key_values", "cache"} & kwargs.keys()
     return kwargs | {"use_cache": False} if caches and not is_decided else kwargs
+
+
+def pipeline_bytes(args: Any, kwargs: dict[str, Any]) -> int:
+    """What a pipeline's own code may hold on the device: the images that it prepares."""
+    images = [
+        leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Image | torch.Tensor)
+    ]
+    pixels = sum(i.width * i.height if isinstance(i, Image) else i.numel() // 3 for i in images)
+
+    def count(name: str) -> int:
+        return value if isinstance(value := kwargs.get(name), int) else 1
+
+    prompts = kwargs.get("prompt", args[0] if args else None)
+    batch = count("num_images_per_prompt") * (len(prompts) if isinstance(prompts, list) else 1)
+    return _BYTES_PER_PIXEL * batch * max(pixels, count("height") * count("width") * len(images))
 
 
 def other_paddings(kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:

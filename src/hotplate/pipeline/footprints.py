@@ -27,7 +27,7 @@ class Shape:
 
 
 def from_peak(peak: int, transient: int) -> Activations:
-    """`transient` is what a weight needs for a moment while it is laid out anew."""
+    """`transient` is what weights need for a moment while they are converted."""
     needed = peak + peak // 10 + transient
     return Activations(needed, needed)
 

@@ -1,7 +1,8 @@
 """A pipeline's side of acceleration: its options, its counts, and which components it has."""
 
+import contextlib
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import nn
 
 from hotplate.options import Options
 from hotplate.pipeline import methods
-from hotplate.pipeline.calls import Ledger
+from hotplate.pipeline.calls import Call, Ledger, boundary
 from hotplate.pipeline.component import Component, component_of
 from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
 from hotplate.residency.executor import Offload
+from hotplate.residency.manager import manager_for
 from hotplate.torch_private import uncompiled
 
 
@@ -101,11 +103,23 @@ class Holder:
         for component in components:
             component.move_to(self.device)
 
-    def components(self) -> dict[str, Component]:
-        """Those that `adopt` has taken on."""
-        return {
-            name: c for name, model in models_of(self.pipe).items() if (c := component_of(model))
-        }
+    @contextlib.contextmanager
+    def calling(self, own_bytes: int = 0) -> Iterator[tuple[Call, dict[str, Component]]]:
+        """Around a call. `own_bytes` is what the pipeline's own code may allocate on the device."""
+        sharers = [holder for component in self._components for holder in component.holders]
+        with contextlib.ExitStack() as held:
+            # Always in one order: a shared component is about to move from its device to ours.
+            for device in sorted({self.device, *(holder.device for holder in sharers)}, key=str):
+                held.enter_context(manager_for(device).lock)
+            components = self.adopt()
+            call = held.enter_context(boundary(manager_for(self.device), self.ledger, own_bytes))
+            self.is_parked, failed = False, True
+            try:
+                yield call, components
+                failed = False
+            finally:
+                for component in components.values():
+                    component.casts.end_call(component.root, failed)
 
     def in_order_of_use(self) -> list[Component]:
         sequence = (self.pipe.model_cpu_offload_seq or "").split("->")

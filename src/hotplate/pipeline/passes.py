@@ -38,6 +38,7 @@ class Pass:
         self._activations = Activations()
         self._rehearsal: Rehearsal | None = None
         self._has_built = False
+        self._memory: Memory | None = None
 
     def run(self) -> Any:
         """Only when streaming every weight leaves too little room does a VAE work in pieces."""
@@ -82,12 +83,11 @@ class Pass:
         device = self.manager.device
         shortages = 0
         while True:
-            memory = None if device.is_host else device.memory()
-            self._prepare(memory, shortages)
             failures = device.failed_allocations()
             containers = [(c, copy.copy(c)) for c in _containers(self.args, self.kwargs)]
             try:
-                return self._run_measured(memory)
+                self._prepare(shortages)
+                return self._run_measured()
             except RuntimeError as error:
                 ran_out = isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(
                     str(error)
@@ -105,8 +105,12 @@ class Pass:
                     "stop other programs that use it, or use a smaller image or batch"
                 )
 
-    def _prepare(self, memory: Memory | None, shortages: int) -> None:
-        self._activations = Activations()
+    def _read_memory(self) -> Memory | None:
+        self._memory = None if self.manager.device.is_host else self.manager.device.memory()
+        return self._memory
+
+    def _prepare(self, shortages: int) -> None:
+        self._activations, memory = Activations(), self._read_memory()
         if shortages or self.manager.is_crowded(self.executor, memory):
             shape = self._shape()
             self._activations = (
@@ -118,7 +122,7 @@ class Pass:
                 self._activations = Activations(self._activations.needed, wanted)
                 footprints.remember(shape, self._activations)
         try:
-            self._plan(memory)
+            self._plan()
         except BudgetError:
             if (
                 self.manager.device.is_host
@@ -126,11 +130,11 @@ class Pass:
             ):
                 raise
             self._activations = self._estimate()  # a rough figure must not decide on tiling
-            self._plan(memory)
+            self._plan()
 
-    def _plan(self, memory: Memory | None) -> None:
+    def _plan(self) -> None:
         order = self.component.order_of(self.gate)
-        self.manager.prepare(self.executor, order, self._activations, memory)
+        self.manager.prepare(self.executor, order, self._activations, self._memory)
         self._planned = set(order)
 
     def _shape(self) -> footprints.Shape:
@@ -147,15 +151,16 @@ class Pass:
         rehearsal, activations = self._rehearse(), footprints.UNKNOWN
         if rehearsal.is_complete:
             self.component.learn_order(self.gate, list(rehearsal.order))
-            relaid = [
-                n for unit in self.executor.units for n in unit.relaid_bytes(self.executor.recipe)
-            ]
-            activations = footprints.from_peak(rehearsal.peak_bytes, max(relaid, default=0))
+            transient = max(
+                unit.transient_bytes(self.executor.recipe) for unit in self.executor.units
+            )
+            activations = footprints.from_peak(rehearsal.peak_bytes, transient)
         footprints.remember(self._shape(), activations)
+        self._read_memory()  # the rehearsal took a while, and may have left tables behind
         return activations
 
-    def _run_measured(self, before: Memory | None) -> Any:
-        device = self.manager.device
+    def _run_measured(self) -> Any:
+        device, before = self.manager.device, self._memory
         is_unknown = self._activations == footprints.UNKNOWN
         if is_unknown:
             device.reset_peak()
@@ -215,10 +220,10 @@ class Pass:
     def acquire(self, unit: Unit) -> None:
         if unit not in self._planned and unit is not self.executor.rest:
             self.component.learn_order(self.gate, [*self._used, unit])
-            memory = None if self.manager.device.is_host else self.manager.device.memory()
+            self._read_memory()
             # Activations that exist already are in that reading, and must not count twice.
             self._activations = Activations(0, self._activations.wanted)
-            self._plan(memory)
+            self._plan()
         self._used[unit] = None
         self.executor.acquire(unit)
 

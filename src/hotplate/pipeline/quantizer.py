@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
 
 _BACKWARD_PASSES = 12
+_FAMILIAR_CHOICES = 2  # each costs a pass over the samples
 
 
 def quantizable(structure: Structure) -> Iterator[tuple[str, str, nn.Module]]:
@@ -118,18 +119,18 @@ class Quantizer:
         self._sources.keep_only(
             {id(self._modules[name].weight) for name in self._schemes if name in self._modules}
         )
-        if self._choice_key() in self._record.choices:
+        if self._choice_key(self.settings.level) in self._record.choices:
             self._apply(seconds=None)
             return True
         self._use({})
         self.calibration = None
         return False
 
-    def _choice_key(self) -> str:
-        thresholds = [
-            [t and float(t) for t in self.settings.thresholds(k)] for k in ("conv", "linear")
-        ]
-        return digest(self.settings.level, thresholds, [layer.name for layer in self._covered])
+    def _choice_key(self, level: int) -> str:
+        """The same for every checkpoint of an architecture."""
+        limits = [limit for kind in ("conv", "linear") for limit in self.settings.thresholds(kind)]
+        layers = [(x.name, x.float_bytes, x.scheme.format, x.scheme.product) for x in self._covered]
+        return digest(level, [None if limit is None else float(limit) for limit in limits], layers)
 
     def require_writable(self) -> None:
         with self._writing(self._file):
@@ -160,13 +161,25 @@ class Quantizer:
             record.measured = bench.estimate(_BACKWARD_PASSES)
         ranked = selection.eligible(self._covered, record.measured, self.settings)
         error_of = bench.error if bench else lambda names: 0.0
-        chosen, error = selection.choose(
-            self._layers, ranked, record.measured, self.settings, error_of
+        keys = {level: self._choice_key(level) for level in range(self.settings.level + 1)}
+        decided = {
+            level: record.choices[key] for level, key in keys.items() if key in record.choices
+        }
+        others = calibration_file.neighbours(self._file)
+
+        def familiar(level: int) -> list[selection.Choice]:
+            choices = (
+                other.choices[keys[level]][0] for other in others if keys[level] in other.choices
+            )
+            return [choice for choice, _ in Counter(choices).most_common(_FAMILIAR_CHOICES)]
+
+        levels = selection.choose(
+            self._layers, ranked, record.measured, self.settings, error_of, decided, familiar
         )
         # Another process may have finished first. Its choice stands, so that both give one image.
         self._record = stored = calibration_file.read(self._file)
         stored.measured = stored.measured or record.measured
-        stored.choices.setdefault(self._choice_key(), (sorted(chosen), error))
+        stored.choices = {keys[level]: choice for level, choice in levels.items()} | stored.choices
         with self._writing(self._file):
             calibration_file.write(self._file, stored)
 
@@ -176,7 +189,7 @@ class Quantizer:
     # Applying
 
     def _apply(self, seconds: float | None) -> None:
-        names, error = self._record.choices[self._choice_key()]
+        names, error = self._record.choices[self._choice_key(self.settings.level)]
         chosen, measured, settings = set(names), self._record.measured, self.settings
         self._use({layer.name: layer.scheme for layer in self._covered if layer.name in chosen})
         self._settled = self._state()

@@ -67,6 +67,7 @@ def _arguments(pipe: Any, given: Mapping[str, Any], prompt: str, seed: int) -> d
         if name in _SIZES or name in required or _is_conditioning(name)
     }
     own: dict[str, Any] = {"num_inference_steps": STEPS, "output_type": "latent"}
+    own |= {} if "vae" in pipe.components else {"output_type": "pt"}
     own |= {"generator": torch.Generator().manual_seed(seed), "batch_size": _UNCONDITIONAL_BATCH}
     encoders = [model for name, model in pipe.components.items() if name.startswith("text_encoder")]
     if encoders and all(encoder is None for encoder in encoders):

@@ -1,5 +1,6 @@
 """The class of an accelerated pipeline: the same name, with a boundary around each call."""
 
+import contextlib
 import copyreg
 import functools
 import inspect
@@ -10,8 +11,8 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import calibrating, methods
-from hotplate.pipeline.calls import Call, boundary
+from hotplate.pipeline import calibrating, conventions, methods
+from hotplate.pipeline.calls import Call
 from hotplate.pipeline.holder import Holder, holder_of
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
@@ -63,48 +64,49 @@ def _reduce(pipe: Any, protocol: int) -> tuple[Any, ...]:
     return copyreg._reconstructor, (pipe._plain_class, object, None), state  # type: ignore[attr-defined]
 
 
-def _bounded(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with manager_for(holder.device).lock:
-        holder.adopt()
-    with boundary(manager_for(holder.device), holder.ledger):
-        holder.is_parked = False
-        return plain(*args, **kwargs)
+def _encode_prompt(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # diffusers leaves gradients on here, which would keep every weight on the device.
+    with holder.calling() as (_, components):
+        is_training = any(
+            c.root.training for name, c in components.items() if "text_encoder" in name
+        )
+        with torch.set_grad_enabled(is_training and torch.is_grad_enabled()):
+            return plain(*args, **kwargs)
 
 
 def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    def calibrate_and_call() -> Any:
-        calibrating.before_pipeline_call(holder.pipe, holder.components(), plain, args, kwargs)
-        return plain(*args, **kwargs)
-
     try:
-        return _bounded(holder, calibrate_and_call)
+        with holder.calling(conventions.pipeline_bytes(args, kwargs)) as (_, components):
+            calibrating.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
+            return plain(*args, **kwargs)
     except BudgetError as error:
         manager = manager_for(holder.device)
         if manager.device.is_host or not error.needed:
             raise
         needed = error.needed
     # A later component may need more still, and the message should name a budget that works.
-    with boundary(manager, holder.ledger) as call:
-        needed = max(needed, _dry_run(call, plain, args, kwargs))
+    needs = [needed]
+    # Blank outputs can upset a pipeline. What was found until then stands.
+    with contextlib.suppress(Exception), holder.calling() as (call, _):
+        _dry_run(call, needs, plain, args, kwargs)
+    needed = max(needs)
     raise manager.budget_error(needed + needed // 50)  # blank tensors are not quite the real ones
 
 
-def _dry_run(call: Call, plain: Callable[..., Any], args: Any, kwargs: Any) -> int:
+def _dry_run(
+    call: Call, needs: list[int], plain: Callable[..., Any], args: Any, kwargs: Any
+) -> None:
     given = inspect.signature(plain).bind(*args, **kwargs)
     for name in [name for name in given.arguments if name.startswith(("callback", "generator"))]:
         del given.arguments[name]
     if not {"timesteps", "sigmas", "strength"} & given.arguments.keys():
         given.arguments["num_inference_steps"] = 4  # enough to fill a scheduler's history
-    needs: list[int] = []
-    call.needs = needs
     try:
+        call.needs = needs
         with torch.random.fork_rng(devices=[]):
             plain(*given.args, **given.kwargs)
-    except Exception:  # blank outputs can upset a pipeline; what was found until then stands
-        pass
     finally:
         call.needs = None
-    return max(needs, default=0)
 
 
 def _to(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +157,7 @@ def _remove_all_hooks(holder: Holder, plain: Callable[..., Any], /) -> None:
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "__call__": _call,
-    "encode_prompt": _bounded,
+    "encode_prompt": _encode_prompt,
     "to": _to,
     "enable_model_cpu_offload": functools.partial(_offload, Offload.MODEL),
     "enable_sequential_cpu_offload": functools.partial(_offload, Offload.BLOCKS),

@@ -46,7 +46,9 @@ class Runner:
         if not all(map(is_inert, self._state.hooks)):
             raise Uncompilable("a module inside it has a forward hook")
         if is_observed():
-            raise Uncompilable("a global module hook or a dispatch mode is active")
+            raise Uncompilable(
+                "a global module hook, or a mode that sees each operation, is active"
+            )
         if self._state.replaced:
             raise Uncompilable("a module inside it has had its forward replaced")
         return self._state

@@ -13,6 +13,12 @@ from hotplate.digests import digest
 from hotplate.programs.watch import Watch
 
 _CALL_DEPTH = 2
+# Their globals are known to hold no settings beyond those that a program's key lists.
+_LIBRARIES = {"torch", "torchao", "triton", "numpy", "einops", "kernels", "hotplate"}
+_LIBRARIES |= {"diffusers", "transformers", "peft", "accelerate", "huggingface_hub"}
+_LIBRARIES |= {"xformers", "flash_attn", "sageattention"}
+# What these return differs from call to call, and a trace would freeze it.
+_IMPURE = ("random", "numpy.random", "secrets", "time", "datetime", "os")
 _PRIMITIVES = (type(None), bool, int, float, str)
 
 
@@ -60,12 +66,21 @@ def package_of(value: Any) -> str:
 
 
 def release_of(value: Any) -> str | None:
-    """The release of the library that defines `value`, or None for the user's own code."""
+    """The release of the library that defines `value`, or None for any other code."""
     package = package_of(value)
     if package in sys.stdlib_module_names or package == "None":
         return "python"
-    release = getattr(sys.modules.get(package), "__version__", None)
-    return None if release is None or package == "__main__" else f"{package} {release}"
+    if package not in _LIBRARIES:
+        return None
+    return f"{package} {getattr(sys.modules.get(package), '__version__', '')}"
+
+
+def is_impure(value: Any) -> bool:
+    owner = getattr(value, "__self__", value)
+    if not isinstance(owner, ModuleType) and not isinstance(owner, FunctionType | type):
+        owner = type(owner)
+    name = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+    return f"{name}.".startswith(tuple(f"{impure}." for impure in _IMPURE))
 
 
 def methods(cls: type) -> Iterator[tuple[str, Any]]:
@@ -146,7 +161,11 @@ class _Scan:
                 continue
             self.watch.entry(space, name)
             own_global = space is function.__globals__
-            if release_of(value) is None or _is_replacement(space, value, own_global):
+            # A library's own calls to its dependencies are no patches.
+            is_released = release_of(value) or hasattr(
+                sys.modules.get(package_of(value)), "__version__"
+            )
+            if not is_released or _is_replacement(space, value, own_global):
                 self.patches[f"{space.get('__name__')}.{name}"] = value
             elif own_global and isinstance(value, FunctionType) and depth < _CALL_DEPTH:
                 is_sibling = package_of(value) == package_of(function) != "torch"

@@ -55,6 +55,7 @@ class _Reference:
 class Job:
     inputs: Inputs
     nodes: bytes
+    backends: tuple[bool, bool, bool]  # these decide how libraries lay their outputs out
 
     @staticmethod
     def of(module: fx.GraphModule, inputs: Inputs) -> "Job":
@@ -64,9 +65,11 @@ class Job:
             nodes.append((node.name, node.op, node.target, *arguments))
             if node.op == "get_attr":
                 constants[node.target] = attrgetter(node.target)(module)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        backends = torch.backends.cudnn.enabled, bool(torch.backends.mkldnn.enabled), deterministic
         buffer = io.BytesIO()
         _Pickler(buffer).dump((nodes, constants))
-        return Job(inputs, buffer.getvalue())
+        return Job(inputs, buffer.getvalue(), backends)
 
     def graph(self) -> fx.GraphModule:
         nodes, constants = pickle.loads(self.nodes)

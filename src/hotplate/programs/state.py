@@ -79,7 +79,7 @@ class State:
             return repr(value)
         if id(value) in self._paths:
             return f"<{self._paths[id(value)]}>"
-        if depth > _MAX_DEPTH or isinstance(value, torch.Tensor):
+        if depth > _MAX_DEPTH or isinstance(value, torch.Tensor) or code.is_impure(value):
             return OPAQUE + type(value).__name__
         if isinstance(value, nn.Module):  # from outside the block, so only as a plain function
             tables = [vars(value)[kind] for kind in (CHILDREN, *WEIGHTS, *FORWARD_HOOKS)]
@@ -152,7 +152,11 @@ class State:
                         self.watch.cell(cell)
             for space, key in () if is_library else code.references(function):
                 is_users = space is function.__globals__ or code.release_of(space) is None
-                if is_users or isinstance(space[key], FunctionType | BuiltinFunctionType):
+                if (
+                    is_users
+                    or code.is_impure(space[key])
+                    or isinstance(space[key], FunctionType | BuiltinFunctionType)
+                ):
                     parts.append(self._value(space[key], f"{name}.{key}", 0))
                     self.watch.entry(space, key)
             self._code[function] = _summarized(parts)

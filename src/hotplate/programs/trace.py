@@ -98,6 +98,7 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
         if state.watch.changed():
             raise _Stateful
         _refuse_randomness(graph)
+        _refuse_fixed_batch(fakes[len(call.weights.forms) :])
         guards = fixed + size_guards(symbols, list(_length_assumptions(graph)))
         inputs = _narrowed(
             Inputs(call.device, call.weights.forms, tensors, examples), fakes, symbols
@@ -173,7 +174,7 @@ def _refuse_opaque(state: State, reads: dict[str, str]) -> None:
             name = path.strip("/:").replace(":", ".")
             raise Uncompilable(f"it reads {name}, whose changes cannot be seen")
     if state.has_opaque_code:
-        raise Uncompilable("its code reads a global tensor or object whose changes cannot be seen")
+        raise Uncompilable("its code reads a global, a clock or random numbers, which would freeze")
 
 
 def _operations(graph: fx.GraphModule) -> Iterator[tuple[fx.Node, Any]]:
@@ -186,6 +187,13 @@ def _refuse_randomness(graph: fx.GraphModule) -> None:
         seeded = torch.Tag.nondeterministic_seeded in operation.tags
         if seeded and bound_arguments(node).get("dropout_p", 1):
             raise Uncompilable("it draws random numbers (dropout is off after .eval())")
+
+
+def _refuse_fixed_batch(tensors: Sequence[torch.Tensor]) -> None:
+    if tensors and tensors[0].ndim > 1:
+        batch = size_expression(tensors[0].shape[0])
+        if not getattr(batch, "free_symbols", None) and batch > 1:
+            raise Uncompilable("its code would need a build for every batch size")
 
 
 def _length_assumptions(graph: fx.GraphModule) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,6 +22,9 @@ def build(job: Job, folder: Path) -> list[str]:
     """Write the program into `folder`. Return the guards that compiling has added."""
     if job.inputs.device.type == "cuda":
         torch.cuda.set_device(job.inputs.device)
+    libraries: Any = torch.backends
+    libraries.cudnn.enabled, libraries.mkldnn.enabled, deterministic = job.backends
+    torch.use_deterministic_algorithms(deterministic)
     sizes, _, inputs = job.inputs.fakes()
     (folder / PROGRAM_FILES).mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():

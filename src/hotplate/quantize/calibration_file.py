@@ -10,12 +10,15 @@ from hotplate.digests import digest
 from hotplate.quantize.measure import Measurement
 
 FORMAT_VERSION = 1
+_NEIGHBOURS = 32
 
 
 @dataclass
 class Record:
     measured: dict[str, Measurement] = field(default_factory=dict)
-    choices: dict[str, tuple[list[str], float]] = field(default_factory=dict)  # by the settings
+    choices: dict[str, tuple[frozenset[str], float]] = field(
+        default_factory=dict
+    )  # by the settings
 
 
 def read(file: Path) -> Record:
@@ -26,16 +29,31 @@ def read(file: Path) -> Record:
         if is_whole and content.get("version") == FORMAT_VERSION:
             return Record(
                 {name: Measurement(**fields) for name, fields in content["layers"].items()},
-                {key: (c["layers"], c["error"]) for key, c in content["choices"].items()},
+                {
+                    key: (frozenset(c["layers"]), c["error"])
+                    for key, c in content["choices"].items()
+                },
             )
     return Record()
+
+
+def neighbours(file: Path) -> list[Record]:
+    """The latest few other calibrations in `file`'s folder."""
+    others = [other for other in file.parent.glob("*.json") if other != file]
+    with contextlib.suppress(OSError):  # someone is clearing the folder
+        return list(
+            map(read, sorted(others, key=lambda other: -other.stat().st_mtime)[:_NEIGHBOURS])
+        )
+    return []
 
 
 def write(file: Path, record: Record) -> None:
     content = {
         "version": FORMAT_VERSION,
         "layers": {name: vars(each) for name, each in record.measured.items()},
-        "choices": {key: {"layers": c[0], "error": c[1]} for key, c in record.choices.items()},
+        "choices": {
+            key: {"layers": sorted(c[0]), "error": c[1]} for key, c in record.choices.items()
+        },
     }
     write_text(file, json.dumps({"checksum": _checksum(file, content), **content}, indent=1))
 

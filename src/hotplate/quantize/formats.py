@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from hotplate.errors import OptionError
 from hotplate.torch_private import has_int8_instructions
@@ -76,4 +75,4 @@ def decode(
     if format != "int4":
         return codes.float() * scale[:, None]
     groups = torch.cat([codes & 15, codes >> 4], 2).float() * scale + offset
-    return F.pad(groups.flatten(1), (0, columns - groups.shape[1] * GROUP))
+    return groups.flatten(1)[:, :columns]

@@ -15,6 +15,10 @@ Choice = frozenset[str]
 # Each pattern of quantized layers within a kind of block is a program.
 MAX_PATTERNS = 3
 _CANDIDATE_PATTERNS = 24
+# Staying this far below a bound lets a choice serve the checkpoint's fine-tunes too.
+_MARGIN = 0.92
+# Another checkpoint's choice is taken if it saves this share of the bytes that our own would.
+_FAMILIAR_SHARE = 0.9
 
 
 def scaled_errors(measured: Mapping[str, Measurement]) -> dict[str, float]:
@@ -50,29 +54,46 @@ def choose(
     measured: Mapping[str, Measurement],
     settings: Quantize,
     error_of: Callable[[Choice], float],
-) -> tuple[Choice, float]:
-    """Return a choice among `ranked` and its measured error, which is within the level's bound.
+    decided: Mapping[int, tuple[Choice, float]],
+    familiar: Callable[[int], Sequence[Choice]],
+) -> dict[int, tuple[Choice, float]]:
+    """Return, for each level up to the wanted one, a choice among `ranked` and its measured error.
 
-    Levels are walked up from 0, each starting from the last, so error never rises with the level.
+    A level keeps the choice of the one below unless that is beyond its bound, so error never rises
+    with the level. `familiar` gives other checkpoints' choices, whose programs exist already.
     """
     error_of = functools.cache(error_of)
+    savings = {layer.name: layer.saved_bytes for layer in ranked}
 
     @functools.cache
     def first(count: int) -> Choice:
         return within_patterns(layers, frozenset(layer.name for layer in ranked[:count]))
 
-    def estimate(count: int) -> float:
-        return math.hypot(*(measured[name].error for name in first(count) if name in measured))
+    def estimate(choice: Choice) -> float:
+        return math.hypot(*(measured[name].error for name in choice if name in measured))
 
-    count = len(ranked)
-    for level in range(1, settings.level + 1):
-        bound, margin = settings.bound(level), 0.97
-        while (error := error_of(first(count))) > bound:
+    def back_off(choice: Choice, error: float, level: int) -> Choice:
+        bound, margin, count = settings.bound(level), _MARGIN, len(ranked)
+        while error > bound:
             # Errors add up in squares, and the measurement says by how much that is off.
-            aim = margin * estimate(count) * bound / error
-            count = max(0, bisect.bisect(range(count), aim, key=estimate) - 1)
-            margin *= margin
-    return first(count), error_of(first(count))
+            aim = margin * estimate(choice) * bound / error
+            count = max(0, bisect.bisect(range(count), aim, key=lambda n: estimate(first(n))) - 1)
+            choice, margin = first(count), margin * _MARGIN
+            enough = _FAMILIAR_SHARE * sum(map(savings.__getitem__, choice))
+            for other in familiar(level):
+                saves = other <= savings.keys() and sum(map(savings.__getitem__, other)) >= enough
+                if saves and error_of(other) <= bound:
+                    return other
+            error = error_of(choice)
+        return choice
+
+    levels = dict(decided)
+    for level in range(settings.level + 1):
+        if level not in levels:
+            choice = back_off(*levels[level - 1], level) if level else first(len(ranked))
+            is_kept = level and choice == levels[level - 1][0]
+            levels[level] = levels[level - 1] if is_kept else (choice, error_of(choice))
+    return levels
 
 
 def within_patterns(layers: Sequence[Layer], wanted: Choice) -> Choice:

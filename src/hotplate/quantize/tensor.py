@@ -46,7 +46,7 @@ class QuantizedWeight(torch.Tensor):
         outputs, inputs, *kernel = self.shape
         parts = self.codes, self.scale, self.offset
         matrix = formats.decode(*parts, self.scheme.format, self.shape[1:].numel())
-        return matrix.to(self.dtype).view(outputs, *kernel, inputs).movedim(-1, 1)
+        return matrix.to(self.dtype).reshape(outputs, *kernel, inputs).movedim(-1, 1)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.scheme.format}, {tuple(self.shape)})"

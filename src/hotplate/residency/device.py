@@ -1,6 +1,7 @@
 """What residency needs from a device: memory figures, copies, and captured graphs."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class Device:
     streams = False  # True: `upload` works, and a byte buffer can be viewed as any dtype
     captures = False
     is_host = False
+    workspace_bytes = 0  # what libraries may allocate for themselves in any pass
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
@@ -109,6 +111,8 @@ class Accelerator(Device):
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
         self._copy_stream = torch.Stream(torch_device)
+        self._compute_stream = torch.accelerator.current_stream(torch_device)
+        self._copier = ThreadPoolExecutor(1, "hotplate-copy")
 
     def memory(self) -> Memory:
         free, total = torch.accelerator.get_memory_info(self.torch_device)
@@ -122,18 +126,32 @@ class Accelerator(Device):
 
     def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer:
         # Queued kernels may still be reading what `destination` held before.
-        self._copy_stream.wait_stream(torch.accelerator.current_stream(self.torch_device))
-        with self._copy_stream:
-            destination.copy_(source, non_blocking=True)
-        return _StreamTransfer(self._copy_stream.record_event(), self.torch_device)
+        queued = torch.accelerator.current_stream(self.torch_device).record_event()
+
+        def copy() -> torch.Event:
+            self._copy_stream.wait_event(queued)
+            with self._copy_stream:
+                destination.copy_(source, non_blocking=True)
+            return self._copy_stream.record_event()
+
+        if not source.is_pinned():
+            # The driver stages such a copy while its caller waits, so another thread has to ask.
+            return _StreamTransfer(self._copier.submit(copy).result, self.torch_device)
+        event = copy()
+        return _StreamTransfer(lambda: event, self.torch_device)
 
     def synchronize(self) -> None:
+        self._copier.submit(int).result()
         torch.accelerator.synchronize(self.torch_device)
 
     def release(self) -> None:
         torch.accelerator.empty_cache()
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
+        # Slots and freed memory are ordered against one stream, and callers may bring their own.
+        if (stream := torch.accelerator.current_stream(self.torch_device)) != self._compute_stream:
+            self.synchronize()
+            self._compute_stream = stream
         return torch.accelerator.device_index(self.torch_device.index)
 
     def failed_allocations(self) -> int:
@@ -142,19 +160,25 @@ class Accelerator(Device):
 
 @dataclass(frozen=True)
 class _StreamTransfer:
-    event: torch.Event
+    event: Callable[[], torch.Event]
     device: torch.device
 
     def wait(self) -> None:
-        torch.accelerator.current_stream(self.device).wait_event(self.event)
+        torch.accelerator.current_stream(self.device).wait_event(self.event())
 
     def synchronize(self) -> None:
-        self.event.synchronize()
+        self.event().synchronize()
 
 
 class Cuda(Accelerator):
     compiles = torch.version.hip is None
     captures = True
+    workspace_bytes = 40 << 20  # cuBLAS, for each new thread and stream
+
+    def __init__(self, torch_device: torch.device) -> None:
+        super().__init__(torch_device)
+        self._capture_stream = torch.Stream(torch_device)
+        self._deferred: list[Callable[[], None]] | None = None  # a list while capturing
 
     def pin(self, buffer: torch.Tensor) -> Callable[[], None] | None:
         # torch's pinned allocator is 8 times slower than this, and rounds sizes up.
@@ -167,15 +191,22 @@ class Cuda(Accelerator):
             return None
 
         def unpin() -> None:
+            # A collection may free a model at any time, and a capture would not survive this.
+            if (deferred := self._deferred) is not None:
+                deferred.append(unpin)
+                return
             self._copy_stream.synchronize()
-            runtime.cudaHostUnregister(address)
+            runtime.cudaHostUnregister(buffer.data_ptr())
 
         return unpin
 
     def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         graph = torch.cuda.CUDAGraph()
         with self._side_stream():
-            run()  # cuBLAS and cuDNN set up per stream, which they cannot do while captured
+            # cuBLAS and cuDNN set up per stream, which they cannot do while captured. And before
+            # torch 2.14 a capture that fails leaves the allocator and the generator disturbed.
+            with _refusing_synchronization():
+                run()
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 outputs = run()
@@ -188,11 +219,30 @@ class Cuda(Accelerator):
         # The default stream cannot be captured, and `torch.cuda.graph` stays on its side stream
         # when a capture fails.
         self.synchronize()
+        deferred: list[Callable[[], None]] = []
         try:
-            with self._copy_stream:
+            self._deferred = deferred
+            with self._capture_stream:
                 yield
         finally:
+            self._deferred = None
             self.synchronize()
+            for unpin in deferred:
+                unpin()
+
+
+@contextlib.contextmanager
+def _refusing_synchronization() -> Iterator[None]:
+    # Warnings rather than errors, since the mode holds for every thread.
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            torch.cuda.set_sync_debug_mode("warn")
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if any("called a synchronizing" in str(warning.message) for warning in caught):
+        raise RuntimeError("its code waits for the GPU")
 
 
 # The class that drives each type of device. Any other type gets plain copies.

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from time import monotonic
 
 import torch
 
@@ -21,6 +22,8 @@ UNLIMITED = sys.maxsize
 # Left over for the allocator's rounding, and for the scheduler's work between components.
 _MARGIN = 32
 _DRIVER_HEADROOM = 256 << 20
+# The shortage may have come from another process, or from one large image.
+_CEILING_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ def manager_for(device: torch.device) -> "Manager":
         return _managers[device]
 
 
+def _headroom(memory: Memory) -> int:
+    return min(memory.total // _MARGIN, _DRIVER_HEADROOM)
+
+
 class Manager:
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -49,6 +56,8 @@ class Manager:
         self._clock = itertools.count(1)
         self._planned_room: weakref.WeakKeyDictionary[Executor, int] = weakref.WeakKeyDictionary()
         self._ceiling = UNLIMITED  # learned by running out, where a device reports no figures
+        self._ceiling_expires = 0.0
+        self._call_began = self._callers_bytes = 0
 
     def in_bytes(self, memory: int | Share | None) -> int | None:
         if not isinstance(memory, Share):
@@ -62,13 +71,24 @@ class Manager:
 
     def set_budget(self, budget: int | None) -> None:
         with self.lock:
-            self.budget = budget
+            self.budget, self._ceiling = budget, UNLIMITED
             for executor in self.executors:
                 if executor.in_place != self.in_place:
                     executor.park()
             if not self.in_place:
                 self._evict(self.held_bytes() - self._room(self.device.memory()))
             self.device.release()
+
+    def begin_call(self, own_bytes: int) -> Memory | None:
+        """Leave room for the caller's own tensors, whatever other processes have taken."""
+        self._call_began = next(self._clock)
+        if self.device.is_host:
+            return None
+        self._callers_bytes, memory = own_bytes, self.device.memory()
+        if monotonic() > self._ceiling_expires:
+            self._ceiling = UNLIMITED
+        self._evict(own_bytes - self.spare_bytes(memory))
+        return memory
 
     @property
     def in_place(self) -> bool:
@@ -81,12 +101,12 @@ class Manager:
         """What all weights and a pass's activations may take up together."""
         if self.device.is_host:
             return self.budget or UNLIMITED
-        room = self._ceiling
+        room = UNLIMITED
         others = 0
         if memory:
             held = self.held_bytes()
             others = max(0, memory.allocated - held)
-            room = held + memory.available - min(memory.total // _MARGIN, _DRIVER_HEADROOM)
+            room = held + memory.available - _headroom(memory)
         if self.budget is not None:
             room = min(room, self.budget - self.budget // _MARGIN - others)
         return room
@@ -112,6 +132,7 @@ class Manager:
     ) -> None:
         """Plan a pass over `order`, and make room for it. `memory` is a fresh reading."""
         assert executor.rest is not None
+        partners = self._partners(executor)
         executor.last_used, executor.in_place = next(self._clock), self.in_place
         room = self._room(memory)
         if executor.offload:
@@ -122,8 +143,12 @@ class Manager:
         least = busy + self.least(executor, order)
         if room < least + activations.needed:
             raise self.too_small(least + activations.needed)
-        executor.reserve = min(activations.wanted, room - least)
+        room = min(room, max(self._ceiling, least + activations.needed))
+        wanted = max(activations.wanted, self._callers_bytes) + self.device.workspace_bytes
+        executor.reserve = min(wanted, room - least)
         for_blocks = room - fixed - executor.reserve
+        if partners and (share := self._share(executor, order, partners, room - busy)):
+            for_blocks = min(for_blocks, share - executor.cost_of(executor.rest))
         slots = 3 if self.device.streams else 1
         if executor.offload is Offload.BLOCKS:
             for_blocks = min(for_blocks, slots * smallest_budget(sizes))
@@ -145,6 +170,25 @@ class Manager:
         if chosen is not executor.plan:
             executor.follow(chosen, order)
         executor.begin()
+
+    def _partners(self, executor: Executor) -> list[Executor]:
+        """Those that take turns with `executor` in every step, as a ControlNet does with a UNet."""
+        if executor.last_used < self._call_began or executor.offload:
+            return []
+        return [e for e in self.executors if e.last_used > executor.last_used and not e.running]
+
+    def _share(
+        self, executor: Executor, order: Sequence[Unit], partners: list[Executor], room: int
+    ) -> int | None:
+        """Each streams within a share. Evicting one another would copy twice as much."""
+        turns = [(executor, order), *((partner, partner.order) for partner in partners)]
+        leasts = [self.least(each, units) for each, units in turns]
+        extras = [
+            sum(map(e.cost_of, units)) - smallest_budget(list(map(e.cost_of, units)))
+            for e, units in turns
+        ]
+        spare = room - max(each.reserve for each, _ in turns) - sum(leasts)
+        return leasts[0] + spare * extras[0] // sum(extras) if 0 <= spare < sum(extras) else None
 
     def least(self, executor: Executor, order: Sequence[Unit]) -> int:
         """The weights that must be on the device at once."""
@@ -181,9 +225,11 @@ class Manager:
                 f"pass at least memory={format_bytes(needed)!r}{advice}",
                 needed,
             )
+        memory = self.device.memory()
+        free = needed + (_headroom(memory) if memory else 0)
         return BudgetError(
             f"{self.device.torch_device} has too little free memory for {what}, which need "
-            f"{format_bytes(needed)}; stop other programs that use it{advice}",
+            f"{format_bytes(free)} with headroom; stop other programs that use it{advice}",
             needed,
         )
 
@@ -211,7 +257,7 @@ class Manager:
             lean and (lean.resident_bytes or lean.slots > 1)
         )
         if self.device.memory() is None:
-            self._ceiling = held * 3 // 4
+            self._ceiling, self._ceiling_expires = held * 3 // 4, monotonic() + _CEILING_SECONDS
         for other in self.executors:
             if not other.running:
                 other.forget_plan()

@@ -1,13 +1,16 @@
 """Host memory for packs: RAM while there is enough, otherwise a file of our own."""
 
 import contextlib
+import ctypes
 import mmap
 import os
+import platform
 import tempfile
-from dataclasses import dataclass
+import weakref
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import psutil
 import torch
 
@@ -16,29 +19,35 @@ from hotplate.sizes import format_bytes
 
 # Each mapping holds a file descriptor, so blocks share files. They are sparse until written.
 _FILE_BYTES = 1 << 30
+_TRIM_BYTES = 8 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-@dataclass(frozen=True)
 class Region:
     """A page-aligned range of a mapping."""
 
-    mapping: mmap.mmap
-    start: int
-    nbytes: int
-    file: IO[bytes] | None = None
+    def __init__(self, mapping: mmap.mmap, start: int, nbytes: int, in_file: bool) -> None:
+        self.mapping, self.start, self.nbytes, self.in_file = mapping, start, nbytes, in_file
+        # Every tensor keeps this alive, so its end is that of the last one.
+        self._bytes = np.frombuffer(mapping, np.uint8, nbytes, start)
+        if in_file:
+            weakref.finalize(self._bytes, _punch_hole, mapping, start, nbytes).atexit = False
 
     def tensor(self, offset: int, nbytes: int) -> torch.Tensor:
         """Bytes with a storage object of their own, so that `torch.save` writes only them."""
         if not nbytes:
             return torch.empty(0, dtype=torch.uint8)
-        at = self.start + offset
-        return torch.frombuffer(self.mapping, dtype=torch.uint8, count=nbytes, offset=at)
+        return torch.frombuffer(self._bytes, dtype=torch.uint8, count=nbytes, offset=offset)
 
     def forget_pages(self) -> None:
         """Let a file's pages leave this process. The system may still cache them."""
-        if self.file and hasattr(mmap, "MADV_DONTNEED"):
+        if self.in_file and hasattr(mmap, "MADV_DONTNEED"):
             self.mapping.madvise(mmap.MADV_DONTNEED, self.start, self.nbytes)
+
+
+def _punch_hole(mapping: mmap.mmap, start: int, nbytes: int) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # not every file system can
+        mapping.madvise(mmap.MADV_REMOVE, start, nbytes)
 
 
 class Host:
@@ -46,14 +55,22 @@ class Host:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._unused: Region | None = None
+        self._file: IO[bytes] | None = None
+        self._used = self._freed = 0
 
     def __del__(self) -> None:
         self._close()
 
     def _close(self) -> None:
-        if self._unused and self._unused.file:
-            self._unused.file.close()
+        if self._file:
+            self._file.close()
+
+    def return_freed_memory(self, nbytes: int) -> None:
+        """glibc keeps what tensors free for later ones, which would double the weights in RAM."""
+        self._freed += nbytes
+        if self._freed >= _TRIM_BYTES and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+            self._freed = 0
 
     def allocate(self, nbytes: int, in_file: bool) -> Region:
         nbytes = max(1, -(-nbytes // mmap.ALLOCATIONGRANULARITY)) * mmap.ALLOCATIONGRANULARITY
@@ -61,7 +78,7 @@ class Host:
             mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
             with contextlib.suppress(AttributeError, OSError):  # a hint, which few systems take
                 mapping.madvise(mmap.MADV_HUGEPAGE)
-            return Region(mapping, 0, nbytes)
+            return Region(mapping, 0, nbytes, in_file=False)
         try:
             return self._allocate_in_file(nbytes)
         except OSError as error:
@@ -72,21 +89,20 @@ class Host:
             ) from error
 
     def _allocate_in_file(self, nbytes: int) -> Region:
-        if self._unused is None or self._unused.nbytes < nbytes:
+        if self._file is None or self._used + nbytes > len(self._mapping):
             with contextlib.suppress(OSError):
                 self.folder.mkdir(parents=True, exist_ok=True)
             folder = self.folder if os.access(self.folder, os.W_OK) else None
             file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-            size = max(nbytes, _FILE_BYTES)
-            file.truncate(size)
+            self._mapping: mmap.mmap = mmap.mmap(
+                file.fileno(), file.truncate(max(nbytes, _FILE_BYTES))
+            )
             self._close()
-            self._unused = Region(mmap.mmap(file.fileno(), size), 0, size, file)
-        free = self._unused
-        assert free.file is not None
+            self._file, self._used = file, 0
         if hasattr(os, "posix_fallocate"):  # a full disk would otherwise be a SIGBUS
-            os.posix_fallocate(free.file.fileno(), free.start, nbytes)
-        self._unused = Region(free.mapping, free.start + nbytes, free.nbytes - nbytes, free.file)
-        return Region(free.mapping, free.start, nbytes, free.file)
+            os.posix_fallocate(self._file.fileno(), self._used, nbytes)
+        self._used += nbytes
+        return Region(self._mapping, self._used - nbytes, nbytes, in_file=True)
 
 
 def ram() -> tuple[int, int]:

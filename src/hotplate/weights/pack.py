@@ -25,7 +25,7 @@ class Pack:
 
     @property
     def in_file(self) -> bool:
-        return self.region.file is not None
+        return self.region.in_file
 
     def pin(self, pinner: Pinner) -> None:
         """Page-lock the buffer for as long as the pack lives. A refusal only slows copies."""

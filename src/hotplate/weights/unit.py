@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from hotplate.torch_private import can_set_data, version
+from hotplate.torch_private import WeakData, can_set_data, version
 from hotplate.weights.edits import Sample, count_edits, stamp
 from hotplate.weights.flatten import Wrapper, flatten, rebuild
 from hotplate.weights.host import Host
 from hotplate.weights.layout import ALIGNMENT, conform, lay_out, same_order
 from hotplate.weights.pack import Pack
 from hotplate.weights.recipe import Recipe
+
+_ORIGINAL = "_hotplate_original"
 
 
 class Slot(NamedTuple):
@@ -57,6 +59,7 @@ class Unit:
         self.revision = 0  # rises whenever a device copy goes out of date
         self._host, self._converter = host, converter
         self._bound: list[torch.Tensor] | None = None
+        self._has_aliases = False
         self._read()
 
     def _read(self) -> None:
@@ -108,6 +111,10 @@ class Unit:
             self.revision += 1
             if self.pack and not self._lives_in(self.pack):
                 self.pack = None
+        elif sample and self.pack and self._has_aliases:
+            with torch.inference_mode(False), torch.no_grad():
+                self._move_into(self.pack)
+            self.watch_bytes()
 
     def _lives_in(self, pack: Pack) -> bool:
         return [memory_of(t) for t in self._data] == [memory_of(t) for t in pack.tensors]
@@ -124,8 +131,8 @@ class Unit:
             with torch.inference_mode(False), torch.no_grad():
                 pack = Pack(self._host.allocate(self.nbytes, in_file), self.places, self._data)
                 self._move_into(pack)
-            self.pack = pack
-            self._read()
+            self._host.return_freed_memory(self.nbytes)
+        assert self.pack is not None
         return self.pack
 
     def _move_into(self, pack: Pack) -> None:
@@ -134,19 +141,29 @@ class Unit:
             if _homes.get(leaf.data_ptr()) in (None, self.pack):
                 moves[memory_of(leaf)] = packed
                 _homes[packed.data_ptr()] = pack
-        rebuilt = self.weights(pack.tensors)
+        rebuilt, left = self.weights(pack.tensors), []
         for (table, name), source, fresh in zip(self.slots, self.payloads, rebuilt, strict=True):
             leaves: list[torch.Tensor] = []
             wrapped = flatten(source, leaves) is not None
             # A subclass records its device, some backends refuse data from another, and a tensor
             # that was made in inference mode would never count its edits.
             is_movable = source.is_cpu or (not wrapped and can_set_data(source, fresh))
-            if is_movable and not source.is_inference():
-                for leaf in leaves:
-                    if (target := moves.get(memory_of(leaf))) is not None:
-                        leaf.data = target
-            else:
+            if not is_movable or source.is_inference():
                 table[name] = fresh.requires_grad_(source.requires_grad)
+                continue
+            for leaf in leaves:
+                target = moves.get(memory_of(leaf))
+                if target is not None and target.data_ptr() != leaf.data_ptr():
+                    left += [(leaf, WeakData(leaf))] if leaf.is_cpu else []
+                    leaf.data = target
+        self.pack, self._data, self._sample = pack, [], None
+        # Data that outlives our move has an alias, such as a state dict's, through which the user
+        # may still write. It stays the source until that alias is gone.
+        aliased = [(leaf, data) for leaf, old in left if (data := old()) is not None]
+        for leaf, data in aliased:
+            leaf.data = data
+        self._has_aliases = bool(aliased)
+        self._read()
 
     # The device copy
 
@@ -168,9 +185,16 @@ class Unit:
             self._relaid[recipe] = [place.nbytes for place in moved]
         return self._relaid[recipe]
 
+    def transient_bytes(self, recipe: Recipe) -> int:
+        """What the device needs for a moment beyond the copy itself."""
+        # Plain 8-bit floats are of use only to layerwise casting, which makes copies of them.
+        narrow = [t.nbytes for t in self._plain if t.is_floating_point() and t.itemsize == 1]
+        return max(self.relaid_bytes(recipe), default=0) + sum(narrow) + 4 * max(narrow, default=0)
+
     def in_place(self, recipe: Recipe) -> list[torch.Tensor]:
         """The sources themselves, or for a few of them a copy in the recipe's layout."""
-        pairs = zip(self._data, self.places, strict=True)
+        data = self.pack.tensors if self.pack and self._has_aliases else self._data
+        pairs = zip(data, self.places, strict=True)
         return [conform(leaf, recipe.stride(place)) for leaf, place in pairs]
 
     def copied_to(self, device: torch.device, recipe: Recipe) -> list[torch.Tensor]:
@@ -200,7 +224,9 @@ class Unit:
         for source, index in zip(self.sources, self._shares, strict=True):
             if isinstance(source, nn.Parameter) and not isinstance(distinct[index], nn.Parameter):
                 # Even without gradients, this flag decides how `matmul` folds a batch.
-                distinct[index] = nn.Parameter(distinct[index], source.requires_grad)
+                data = distinct[index]
+                distinct[index] = nn.Parameter(data, source.requires_grad)
+                vars(distinct[index])[_ORIGINAL] = data
                 count_edits(distinct[index])
             weights.append(distinct[index])
         return weights
@@ -212,7 +238,7 @@ class Unit:
         return self._bound is not None
 
     def bind(self, weights: list[torch.Tensor]) -> None:
-        self._versions = list(map(version, weights))
+        self._as_bound = list(map(_condition, weights))
         self._bound = weights
         for (table, name), weight in zip(self.slots, weights, strict=True):
             table[name] = weight
@@ -226,9 +252,28 @@ class Unit:
             if table.get(name) is weight:
                 table[name] = source
         self._bound = None
-        if list(map(version, weights)) != self._versions:
+        if list(map(_condition, weights)) != self._as_bound:
             with torch.no_grad():
-                for weight, source, seen in zip(weights, self.sources, self._versions, strict=True):
-                    # Batch norm updates its statistics without moving their counters.
-                    if version(weight) != seen or not isinstance(source, nn.Parameter):
-                        source.copy_(weight)
+                for weight, source, before in zip(
+                    weights, self.sources, self._as_bound, strict=True
+                ):
+                    _write_back(weight, source, before)
+
+
+def _condition(weight: torch.Tensor) -> tuple[int, int]:
+    return version(weight), weight.data_ptr()
+
+
+def _write_back(weight: torch.Tensor, source: torch.Tensor, before: tuple[int, int]) -> None:
+    if weight is source:
+        return
+    if weight.data_ptr() != before[1]:
+        original = vars(weight).get(_ORIGINAL)
+        # Layerwise casting widens an 8-bit weight for a call, and then narrows it again.
+        if original is not None and weight.dtype == original.dtype and weight.itemsize == 1:
+            weight.data = original
+        else:
+            source.data = weight.detach().to(source.device, copy=True)
+    # Batch norm updates its statistics without moving their counters.
+    elif version(weight) != before[0] or not isinstance(source, nn.Parameter):
+        source.copy_(weight)

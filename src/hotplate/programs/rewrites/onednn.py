@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from hotplate.programs.rewrites.layouts import is_channels_last
-from hotplate.torch_private import bound_arguments, onednn
+from hotplate.torch_private import bound_arguments, onednn, version
 
 aten = torch.ops.aten
 # A weight's position among the inputs, then the padding, stride, dilation and groups.
@@ -66,6 +66,8 @@ def _replace(node: fx.Node, target: Any, *args: Any) -> None:
 def packed(weight: torch.Tensor, geometry: list[Any]) -> torch.Tensor:
     """`weight` in oneDNN's own layout. It gives the same bits, and lives as long as `weight`."""
     cache = vars(weight)
-    if _PACKED not in cache:
-        cache[_PACKED] = onednn.pack_convolution(weight.detach(), *geometry)
-    return cache[_PACKED]
+    state = weight.data_ptr(), version(weight)  # a hook may edit it in mid-pass
+    if _PACKED not in cache or cache[_PACKED][0] != state:
+        data = weight.detach()  # kept, so that its address is not used again
+        cache[_PACKED] = state, data, onednn.pack_convolution(data, *geometry)
+    return cache[_PACKED][2]
