@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import numpy as np
 import torch
 from diffusers.loaders import single_file_utils
 from huggingface_hub import errors as hub_errors
@@ -226,9 +227,10 @@ def call_arguments(
         raise OptionError(f"{family} needs a prompt; pass --prompt")
     if negative_prompt is not None and defaults.get("true_cfg_scale") == 1:
         raise OptionError(f"{family} is distilled and ignores --negative-prompt; drop it")
-    if (height is None) != (width is None) and {"height", "width"} <= parameters.keys():
-        # Some pipelines go back to their default for both when one is missing.
-        raise OptionError("--height and --width go together; give both")
+    if (height is None) != (width is None) and hasattr(pipe, "unet") and hasattr(pipe, "vae"):
+        # Stable Diffusion goes back to its default for both when one is missing.
+        side = np.broadcast_to(pipe.unet.config.sample_size, 2) * pipe.vae_scale_factor
+        height, width = height or int(side[0]), width or int(side[1])
     guidance = "guidance_scale"
     if "true_cfg_scale" in parameters and defaults.get("guidance_scale") is None:
         # Qwen-Image ignores `guidance_scale`, and guides only when it has a negative prompt.

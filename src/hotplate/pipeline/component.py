@@ -252,6 +252,9 @@ class Component:
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             return self._run_plain(gate, args, kwargs, "it is being exported")
         with self.manager.lock:
+            if (graphs := self.graphs_for(gate)) is not None:
+                with self.manager.device.current():
+                    graphs.launch_early(args, kwargs, conventions.switches())
             self.follow_changes()
         with boundary(self.manager) as call:
             self.executor.refresh(sample=self._sampled_in is not call)

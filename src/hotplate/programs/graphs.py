@@ -42,6 +42,11 @@ class _Graph:
     outputs: Any
     replays: int = 0
 
+    def launch(self, tensors: list[torch.Tensor]) -> None:
+        for frozen, tensor in zip(self.inputs, tensors, strict=True):
+            frozen.copy_(tensor)
+        self.replay()
+
 
 class Graphs:
     """The graphs of one module. A graph freezes addresses, and all that Python decided."""
@@ -53,6 +58,7 @@ class Graphs:
         self._refused: set[Any] = set()
         self._patience = 2
         self._state: State | None = None
+        self._early: _Graph | None = None
         self.failure = ""
 
     def __len__(self) -> int:
@@ -62,7 +68,7 @@ class Graphs:
         while self._graphs:
             self._drop_oldest()
         self._sightings.clear()
-        self._state = None
+        self._state = self._early = None
 
     def _drop_oldest(self) -> None:
         if self._graphs.pop(next(iter(self._graphs))).replays < _REPLAYS_TO_REPAY:
@@ -70,6 +76,28 @@ class Graphs:
 
     def _wait_longer(self) -> None:
         self._patience = min(2 * self._patience, 64)
+
+    def _describe(self, args: Any, kwargs: Any, switches: Any) -> tuple[Any, list[torch.Tensor]]:
+        tensors: list[torch.Tensor] = []
+        try:
+            structure = arguments.flatten((args, kwargs), tensors)
+        except Uncompilable:
+            return None, []
+        forms = tuple([(t.dtype, t.shape, t.stride(), t.device) for t in tensors])
+        kernels = numerics(self._device.torch_device.type), library_numerics()
+        return (structure, forms, switches, kernels), tensors
+
+    def launch_early(self, args: Any, kwargs: Any, switches: tuple[Any, ...]) -> None:
+        """Start this call's replay, so that the device works while the host looks for changes.
+
+        If there are any, `run` finds the graph gone. The replay has written only its own memory.
+        """
+        self._early = None
+        if self._graphs and not torch.is_grad_enabled():
+            key, tensors = self._describe(args, kwargs, switches)
+            if graph := self._graphs.get(key):
+                graph.launch(tensors)
+                self._early = graph
 
     def run(
         self,
@@ -80,19 +108,10 @@ class Graphs:
         switches: tuple[Any, ...],
         may_capture: Callable[[], bool],
     ) -> Any:
-        tensors: list[torch.Tensor] = []
-        try:
-            structure = arguments.flatten((args, kwargs), tensors)
-        except Uncompilable:
+        early, self._early = self._early, None
+        key, tensors = self._describe(args, kwargs, switches)
+        if key is None:
             return forward(*args, **kwargs)
-        forms = tuple([(t.dtype, t.shape, t.stride()) for t in tensors])
-        key = (
-            structure,
-            forms,
-            switches,
-            numerics(self._device.torch_device.type),
-            library_numerics(),
-        )
         if self._state and (self._state.watch.changed() or is_observed()):
             self.clear()
 
@@ -109,13 +128,12 @@ class Graphs:
                 self._wait_longer()
                 self.clear()
             elif key not in self._refused:
-                self._capture(key, forward, structure, tensors)
+                self._capture(key, forward, key[0], tensors)
             return result
 
         graph = self._graphs[key] = self._graphs.pop(key)
-        for frozen, tensor in zip(graph.inputs, tensors, strict=True):
-            frozen.copy_(tensor)
-        graph.replay()
+        if early is not graph:
+            graph.launch(tensors)
         graph.replays += 1
         return tree_map_only(torch.Tensor, torch.Tensor.clone, graph.outputs)
 
@@ -151,8 +169,10 @@ class Graphs:
 
 
 def _runs_other_code(module: nn.Module, state: State) -> bool:
-    """Whether a replay would skip a hook, a wrapper, or a draw from the user's random numbers."""
-    dropout = any(m.training and getattr(m, "p", 0) for m in module.modules())
+    """Whether a replay would skip a hook or a wrapper, draw random numbers or write a buffer."""
+    learns = (
+        m.training and (getattr(m, "p", 0) or list(m.buffers(False))) for m in module.modules()
+    )
     hooks = state.hooks or any(vars(module)[kind] for kind in FORWARD_HOOKS) or is_observed()
     wrapped = state.replaced or not has_own_forward(module)
-    return bool(dropout or hooks or wrapped or state.has_opaque_code)
+    return bool(any(learns) or hooks or wrapped or state.has_opaque_code)
