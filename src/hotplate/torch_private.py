@@ -288,6 +288,9 @@ def compile_program(
         "cpp.vec_isa_ok": True,
         # Otherwise the example's size and this process's thread count decide what is parallel.
         "cpp.dynamic_threads": True,
+        # Loops are merged until they could feed this many, so a batch of 1 is shared out too.
+        "cpp.threads": 23,
+        "cpp.min_chunk_size": 1,
         "compile_threads": 1,
         # Padded or reordered outputs would not match what eager code returns.
         "comprehensive_padding": False,

@@ -39,4 +39,5 @@ def _processor() -> object:
 
 def _own_code() -> str:
     files = [*sorted((_PACKAGE / "programs").rglob("*.py")), _PACKAGE / "torch_private.py"]
+    files += [*sorted((_PACKAGE / "quantize").glob("*.py")), _PACKAGE / "weights" / "layout.py"]
     return digest([file.read_bytes() for file in files])

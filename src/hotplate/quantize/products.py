@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from hotplate.quantize.formats import FLOAT8, FLOAT8_MAX, SMALLEST_SCALE
 from hotplate.torch_private import float8_product, int8_product
-from hotplate.weights.layout import dense_strides
+from hotplate.weights.layout import dense_strides, materialized
 
 _FEWEST_CUDA_ROWS = 17
 
@@ -25,21 +25,28 @@ class _Rounded(NamedTuple):
     zero: torch.Tensor | None
 
 
-def _round(
-    x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype, padding: Any = None
-) -> _Rounded:
+def _round(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> _Rounded:
+    """One scale for all of `dims`."""
     values = x.float()
-    padded = F.pad(values, padding) if padding else values
     if dtype == FLOAT8:
-        scale = (values.abs().amax(dims, keepdim=True) / FLOAT8_MAX).clamp(min=SMALLEST_SCALE)
-        return _Rounded((padded / scale).clamp(-FLOAT8_MAX, FLOAT8_MAX).to(FLOAT8), scale, None)
+        largest = _reduced(torch.amax, values.abs(), dims)
+        scale = (largest / FLOAT8_MAX).clamp(min=SMALLEST_SCALE)
+        return _Rounded((values / scale).clamp(-FLOAT8_MAX, FLOAT8_MAX).to(FLOAT8), scale, None)
     # What follows SiLU or GELU is nearly all positive, so a zero point gains almost a bit.
-    low = values.amin(dims, keepdim=True).clamp(max=0)
-    high = values.amax(dims, keepdim=True).clamp(min=0)
+    low = _reduced(torch.amin, values, dims).clamp(max=0)
+    high = _reduced(torch.amax, values, dims).clamp(min=0)
     scale = (high / 255 - low / 255).clamp(min=SMALLEST_SCALE)
-    zero = (-low / scale).round() - 128
-    codes = ((padded * scale.reciprocal()).round() + zero).clamp(-128, 127)
+    inverse, zero = scale.reciprocal(), (-low / scale).round() - 128
+    if x.is_cpu:  # its compiler would work these out again for every vector
+        scale, inverse, zero = map(materialized, (scale, inverse, zero))
+    codes = ((values * inverse).round() + zero).clamp(-128, 127)
     return _Rounded(codes.to(torch.int8), scale, zero)
+
+
+def _reduced(reduce: Any, values: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+    """An image's rows first, so that one image keeps many threads busy."""
+    rows = reduce(values, dims[1:], keepdim=True) if len(dims) > 1 else values
+    return reduce(rows, dims[0], keepdim=True)
 
 
 def _multiply(
@@ -86,7 +93,7 @@ def convolution(
         return linear(pixels, weight, bias).permute(0, 3, 1, 2)
     # One scale for each image, so that an image does not depend on the rest of its batch.
     pads = (0, 0, padding[1], padding[1], padding[0], padding[0])
-    rounded = _round(pixels, (1, 2, 3), weight.codes.dtype, pads)
+    rounded = _round(materialized(F.pad(pixels, pads).contiguous()), (1, 2, 3), weight.codes.dtype)
     codes = rounded.codes.contiguous()
     batch, *sides, channels = codes.shape
     image, row, column, _ = dense_strides(codes.shape)

@@ -66,3 +66,8 @@ def conform(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
         if same_order(tensor.shape, tensor.stride(), stride):
             return tensor.as_strided(tensor.shape, stride)
     return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
+def materialized(tensor: torch.Tensor) -> torch.Tensor:
+    """The same tensor, which a compiler must store rather than compute wherever it is read."""
+    return tensor.as_strided(tensor.shape, tensor.stride())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hotplate.programs.rewrites.layouts import is_channels_last
+from hotplate.weights.layout import materialized
 
 
 def group_norm(
@@ -41,8 +42,3 @@ def group_norm(
         mean.to(x.dtype),
         inverse.to(x.dtype),
     )
-
-
-def materialized(tensor: torch.Tensor) -> torch.Tensor:
-    """Have the compiler store `tensor`. Inlined, its index arithmetic would stop vectorisation."""
-    return tensor.as_strided(tensor.shape, tensor.stride())
