@@ -38,7 +38,8 @@ class Options:
         if given.get("memory") is not None:
             given["memory"] = parse_size(given["memory"], "memory")
         if not isinstance(given.get("quantize"), Quantize | None):
-            given["quantize"] = Quantize(given["quantize"])
+            is_off = str(given["quantize"]).lower() in ("false", "none")
+            given["quantize"] = None if is_off else Quantize(given["quantize"])
         if given.get("cache_dir") is not None:
             given["cache_dir"] = checked_folder(given["cache_dir"], "cache_dir")
         if not isinstance(given.get("compile", True), bool):

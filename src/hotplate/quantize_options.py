@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,16 @@ class Quantize:
                 f"{self.format!r} is not a format to quantize to; use {', '.join(FORMATS)}"
             )
         level = self.quality_level
-        if level is not None and (type(level) is not int or not 0 <= level <= HIGHEST_LEVEL):
+        if level is not None and (
+            isinstance(level, bool)
+            or not isinstance(level, Integral)
+            or not 0 <= int(level) <= HIGHEST_LEVEL
+        ):
             raise OptionError(
                 f"quality_level={level!r} is out of range; give a whole number from 0, which "
                 f"quantizes everything, to {HIGHEST_LEVEL}, the most careful"
             )
+        checked["quality_level"] = None if level is None else int(level)
         for kind in ("conv", "linear"):
             self._check_number(f"{kind}_mae_threshold", 1, "from 0 to 1, such as 0.006")
             self._check_number(f"{kind}_compute_density_threshold", math.inf, "of 0 or more")
@@ -62,14 +68,16 @@ class Quantize:
 
     def _check_number(self, name: str, highest: float, advice: str) -> None:
         value = getattr(self, name)
-        if value is None and name.endswith("mae_threshold"):
+        if value is None:
+            vars(self)[name] = None if name.endswith("mae_threshold") else 0
             return
         if (
             isinstance(value, bool)
-            or not isinstance(value, int | float)
-            or not 0 <= value <= highest
+            or not isinstance(value, Real)
+            or not 0 <= float(value) <= highest
         ):
             raise OptionError(f"{name}={value!r} is out of range; give a number {advice}")
+        vars(self)[name] = float(value)
 
     @property
     def level(self) -> int:

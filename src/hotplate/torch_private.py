@@ -327,6 +327,9 @@ def load_program(folder: Path, device: torch.device) -> Callable[[list[Any]], li
     with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
         with zipfile.ZipFile(file, "w") as archive:
             for member in (folder / PROGRAM_FILES).iterdir():
-                archive.write(member, "program" / member.relative_to(folder))
+                name = "program" / member.relative_to(folder)
+                archive.write(member, name)
+                if member.suffix == ".so":  # they find the metadata by the source's name
+                    archive.writestr(name.with_suffix(".cpp").as_posix(), "")
         file.flush()
         return load(file.name, "model", True, 1, index).boxed_run

@@ -256,7 +256,7 @@ def test_the_estimate_agrees_with_the_exact_method(quantized):
     for index, layer in enumerate(model.layers):
         layer.gain = 3.0**-index
     x = rows(8, 16, 32)
-    quantized(model, quality_level=0, exclude="*")(x)
+    quantized(model, quality_level=0, linear_compute_density_threshold=1e9)(x)
     component = vars(model)["_hotplate"]
     with calibrating.isolated(component.device):
         bench = component.quantizer.bench(Loan(component), [((x,), {})])
@@ -287,6 +287,7 @@ def test_defaults_on_the_trained_model(quantized):
         ({"linear_mae_threshold": float("nan")}, "linear_mae_threshold=nan"),
         ({"linear_compute_density_threshold": -1}, "0 or more"),
         ({"include": ["attn.to_x"]}, "'attn.to_x' matches no"),
+        ({"include": "to_q", "exclude": "to_q"}, "no layer is left"),
         ({"exclude": "vae"}, "'vae' matches no"),
     ],
 )
@@ -341,3 +342,65 @@ def test_the_plot_stands_alone_and_keeps_names_as_text(quantized):
     page = Path(calibration(model).file).with_suffix(".html").read_text()
     assert (page.count("<circle"), page.count('class="threshold"')) == (6, 2)
     assert not re.search(r"<b>|<script|https?:|src=", page)
+
+
+def chosen(pipe):
+    return set(hotplate.report(pipe).quantized)
+
+
+def test_a_derived_pipeline_is_quantized_from_its_first_image(quantized):
+    pipe = quantized("sd15")
+    derived = diffusers.StableDiffusionPipeline.from_pipe(pipe)
+    first = tiny.generate(derived, **SMALL)
+    assert chosen(pipe) and np.array_equal(tiny.generate(pipe, **SMALL), first)
+
+
+def test_autocast_does_not_reach_calibration(quantized, tmp_path):
+    plain, pipe = (
+        quantized(quality_level=4, cache_dir=tmp_path / "plain"),
+        quantized(quality_level=4),
+    )
+    tiny.generate(plain, **SMALL)
+    with torch.autocast("cpu", torch.bfloat16):
+        tiny.generate(pipe, **SMALL)
+    assert calibration(pipe).layers == calibration(plain).layers
+
+
+def test_a_callers_embeddings_are_not_inherited(quantized):
+    bare = tiny.pipeline("flux")
+    bare.text_encoder_2 = None
+    embeddings = {
+        "prompt_embeds": torch.zeros(1, 8, 64),
+        "pooled_prompt_embeds": torch.zeros(1, 64),
+    }
+    tiny.generate(quantized(bare), None, **SMALL, **embeddings)
+    tiny.generate(whole := quantized(), **SMALL)
+    assert chosen(bare) and calibration(whole).file != calibration(bare).file
+
+
+def image_to_image(quantized):
+    pipe = diffusers.StableDiffusionXLImg2ImgPipeline.from_pipe(tiny.pipeline("sdxl"))
+    return quantized(pipe), {"prompt": "a", "num_inference_steps": 4, "output_type": "np"}
+
+
+def test_conditioning_that_depends_on_other_arguments(quantized):
+    pipe, call = image_to_image(quantized)
+    images = pipe(image=torch.rand(2, 3, 32, 32), num_images_per_prompt=2, **call).images
+    assert images.shape == (2, 32, 32, 3) and chosen(pipe)
+
+
+def test_input_that_is_not_finite_stores_nothing(quantized, tmp_path):
+    model = quantized(Stack())
+    with pytest.raises(hotplate.HotplateError, match="not finite"):
+        model(rows() * torch.nan)
+    assert list(tmp_path.iterdir()) == []
+    assert model(rows()).isfinite().all() and chosen(model)
+
+
+@pytest.mark.parametrize("name", ["transformer", "text_encoder"])
+def test_a_model_that_is_cast_layer_by_layer_is_left_alone(quantized, name):
+    pipe = tiny.pipeline("flux")
+    diffusers.hooks.apply_layerwise_casting(getattr(pipe, name), torch.float8_e4m3fn, torch.float32)
+    expected = tiny.generate(pipe, **SMALL)
+    assert distance(tiny.generate(quantized(pipe), **SMALL), expected) < 0.02
+    assert bool(chosen(pipe)) == (name != "transformer")

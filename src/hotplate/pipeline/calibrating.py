@@ -12,9 +12,9 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from hotplate.errors import HotplateError, OptionError
-from hotplate.pipeline import sampling
+from hotplate.pipeline import conventions, sampling
 from hotplate.pipeline.loan import Loan
-from hotplate.pipeline.quantizer import quantizable
+from hotplate.pipeline.quantizer import is_cast_layerwise, quantizable
 from hotplate.pipeline.structure import survey
 from hotplate.quantize.formats import require_format
 from hotplate.quantize.measure import Sample
@@ -25,9 +25,13 @@ if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
 
 
-def can_be_quantized(name: str, model: nn.Module) -> bool:
+def is_reachable(name: str, model: nn.Module) -> bool:
     """Calibration goes through the `forward` of a pipeline's own attribute, and so not a VAE's."""
     return not hasattr(model, "decode") and "." not in name
+
+
+def can_be_quantized(name: str, model: nn.Module) -> bool:
+    return is_reachable(name, model) and not is_cast_layerwise(model.parameters())
 
 
 def check(settings: Quantize, models: Mapping[str, nn.Module], device: torch.device) -> None:
@@ -48,6 +52,8 @@ def check(settings: Quantize, models: Mapping[str, nn.Module], device: torch.dev
                     f"the {option} pattern {pattern!r} matches no float linear or convolution in "
                     f"the blocks of a denoiser or an encoder{example}"
                 )
+    if settings.exclude and not any(settings.covers(*layer) for layer in layers):
+        raise OptionError("no layer is left to quantize; narrow exclude, or drop quantize")
 
 
 def before_pipeline_call(
@@ -57,28 +63,38 @@ def before_pipeline_call(
     args: Any,
     kwargs: Any,
 ) -> None:
-    due = {name: component for name, component in components.items() if _needs_measuring(component)}
+    if any(component.quantizer for component in components.values()):
+        _for_pipeline(pipe, components, inspect.signature(call).bind(*args, **kwargs).arguments)
+
+
+def _for_pipeline(
+    pipe: Any, components: Mapping[str, "Component"], given: Mapping[str, Any]
+) -> None:
+    on_callers_input = sampling.lacks_encoders(pipe, given)
+    for component in components.values():
+        if component.quantizer:
+            component.executor.refresh(sample=True)
+    due = {name: c for name, c in components.items() if _needs_measuring(c, on_callers_input)}
     if due:
-        given = inspect.signature(call).bind(*args, **kwargs).arguments
         usable = {name: c for name, c in components.items() if can_be_quantized(name, c.root)}
         prompts = next(c.quantizer.settings.prompts for c in due.values() if c.quantizer)
         _calibrate(due, usable, lambda loans: sampling.gather(pipe, loans, given, prompts))
 
 
 def before_module_call(component: "Component", args: Any, kwargs: Any) -> None:
-    """A pipeline's component waits for a call of the pipeline, which has better samples."""
-    assert component.quantizer is not None
-    if _needs_measuring(component) and not component.quantizer.name:
-        _calibrate(
-            {"": component}, {"": component}, lambda _: {"": [sampling.on_host(args, kwargs)]}
-        )
+    """A model that is called outside its pipeline, as by `from_pipe`'s, still calibrates in it."""
+    holder = next(iter(component.holders), None)
+    if holder is None:
+        if _needs_measuring(component, on_callers_input=True):
+            samples = {"": [sampling.on_host(args, kwargs)]}
+            _calibrate({"": component}, {"": component}, lambda _: samples)
+    elif component.quantizer and component.quantizer.is_due:
+        _for_pipeline(holder.pipe, holder.adopt(), {})
 
 
-def _needs_measuring(component: "Component") -> bool:
-    if component.quantizer is None:
-        return False
-    component.executor.refresh(sample=True)
-    return component.quantizer.is_due and not component.quantizer.recall()
+def _needs_measuring(component: "Component", on_callers_input: bool) -> bool:
+    quantizer = component.quantizer
+    return bool(quantizer and quantizer.is_due and not quantizer.recall(on_callers_input))
 
 
 def _calibrate(
@@ -108,6 +124,7 @@ def _calibrate(
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Keep the user's randomness, hooks and modes apart from calibration."""
+    has_autocast = torch.amp.is_autocast_available(device.type)
     has_generator = device.type in ("cuda", "xpu", "mps")
     devices = (
         {"devices": [device], "device_type": device.type} if has_generator else {"devices": []}
@@ -116,9 +133,13 @@ def isolated(device: torch.device) -> Iterator[None]:
         torch.random.fork_rng(**devices),
         torch.inference_mode(False),
         torch.no_grad(),
+        torch.autocast(device.type, enabled=False) if has_autocast else contextlib.nullcontext(),
+        conventions.native_attention(),
         global_hooks_off(),
     ):
         torch.default_generator.manual_seed(0)
+        if has_generator:
+            torch.get_device_module(device).manual_seed(0)
         try:
             yield
         except torch.OutOfMemoryError as error:

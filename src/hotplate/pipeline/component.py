@@ -109,7 +109,7 @@ class Component:
             if self.quantizer or options.quantize:
                 self.quantizer, self.units = None, {}
             self._survey()
-            if options.quantize and calibrating.can_be_quantized(self.name, self.root):
+            if options.quantize and calibrating.is_reachable(self.name, self.root):
                 self.quantizer = Quantizer(self, options.quantize, self.name)
             self.manager.executors.add(self.executor)
 

@@ -1,13 +1,14 @@
 """Habits of diffusers and transformers that would otherwise keep a block from being compiled."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry, attention_backend
 from PIL.Image import Image
 from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
@@ -31,6 +32,17 @@ def switches() -> tuple[Any, ...]:
 def _fingerprint(functions: tuple[tuple[str, Any], ...]) -> str:
     own = [(name, f) for name, f in functions if inspect.isfunction(f) and not code.release_of(f)]
     return digest([(name, code.bytecode(function)) for name, function in own])
+
+
+def native_attention() -> contextlib.AbstractContextManager[None]:
+    """Some other backends have no backward pass."""
+    return attention_backend("native")
+
+
+def with_default_backend(processor: Any) -> Any:
+    processor = copy.copy(processor)
+    processor._attention_backend = None
+    return processor
 
 
 def captures_outputs(hook: Any) -> bool:

@@ -33,6 +33,10 @@ class Loan:
         for original, twin in twins.items():
             attributes = vars(twin)
             attributes.pop("_diffusers_hook", None)
+            if getattr(attributes.get("processor"), "_attention_backend", None):
+                attributes["processor"] = conventions.with_default_backend(attributes["processor"])
+            if attributes.get("_attention_backend"):  # a processor that is a module itself
+                attributes["_attention_backend"] = None
             attributes.update({kind: vars(original)[kind] for kind in WEIGHTS})
             children = attributes[CHILDREN]
             children.update(

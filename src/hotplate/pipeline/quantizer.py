@@ -5,7 +5,7 @@ import dataclasses
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,13 @@ if TYPE_CHECKING:
 
 _BACKWARD_PASSES = 12
 _FAMILIAR_CHOICES = 2  # each costs a pass over the samples
+
+
+def is_cast_layerwise(weights: Iterable[torch.Tensor]) -> bool:
+    """Such a model is stored in 8 bits already, and cannot run without its hooks."""
+    return any(
+        type(w) is nn.Parameter and w.is_floating_point() and w.itemsize == 1 for w in weights
+    )
 
 
 def quantizable(structure: Structure) -> Iterator[tuple[str, str, nn.Module]]:
@@ -62,7 +69,8 @@ class Quantizer:
         self._layers: list[Layer] = []
         self._modules: dict[str, nn.Module] = {}
         kinds = {block: _kind(structure.modules[block]) for block in structure.blocks}
-        for block, name, module in quantizable(structure):
+        is_cast = is_cast_layerwise(component.root.parameters())
+        for block, name, module in () if is_cast else quantizable(structure):
             weight = module.get_parameter("weight")
             scheme = formats.scheme_for(self.settings.format, component.device, weight.shape)
             sizes = weight.nbytes, quantized_bytes(weight, scheme)
@@ -97,7 +105,7 @@ class Quantizer:
 
     # Stored calibration
 
-    def recall(self) -> bool:
+    def recall(self, on_callers_input: bool) -> bool:
         """Apply the stored choice for these weights. If there is none, go back to float."""
         component, settings = self._component, self.settings
         weights = {
@@ -108,8 +116,8 @@ class Quantizer:
                 *module.named_buffers(recurse=False),
             )
         }
-        # A lone module is calibrated on its caller's input, which a pipeline must not inherit.
-        inputs = settings.prompts if self.name else "first call"
+        # What was measured on one caller's input must not pass for the built-in prompts.
+        inputs = "first call" if on_callers_input else settings.prompts
         schemes = [
             (layer.name, layer.scheme.format, layer.scheme.product) for layer in self._layers
         ]
@@ -231,7 +239,11 @@ class Quantizer:
                 and not self.settings.include
                 and self.settings.covers(self.name, "")
             )
-            return ["is not quantized: its blocks have no float layer"] if is_meant else []
+            return (
+                ["is not quantized: its blocks have no float layer, or are cast layer by layer"]
+                if is_meant
+                else []
+            )
         stored = sum(layer.quantized and not layer.product for layer in self.calibration.layers)
         note = f"stores {stored} layers in {self.settings.format} but computes them in float"
         return [f"{note}, since no quantized kernel is faster on this device"] if stored else []

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hotplate.errors import HotplateError
 from hotplate.pipeline.loan import Loan
 from hotplate.quantize.measure import Sample
 from hotplate.torch_private import tree_map_only
@@ -23,6 +24,9 @@ _FIRST_SEED = 7_000_001
 _UNCONDITIONAL_BATCH = 2
 _SIZES = ("height", "width", "num_frames")
 _CONDITIONING = re.compile(r"(.*_)?(image|images|video|mask|class_labels)(_embeds|_latents)?")
+_PERSONAL = re.compile(
+    r"^(negative_|pooled_)*prompt|^callback|^generator$|^latents$|attention_kwargs$"
+)
 
 
 def gather(
@@ -41,7 +45,19 @@ def gather(
         calls: dict[str, list[Sample]] = {name: [] for name in loans}
         for name, loan in loans.items():
             loan.on_call = _recorder(calls[name])
-        twin(**_arguments(twin, given, prompt, _FIRST_SEED + index))
+        own = _own_arguments(twin, given, prompt, _FIRST_SEED + index)
+        try:
+            twin(**_needed(twin, given) | own)
+        except (HotplateError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # its conditioning depends on other arguments, or it has its own rules
+            for seen in calls.values():
+                seen.clear()
+            rest = {name: value for name, value in given.items() if not _PERSONAL.search(name)}
+            fixed = {
+                name: own[name] for name in ("prompt", "generator", "output_type") if name in own
+            }
+            twin(**rest | _needed(twin, given) | fixed)
         for name, seen in calls.items():
             last = SAMPLES_PER_PROMPT - 1
             picks = {round(i * (len(seen) - 1) / last) for i in range(last + 1)} if seen else ()
@@ -57,32 +73,38 @@ def _recorder(calls: list[Sample]) -> Any:
     return lambda args, kwargs: calls.append(on_host(args, kwargs))
 
 
-def _arguments(pipe: Any, given: Mapping[str, Any], prompt: str, seed: int) -> dict[str, Any]:
+def lacks_encoders(pipe: Any, given: Mapping[str, Any]) -> bool:
+    """Whether the caller's embeddings must stand in for prompts."""
+    encoders = [model for name, model in pipe.components.items() if name.startswith("text_encoder")]
+    return None in encoders and given.get("prompt_embeds") is not None
+
+
+def _needed(pipe: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """From the user's call come only the size, and what the pipeline cannot run without."""
     parameters = inspect.signature(pipe.__call__).parameters
     required = {name for name, p in parameters.items() if p.default is p.empty} - {"prompt"}
-    arguments = {
-        name: value
-        for name, value in given.items()
-        if name in _SIZES or name in required or _is_conditioning(name)
+    if lacks_encoders(pipe, given):
+        required |= {
+            name for name in given if "prompt_embeds" in name or "prompt_attention" in name
+        }
+    return {k: v for k, v in given.items() if k in _SIZES or k in required or _is_conditioning(k)}
+
+
+def _own_arguments(pipe: Any, given: Mapping[str, Any], prompt: str, seed: int) -> dict[str, Any]:
+    own: dict[str, Any] = {
+        "num_inference_steps": STEPS,
+        "strength": 1.0,  # or image-to-image would show only late steps
+        "output_type": "latent" if "vae" in pipe.components else "pt",
+        "generator": torch.Generator().manual_seed(seed),
+        "batch_size": _UNCONDITIONAL_BATCH,
     }
-    own: dict[str, Any] = {"num_inference_steps": STEPS, "output_type": "latent"}
-    own |= {} if "vae" in pipe.components else {"output_type": "pt"}
-    own |= {"generator": torch.Generator().manual_seed(seed), "batch_size": _UNCONDITIONAL_BATCH}
-    encoders = [model for name, model in pipe.components.items() if name.startswith("text_encoder")]
-    if encoders and all(encoder is None for encoder in encoders):
-        arguments |= {name: value for name, value in given.items() if "prompt_embeds" in name}
-    else:
+    if not lacks_encoders(pipe, given):
+        batch = given.get("prompt") or given.get("prompt_embeds")
         # Conditioning images come one for each prompt.
-        batch = (
-            given.get("prompt") if given.get("prompt") is not None else given.get("prompt_embeds")
-        )
-        is_batched = batch is not None and not isinstance(batch, str)
-        has_images = any(map(_is_conditioning, arguments))
-        own["prompt"] = (
-            [prompt] * len(batch) if batch is not None and is_batched and has_images else prompt
-        )
-    return {name: value for name, value in own.items() if name in parameters} | arguments
+        is_batched = not isinstance(batch, str | None) and any(map(_is_conditioning, given))
+        own["prompt"] = [prompt] * len(batch) if is_batched else prompt  # type: ignore[arg-type]
+    parameters = inspect.signature(pipe.__call__).parameters
+    return {name: value for name, value in own.items() if name in parameters}
 
 
 def _is_conditioning(name: str) -> bool:

@@ -205,7 +205,7 @@ class Library:
         )
         tally.built += 1
         if not self._load(request.key, entry):
-            self._give_up(request, "its program was built, but cannot be loaded")
+            self._give_up(request, "its program was built, but cannot be loaded", guards)
         elif not request.fits(guards):
             self._give_up(request, "the compiler cannot handle its sizes")
 

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from hotplate.errors import HotplateError
 from hotplate.quantize.formats import Scheme
 from hotplate.quantize.tensor import QuantizedWeight
 from hotplate.torch_private import tree_flatten, tree_map_only, tree_unflatten
@@ -158,7 +159,20 @@ class Bench:
                 torch.randn(o.shape, generator=generator).to(device, o.dtype) for o in outputs
             ]
             self._subject.turn_back()
-            torch.autograd.grad(outputs, [anchor], probes, allow_unused=True)
+            if not all(output.isfinite().all() for output in outputs):
+                raise HotplateError(
+                    "the model's output is not finite in calibration; check the call's inputs, "
+                    "or if float16 overflowed, load the model in bfloat16"
+                )
+            try:
+                torch.autograd.grad(outputs, [anchor], probes, allow_unused=True)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise HotplateError(
+                    f"calibration needs a backward pass, which failed ({error}); calibrate with "
+                    "torch's own attention, and switch to another afterwards"
+                ) from error
         return squares, _energy([output.detach().float() for output in outputs]).cpu()
 
 

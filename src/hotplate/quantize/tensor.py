@@ -22,7 +22,7 @@ class QuantizedWeight(torch.Tensor):
 
     @staticmethod
     def of(weight: torch.Tensor, scheme: Scheme) -> "QuantizedWeight":
-        matrix = weight.detach().movedim(1, -1).flatten(1)
+        matrix = weight.detach().movedim(1, -1).flatten(1).contiguous()
         parts = dict(zip(_PARTS, formats.encode(matrix, scheme.format), strict=True))
         return QuantizedWeight.__tensor_unflatten__(
             parts, (scheme, weight.dtype), weight.shape, None
