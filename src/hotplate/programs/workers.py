@@ -16,7 +16,7 @@ import torch
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.job import Job
 from hotplate.programs.toolchain import build_environment
-from hotplate.weights.host import ram
+from hotplate.weights.host import ram, usable_cores
 
 # A worker and its C++ compiler in RAM, and its context and trial buffers on a GPU.
 _WORKER_BYTES = 2 << 30
@@ -92,8 +92,7 @@ class Workers:
 
 
 def _capacity(device: torch.device) -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     free = ram()[0]
     if device.type == "cuda":
         free = min(free, torch.cuda.mem_get_info(device)[0])
-    return max(1, min(cores, free // _WORKER_BYTES))
+    return max(1, min(usable_cores(), free // _WORKER_BYTES))

@@ -74,6 +74,8 @@ def uploaded(unit: Unit, recipe: Recipe, device: Device, slot: torch.Tensor | No
     unit.watch_bytes()
     buffer = allocate(device, unit.nbytes) if slot is None else slot
     transfer = device.upload(buffer[: unit.nbytes], pack.buffer[: unit.nbytes])
+    if transfer is None:
+        unit.forget_pages()
     return Copy(unit, unit.nbytes, lambda: unit.unpacked(buffer, recipe), transfer, buffer)
 
 

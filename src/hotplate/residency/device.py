@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from hotplate.errors import OptionError
+from hotplate.weights.host import usable_cores
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Device:
     def reset_peak(self) -> None:
         """Start `Memory.peak` afresh."""
 
-    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer:
-        """Start a copy that begins after the work queued so far, and overlaps what follows."""
+    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer | None:
+        """Start a copy that follows the work queued so far. None means that it is done."""
         raise NotImplementedError
 
     def pin(self, buffer: torch.Tensor) -> Callable[[], None] | None:
@@ -82,7 +83,7 @@ class _ThreadTransfer:
 
 
 class Cpu(Device):
-    """Under a budget the executor's buffers stand for the device, and a thread feeds them."""
+    """Under a budget the executor's buffers stand for the device."""
 
     compiles = streams = is_host = True
 
@@ -94,7 +95,10 @@ class Cpu(Device):
         ram = psutil.virtual_memory()
         return Memory(0, ram.available, ram.total, 0)
 
-    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer:
+    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer | None:
+        if torch.get_num_threads() >= usable_cores():  # a thread would only get in compute's way
+            destination.copy_(source)
+            return None
         # numpy copies on this thread alone; torch would start a second team of OpenMP threads.
         into, data = destination.numpy(), source.numpy()
         return _ThreadTransfer(self._copier, lambda: into.__setitem__(..., data))

@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import os
 import platform
+import sys
 import tempfile
 import weakref
 from pathlib import Path
@@ -103,6 +104,10 @@ class Host:
             os.posix_fallocate(self._file.fileno(), self._used, nbytes)
         self._used += nbytes
         return Region(self._mapping, self._used - nbytes, nbytes, in_file=True)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def ram() -> tuple[int, int]:
