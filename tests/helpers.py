@@ -28,6 +28,26 @@ class Layer(nn.Module):
         return x + self.gain * self.down(self.up(x).relu())
 
 
+class Mixed(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.wide = nn.Conv2d(width, width, 3, padding=1)
+        self.narrow, self.mix = nn.Conv2d(width, width, 1), nn.Linear(width, width)
+
+    def forward(self, x):
+        x = x + self.narrow(self.wide(x).relu())
+        return self.mix(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class Convolutional(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = (nn.Conv2d(4, 4, 3, padding=1) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.down(self.up(x).relu())
+
+
 class Stack(nn.Module):
     """A family that nobody listed."""
 

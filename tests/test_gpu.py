@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import FLOAT32_TOLERANCE, Stack, distance, output_of, python, rows
+from helpers import FLOAT32_TOLERANCE, Mixed, Stack, distance, output_of, python, rows
 
 import hotplate
+from hotplate.quantize import formats
 from hotplate.residency.device import Cuda, resolve_device
 
 pytestmark = pytest.mark.gpu
@@ -161,3 +162,40 @@ def test_a_second_process_needs_no_compiler():
         print(hotplate.report(model).programs_loaded)
     """
     assert output_of(python(script, PATH="")) == "1"
+
+
+def test_weights_stream_from_a_file(monkeypatch):
+    x = rows(512, 2048)
+    expected = hotplate.accelerate(large_stack(), compile=False)(x).cpu()
+    monkeypatch.setattr("hotplate.weights.host.ram", lambda: (1 << 20, 16 << 30))
+    budget = torch.cuda.memory_allocated() + (400 << 20)
+    model = hotplate.accelerate(large_stack(), compile=False, memory=budget)
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            assert torch.equal(model(x).cpu(), expected)
+    assert hotplate.report(model).plan["Stack"].host == "file"
+
+
+@pytest.mark.parametrize(("format", "error"), [("fp8", 0.08), ("int8", 0.03), ("int4", 0.2)])
+def test_quantized_programs(monkeypatch, format, error):
+    if format == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs fp8 products")
+    monkeypatch.setattr(formats, "has_products", lambda format, device: format != "int4")
+    plain = Stack(Mixed, width=768).to("cuda", torch.bfloat16)
+    plain.first = torch.nn.Identity()
+    model = hotplate.accelerate(copy.deepcopy(plain), quantize=hotplate.Quantize(format, 0))
+    for shape in [(2, 768, 16, 16), (1, 768, 3, 1), (3, 768, 17, 19)]:
+        x = rows(*shape).to("cuda", torch.bfloat16)
+        assert 0 < (model(x) - plain(x)).float().norm() < error * plain(x).float().norm()
+    report = hotplate.report(model)
+    assert (len(report.quantized), report.eager_blocks) == (9, {})
+
+
+def test_a_pipeline_calibrates_under_a_budget():
+    expected = tiny.generate(tiny.pipeline("flux").to("cuda"))
+    budget = torch.cuda.memory_allocated() + (128 << 20)
+    pipe = hotplate.accelerate(tiny.pipeline("flux"), quantize="int8", memory=budget, compile=False)
+    random_state = torch.cuda.get_rng_state()
+    assert 0 < distance(tiny.generate(pipe), expected) < 0.02
+    assert torch.equal(torch.cuda.get_rng_state(), random_state)
+    assert torch.cuda.max_memory_allocated() <= budget

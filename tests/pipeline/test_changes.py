@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.attention_processor import AttnProcessor2_0
 from helpers import (
+    Convolutional,
     Layer,
     Stack,
     assert_same_image,
@@ -512,15 +513,6 @@ def test_an_alias_from_before_the_first_call(options, from_file, tmp_path):
     assert_takes_effect(edit, plain, model, assert_same_output)
     aliases.clear()
     assert_takes_effect(add_to_data, plain, model, assert_same_output)
-
-
-class Convolutional(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.up, self.down = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
-
-    def forward(self, x):
-        return self.down(self.up(x))
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -12,7 +12,7 @@ import pytest
 import standin
 import tiny
 import torch
-from helpers import DDPM, Stack, distance, output_of, python, rows
+from helpers import DDPM, Mixed, Stack, distance, output_of, python, rows
 from torchao import quantization
 
 import hotplate
@@ -223,17 +223,6 @@ def test_quantized_weights_on_an_accelerator(quantized, monkeypatch):
     report = hotplate.report(model)
     assert report.streamed_bytes_per_step and report.eager_blocks == {}
     assert standin.model.allocated <= 130 << 10
-
-
-class Mixed(torch.nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.wide = torch.nn.Conv2d(width, width, 3, padding=1)
-        self.narrow, self.mix = torch.nn.Conv2d(width, width, 1), torch.nn.Linear(width, width)
-
-    def forward(self, x):
-        x = x + self.narrow(self.wide(x).relu())
-        return self.mix(x.movedim(1, -1)).movedim(-1, 1)
 
 
 @pytest.mark.native

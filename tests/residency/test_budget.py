@@ -1,5 +1,6 @@
 """Running under `memory=`, and on a device that is simply too small."""
 
+import gc
 import os
 import re
 import sys
@@ -13,7 +14,16 @@ import pytest
 import standin
 import tiny
 import torch
-from helpers import Layer, Stack, assert_same_image, assert_same_output, distance, rows, twins
+from helpers import (
+    Convolutional,
+    Layer,
+    Stack,
+    assert_same_image,
+    assert_same_output,
+    distance,
+    rows,
+    twins,
+)
 from standin import DEVICE, model
 
 import hotplate
@@ -209,15 +219,6 @@ def test_the_call_after_a_failure_in_a_middle_block_is_right(error):
     assert np.array_equal(tiny.generate(pipe, height=32, width=32), expected)
 
 
-class Convolutional(torch.nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.first, self.second = (torch.nn.Conv2d(4, 4, 3, padding=1) for _ in range(2))
-
-    def forward(self, x):
-        return x + self.second(self.first(x).relu())
-
-
 @pytest.mark.parametrize("memory", [None, "24KiB"])
 def test_an_interrupt_at_any_line_leaves_the_next_call_right(memory):
     plain, fast = twins(Stack(Convolutional, depth=12), device=DEVICE, memory=memory)
@@ -346,7 +347,19 @@ def test_pipelines_on_two_devices_share_a_component_across_threads():
     assert all(np.array_equal(image, generate(job)) for job, image in enumerate(images))
 
 
+def test_a_forked_process_that_drops_a_model_leaves_its_weights_alone():
+    plain, fast = twins(Stack(), memory="11KiB", compile=False)
+    fast(rows())
+    if (child := os.fork()) == 0:
+        del fast
+        gc.collect()
+        os._exit(0)
+    os.waitpid(child, 0)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+
+
 def test_the_file_does_not_grow_with_replaced_weights():
+    host._forked.clear()  # earlier tests' children are gone
     fast = hotplate.accelerate(Stack(width=512), memory="6MiB", compile=False)
     for _ in range(10):
         for weight in fast.parameters():

@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 from typing import IO
@@ -46,7 +47,15 @@ class Region:
             self.mapping.madvise(mmap.MADV_DONTNEED, self.start, self.nbytes)
 
 
+# A forked process shares the file, and may still be using what we have dropped.
+_forked = threading.Event()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_forked.set)
+
+
 def _punch_hole(mapping: mmap.mmap, start: int, nbytes: int) -> None:
+    if _forked.is_set():
+        return
     with contextlib.suppress(AttributeError, OSError):  # not every file system can
         mapping.madvise(mmap.MADV_REMOVE, start, nbytes)
 
