@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import Layer, Stack, assert_same_output, rows, twins
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -70,6 +70,7 @@ def test_one_convolutional_program_serves_every_size():
     @given(
         st.sampled_from([1, 2, 3, 16, 40]), st.integers(1, 19), st.integers(1, 19), st.booleans()
     )
+    @example(2, 130, 75, False)
     def check(batch, height, width, channels_last):
         x = rows(batch, 16, height, width)
         x = x.contiguous(memory_format=torch.channels_last) if channels_last else x

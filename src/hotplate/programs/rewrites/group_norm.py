@@ -26,16 +26,18 @@ def group_norm(
     values = x.to(torch.promote_types(x.dtype, torch.float32))
     width = channels // groups
 
-    def per_group(per_channel: torch.Tensor) -> torch.Tensor:
+    def per_group(terms: torch.Tensor) -> torch.Tensor:
+        # Row by row: the compiler builds one program for sums of up to 4096 terms, and one beyond.
+        per_channel = terms.sum(3).sum(2)
         return per_channel.reshape(batch, groups, width).sum(2) / (pixels * width)
 
     def spread(statistic: torch.Tensor) -> torch.Tensor:
         return statistic[:, :, None].expand(batch, groups, width).reshape(batch, channels, 1, 1)
 
     # Two passes, since the mean of the squares less the squared mean cancels badly.
-    mean = per_group(values.sum((2, 3)))
+    mean = per_group(values)
     centred = values - materialized(spread(mean))
-    inverse = torch.rsqrt(per_group((centred * centred).sum((2, 3))) + eps)
+    inverse = torch.rsqrt(per_group(centred * centred) + eps)
     scale = materialized(spread(inverse) * weight[:, None, None])
     return (
         (centred * scale + bias[:, None, None]).to(x.dtype),
