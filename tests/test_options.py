@@ -68,7 +68,9 @@ def test_a_misspelt_option_gets_a_suggestion():
 
 
 def test_an_unknown_option_gets_the_list():
-    with pytest.raises(OptionError, match="options are device, memory, cache_dir, compile"):
+    with pytest.raises(
+        OptionError, match="options are device, memory, quantize, cache_dir, compile"
+    ):
         Options().updated(xyz=1)
 
 

@@ -389,7 +389,9 @@ def test_input_that_is_not_finite_stores_nothing(quantized, tmp_path):
 @pytest.mark.parametrize("name", ["transformer", "text_encoder"])
 def test_a_model_that_is_cast_layer_by_layer_is_left_alone(quantized, name):
     pipe = tiny.pipeline("flux")
-    diffusers.hooks.apply_layerwise_casting(getattr(pipe, name), torch.float8_e4m3fn, torch.float32)
+    diffusers.hooks.apply_layerwise_casting(
+        getattr(pipe, name), torch.float8_e4m3fn, torch.float32, ("embed", "norm")
+    )
     expected = tiny.generate(pipe, **SMALL)
     assert distance(tiny.generate(quantized(pipe), **SMALL), expected) < 0.02
     assert bool(chosen(pipe)) == (name != "transformer")
