@@ -28,7 +28,7 @@ def group_norm(
 
     def per_group(terms: torch.Tensor) -> torch.Tensor:
         # Row by row: the compiler builds one program for sums of up to 4096 terms, and one beyond.
-        per_channel = terms.sum(3).sum(2)
+        per_channel = materialized(terms.permute(0, 2, 3, 1).sum(2).contiguous()).sum(1)
         return per_channel.reshape(batch, groups, width).sum(2) / (pixels * width)
 
     def spread(statistic: torch.Tensor) -> torch.Tensor:
