@@ -15,7 +15,7 @@ from hotplate.pipeline import conventions, footprints, tiling
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.rehearsal import Rehearsal, rehearse
-from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.arguments import Uncompilable, refill
 from hotplate.programs.library import Program, Request, Tally
 from hotplate.residency.device import Memory
 from hotplate.residency.manager import Activations
@@ -96,8 +96,7 @@ class Pass:
                     raise
             gc.collect()  # the failed pass's tensors hang on its frames
             for container, contents in containers:
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
+                refill(container, contents)
             shortages += 1
             if not self.manager.ran_out(self.executor) and shortages > 1:
                 raise BudgetError(

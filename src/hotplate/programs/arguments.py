@@ -45,3 +45,9 @@ def unflatten(structure: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
     if kind == "dict":
         return {key: unflatten(item, tensors) for key, item in items}
     return items[0]
+
+
+def refill(container: Any, contents: Any) -> None:
+    """Replace what a list, set or dict holds, in place, since others refer to it."""
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)

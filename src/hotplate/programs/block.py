@@ -113,7 +113,5 @@ class Runner:
             program.interface["outputs"], tensors + program.run(inputs)
         )
         for where, contents in changed:
-            container = args[where] if isinstance(where, int) else kwargs[where]
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
+            arguments.refill(args[where] if isinstance(where, int) else kwargs[where], contents)
         return result

@@ -5,6 +5,8 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
+from hotplate.programs.arguments import refill
+
 
 class Watch:
     """Compares by identity: `==` would call into tensors, and miss an equal replacement."""
@@ -75,11 +77,8 @@ class Checkpoint:
             now = _contents(live)
             if len(now) == len(saved) and all(map(is_, now, saved)):
                 continue
-            live.clear()
-            if isinstance(live, dict):
-                live.update(zip(saved[::2], saved[1::2], strict=True))
-            else:
-                (live.extend if isinstance(live, list) else live.update)(saved)
+            is_table = isinstance(live, dict)
+            refill(live, zip(saved[::2], saved[1::2], strict=True) if is_table else saved)
         for table, name, value in self._entries:
             if table.get(name) is not value:
                 table[name] = value
