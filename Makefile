@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/hotplate generate --model google/ddpm-cifar10-32 --steps 100 --seed 0 --output demo.png
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
