@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
+from hotplate.errors import HotplateError
 from hotplate.torch_private import WeakData, can_set_data, version
 from hotplate.weights.edits import Sample, count_edits, stamp
 from hotplate.weights.flatten import Wrapper, flatten, rebuild
 from hotplate.weights.host import Host
 from hotplate.weights.layout import ALIGNMENT, conform, lay_out, same_order
+from hotplate.weights.lora import Adaptation
 from hotplate.weights.pack import Pack
 from hotplate.weights.recipe import Recipe
 
@@ -57,6 +59,8 @@ class Unit:
         self.slots = slots
         self.pack: Pack | None = None
         self.revision = 0  # rises whenever a device copy goes out of date
+        self.adaptation: Adaptation | None = None  # so does a device copy that was made for another
+        self.branch_bytes = 0  # what that adds to a device copy
         self._host, self._converter = host, converter
         self._bound: list[torch.Tensor] | None = None
         self._has_aliases = False
@@ -175,6 +179,14 @@ class Unit:
         else:
             self._sample.retake()
 
+    def adapt(self, adaptation: Adaptation | None) -> None:
+        self.adaptation = adaptation
+        self.branch_bytes = adaptation.branch_bytes(self.payloads) if adaptation else 0
+
+    def stand_ins(self) -> list[torch.Tensor]:
+        """For each slot, a tensor in the form that the device gets."""
+        return self.adaptation.stand_ins(self.payloads) if self.adaptation else self.payloads
+
     def is_usable_in_place(self) -> bool:
         return all(t.data_ptr() % ALIGNMENT == 0 and not t.is_inference() for t in self._data)
 
@@ -253,11 +265,21 @@ class Unit:
                 table[name] = source
         self._bound = None
         if list(map(_condition, weights)) != self._as_bound:
+            self._refuse_adapted_edits(weights)
             with torch.no_grad():
                 for weight, source, before in zip(
                     weights, self.sources, self._as_bound, strict=True
                 ):
                     _write_back(weight, source, before)
+
+    def _refuse_adapted_edits(self, weights: list[torch.Tensor]) -> None:
+        merged = self.adaptation.slots if self.adaptation else ()
+        if any(i in merged and _condition(w) != self._as_bound[i] for i, w in enumerate(weights)):
+            self.revision += 1
+            raise HotplateError(
+                f"a weight of {self.name or 'the model'} was edited while it ran with a LoRA "
+                "merged in, which would write that LoRA into the model; edit it between steps"
+            )
 
 
 def _condition(weight: torch.Tensor) -> tuple[int, int]:

@@ -1,0 +1,84 @@
+"""A quantized weight with a LoRA beside it. Merged and rounded again, a weak one would vanish."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from hotplate.torch_private import tree_map_only, without_torch_function, wrapper_tensor
+
+_PARTS = ["base", "gain", "down", "up"]
+
+
+class BranchedWeight(torch.Tensor):
+    """Stands for `gain * base + up @ down`, with one gain for each output."""
+
+    # Their sizes follow the rank, so a program takes them as it takes activations.
+    open_parts = ("down", "up")
+
+    base: Any
+    gain: torch.Tensor
+    down: torch.Tensor
+    up: torch.Tensor
+
+    @staticmethod
+    def of(*parts: torch.Tensor) -> "BranchedWeight":
+        named = dict(zip(_PARTS, parts, strict=True))
+        return BranchedWeight.__tensor_unflatten__(named, None, parts[0].shape, None)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return _PARTS, None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: Any, _: Any, shape: Any, __: Any) -> "BranchedWeight":
+        weight = wrapper_tensor(BranchedWeight, shape, parts["base"].dtype, parts["gain"].device)
+        vars(weight).update(parts)
+        return weight
+
+    def dense(self) -> torch.Tensor:
+        matrix = dequantized(self.base).movedim(1, -1).flatten(1) * self.gain[:, None]
+        return _unflattened((matrix + self.up @ self.down).to(self.dtype), self.shape)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"BranchedWeight({self.base!r}, rank {len(self.down)})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if product := {F.linear: _linear, F.conv2d: _conv2d}.get(func):
+            return product(*args, **(kwargs or {}))
+        with without_torch_function():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return cls.of(*(getattr(args[0], name) for name in _PARTS))
+        if func.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls):
+            raise RuntimeError("a quantized weight cannot be edited while its module is running")
+        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def dequantized(weight: Any) -> torch.Tensor:
+    is_wrapped = hasattr(weight, "__tensor_flatten__")
+    return (weight.dequantize() if is_wrapped else weight).float()
+
+
+def _unflattened(matrix: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """A convolution's columns run over its kernel and then its channels."""
+    return matrix.unflatten(1, (*shape[2:], shape[1])).movedim(-1, 1)
+
+
+def _linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+    main = F.linear(input, weight.base)
+    branch = F.linear(F.linear(input, weight.down), weight.up, bias)
+    return (main * weight.gain + branch).to(main.dtype)
+
+
+def _conv2d(
+    input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None, *geometry: Any, **named: Any
+) -> torch.Tensor:
+    main = F.conv2d(input, weight.base, None, *geometry, **named)
+    narrow = F.conv2d(input, _unflattened(weight.down, weight.shape), None, *geometry, **named)
+    branch = F.linear(narrow.movedim(-3, -1), weight.up, bias).movedim(-1, -3)
+    return (main * weight.gain[:, None, None] + branch).to(main.dtype)
