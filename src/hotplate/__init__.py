@@ -8,6 +8,7 @@ from hotplate.errors import (
     CacheError,
     HotplateError,
     HotplateWarning,
+    LoraError,
     OptionError,
     ToolchainError,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "CacheError",
     "HotplateError",
     "HotplateWarning",
+    "LoraError",
     "OptionError",
     "Quantize",
     "Report",

@@ -8,7 +8,7 @@ from torch import nn
 
 from hotplate.errors import HotplateError
 from hotplate.options import Options
-from hotplate.pipeline import calibrating
+from hotplate.pipeline import calibrating, reuse
 from hotplate.pipeline.calls import Ledger
 from hotplate.pipeline.component import component_of
 from hotplate.pipeline.holder import Holder, adopt_model, holder_of, models_of
@@ -33,6 +33,8 @@ def accelerate(target: Target, /, **options: Any) -> Target:
         memory: The device's budget, for the whole process: bytes, "8GiB" or "50%". Default: what
             is free.
         quantize: "fp8", "int8", "int4" or a `Quantize`. The first call chooses the layers.
+        cache_interval: Run the whole denoiser only every so many steps. Default: 1, every step.
+        cache_layer_id, cache_block_id: The branch of a UNet that runs in the steps between.
         cache_dir: Where programs are kept. Default: $HOTPLATE_CACHE, else the user's cache folder.
         compile: False keeps all else, and needs no compiler.
 
@@ -100,7 +102,9 @@ def _earlier_options(target: Any, models: dict[str, nn.Module]) -> Options:
     if not isinstance(target, nn.Module) and (holder := holder_of(target)):
         return holder.options
     components = filter(None, map(component_of, models.values()))
-    return next((component.options for component in components), Options())
+    options = next((component.options for component in components), Options())
+    # Steps are a pipeline's, whose own options keep this.
+    return options.updated(cache_interval=1) if isinstance(target, nn.Module) else options
 
 
 def _default_device(models: dict[str, nn.Module]) -> torch.device:
@@ -122,6 +126,7 @@ def _check(
                 f"{name or type(model).__name__} has weights on the meta device, which hold no "
                 "data; load its weights first"
             )
+    reuse.check(options, models)
     if options.quantize:
         calibrating.check(options.quantize, models, manager.device.torch_device)
     # On an accelerator the smallest budget depends on the image size, so the first call names it.

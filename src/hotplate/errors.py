@@ -25,5 +25,9 @@ class BudgetError(HotplateError):
         self.needed = needed
 
 
+class LoraError(HotplateError, ValueError):
+    """A LoRA cannot be read, or does not fit the pipeline."""
+
+
 class HotplateWarning(UserWarning):
     """hotplate took a slower path, or one that changes the image. `report` has the details."""

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import os
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,9 @@ from hotplate.sizes import Share, parse_size
 if TYPE_CHECKING:
     import torch
 
+# Each with its lowest value, which is its default too.
+_WHOLE_NUMBERS = {"cache_interval": 1, "cache_layer_id": 0, "cache_block_id": 0}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,6 +31,9 @@ class Options:
     quantize: Quantize | None = None
     cache_dir: Path | None = None
     compile: bool = True
+    cache_interval: int = 1
+    cache_layer_id: int = 0
+    cache_block_id: int = 0
 
     def updated(self, **given: Any) -> "Options":
         """Return these options with `given` checked and applied."""
@@ -44,6 +51,9 @@ class Options:
             given["cache_dir"] = checked_folder(given["cache_dir"], "cache_dir")
         if not isinstance(given.get("compile", True), bool):
             raise OptionError(f"compile={given['compile']!r} is not understood; pass True or False")
+        for name, lowest in _WHOLE_NUMBERS.items():
+            if name in given:
+                given[name] = _whole_number(given[name], name, lowest)
         return dataclasses.replace(self, **given)
 
     def cache_folder(self) -> Path:
@@ -52,6 +62,14 @@ class Options:
         if configured := os.environ.get("HOTPLATE_CACHE"):
             return checked_folder(configured, "HOTPLATE_CACHE")
         return platformdirs.user_cache_path("hotplate")
+
+
+def _whole_number(value: Any, name: str, lowest: int) -> int:
+    if value is None:
+        return lowest
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < lowest:
+        raise OptionError(f"{name}={value!r} is out of range; give a whole number from {lowest} up")
+    return int(value)
 
 
 def cache_limit() -> int:

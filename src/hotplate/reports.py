@@ -93,7 +93,7 @@ class Report:
             ("streamed per step", format_bytes(self.streamed_bytes_per_step)),
             *((name, _describe(placement)) for name, placement in self.plan.items()),
             *(("quantized", f"{name}: {each}") for name, each in self.calibration.items()),
-            *(("eager", line) for line in _grouped(self.eager_blocks)),
+            *(("eager", line) for line in grouped(self.eager_blocks)),
             *(("note", note) for note in self.notes),
         ]
         width = max(len(label) for label, _ in rows)
@@ -113,7 +113,7 @@ def _describe(placement: Placement) -> str:
     return ", ".join(parts)
 
 
-def _grouped(labels: dict[str, str]) -> list[str]:
+def grouped(labels: dict[str, str]) -> list[str]:
     names = defaultdict(list)
     for name, label in labels.items():
         names[label].append(name)

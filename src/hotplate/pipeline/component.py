@@ -1,5 +1,6 @@
 """One accelerated model. All state lives here, so any pipeline that holds the model is right."""
 
+import functools
 import threading
 import warnings
 import weakref
@@ -12,13 +13,15 @@ from hotplate.digests import digest
 from hotplate.errors import HotplateWarning
 from hotplate.options import Options
 from hotplate.pipeline import calibrating, conventions, gates, methods
-from hotplate.pipeline.blocks import Block
+from hotplate.pipeline.adapters import Adapters
+from hotplate.pipeline.blocks import Block, Joint, Shell
 from hotplate.pipeline.calls import Call, Ledger, boundary
 from hotplate.pipeline.casts import Casts
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
 from hotplate.pipeline.passes import Pass, on_device
 from hotplate.pipeline.quantizer import Quantizer
+from hotplate.pipeline.reuse import Reuse
 from hotplate.pipeline.structure import REST, Structure, survey, unsupported_weight
 from hotplate.programs.graphs import Graphs
 from hotplate.programs.library import Library, Tally, library_for
@@ -58,6 +61,8 @@ class Component:
         self.ledger = Ledger()
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # the pipelines that have it
         self.casts = Casts()
+        self.adapters = Adapters(self)
+        self.reuse: Reuse | None = None  # during a call of a pipeline that has a cache_interval
         self.notes: dict[str, str] = {}
         self.thread: int | None = None  # the one that is inside
         self.current: Pass | None = None
@@ -127,7 +132,7 @@ class Component:
 
     # Structure
 
-    def _is_ours(self, module: nn.Module) -> bool:
+    def owns(self, module: nn.Module) -> bool:
         return gates.owner_of(module) in (None, self, self._lender)
 
     def _survey(self) -> None:
@@ -137,13 +142,17 @@ class Component:
             children.update({name: uncompiled(child) for name, child in children.items()})
         if self._concessions:
             self.notes |= {name: _CONCESSIONS[name][1] for name in self._concessions}
-        self.structure = survey(root, self._is_ours, whole="whole" in self._concessions)
+        watch = Watch()
+        self.adapters.find(root, watch)
+        self.structure = survey(root, self.owns, whole="whole" in self._concessions)
         self.notes.pop("weights", None)
         if unsupported := unsupported_weight(root):
             self.note(
                 "weights", f"runs eagerly and stays on the device: it has {unsupported} weights"
             )
             type(root).to(root, self.device)
+            self.adapters.release()
+            self.structure = survey(root, self.owns, whole=True)
             self.structure.slots, self.structure.blocks = {REST: []}, []
 
         if self.quantizer:
@@ -160,11 +169,12 @@ class Component:
         recipe = Recipe(channels_last and not self.manager.device.is_host)
         self.executor.adopt(list(self.units.values()), self.units[REST], recipe)
         self.executor.refresh(sample=False)
+        self.adapters.group(self._host)
         self.blocks = {}
-        for name in self.structure.blocks:
+        for name, kind in self._compiled_modules().items():
             module = self.structure.modules[name]
-            is_same = name in kept and kept[name].runner.block is module
-            self.blocks[name] = kept[name] if is_same else Block(self, name, module)
+            is_same = type(kept.get(name)) is kind and kept[name].module is module
+            self.blocks[name] = kept[name] if is_same else kind(self, name, module)
         self.architecture = digest(
             type(root), [unit.places for unit in self.units.values()], recipe
         )
@@ -172,7 +182,17 @@ class Component:
         # Gates go by name, since a wrapper may hold on to one from an earlier survey.
         inside = ((name, unit) for name, unit in self.structure.unit_of.items() if unit != REST)
         self.unit_of = {name: self.units[unit] for name, unit in inside if unit in self.units}
-        self._patch(root)
+        self._patch(root, watch)
+
+    def _compiled_modules(self) -> dict[str, type[Block]]:
+        structure = self.structure
+        kinds = dict.fromkeys(structure.blocks, Block)
+        if kinds and self.library and not conventions.is_encoder(self.root):
+            # A CPU's own group norm takes channels last, and a GPU's turns them around twice.
+            is_host = self.manager.device.is_host
+            joints = (j for j in structure.joints if j in structure.slots or not is_host)
+            kinds |= dict.fromkeys(joints, Joint) | dict.fromkeys(structure.shells, Shell)
+        return kinds
 
     def renew_units(self) -> None:
         """Start again from the sources, because the quantizer has chosen other layers."""
@@ -180,8 +200,7 @@ class Component:
         self.units = {}
         self._survey()
 
-    def _patch(self, root: nn.Module) -> None:
-        watch = Watch()
+    def _patch(self, root: nn.Module, watch: Watch) -> None:
         for name, module in {"": root, **self.structure.modules}.items():
             attributes = vars(module)
             if not name or name in self.structure.weighted:
@@ -196,7 +215,7 @@ class Component:
                 watch.table(attributes[kind])
         for name in methods.patch_root(self, root):
             watch.entry(vars(root), name)
-        borrowed = [module for module in root.modules() if not self._is_ours(module)]
+        borrowed = [module for module in root.modules() if not self.owns(module)]
         for module in borrowed:  # ours as soon as its owner is gone
             watch.entry(vars(module), CALL_SLOT)
         self._borrows = bool(borrowed)
@@ -214,7 +233,7 @@ class Component:
 
     def _dissolve(self, _: object) -> None:
         """Break the cycles through our patches, so that memory is freed without a collection."""
-        for module in self.structure.modules.values():
+        for module in (*self.structure.modules.values(), *self.adapters.layers.values()):
             if gates.owner_of(module) is self:
                 gates.remove(module)
         vars(self).clear()
@@ -251,23 +270,35 @@ class Component:
             return gate(*args, **kwargs)
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             return self._run_plain(gate, args, kwargs, "it is being exported")
+        reuse = self.reuse if gate.is_step and not torch.is_grad_enabled() else None
+        if reuse and reuse.thread == threading.get_ident():
+            return reuse(functools.partial(self._enter, gate), args, kwargs)
+        return self._enter(gate, args, kwargs)
+
+    def _enter(self, gate: Gate, args: Any, given: Any) -> Any:
+        kwargs, scale = (
+            conventions.take_lora_scale(gate.module, given) if gate.is_step else (given, 1.0)
+        )
         with self.manager.lock:
             if (graphs := self.graphs_for(gate)) is not None:
                 with self.manager.device.current():
                     graphs.launch_early(args, kwargs, conventions.switches())
             self.follow_changes()
         with boundary(self.manager) as call:
+            self.adapters.unfuse_disabled()
             self.executor.refresh(sample=self._sampled_in is not call)
             self._sampled_in = call
             if torch.is_grad_enabled() and self._wants_gradients(args, kwargs):
-                return self._run_with_gradients(gate, args, kwargs)
+                return self._run_with_gradients(gate, args, given)
             if self.quantizer and not call.ledger and gate.is_step:
                 calibrating.before_module_call(self, args, kwargs)
+            kwargs = given if self.adapters.unmerged else kwargs  # peft must scale those itself
             if call.ledger and not gate.name:
                 kwargs = conventions.without_key_value_cache(gate.module, kwargs)
-            return self._run_conceding(call, gate, args, kwargs)
+            return self._run_conceding(call, gate, args, kwargs, scale)
 
-    def _run_conceding(self, call: Call, gate: Gate, args: Any, kwargs: Any) -> Any:
+    def _run_conceding(self, call: Call, gate: Gate, args: Any, kwargs: Any, scale: float) -> Any:
+        self.executor.adapt(self.adapters.adaptations(scale))
         try:
             self.thread = threading.get_ident()
             return Pass(call, gate, args, kwargs).run()
@@ -279,7 +310,7 @@ class Component:
             self.thread = None
         self._concede(self._concessions | fitting)
         try:
-            return self._run_conceding(call, gate, args, kwargs)
+            return self._run_conceding(call, gate, args, kwargs, scale)
         except BaseException:
             self._concede(self._concessions - fitting)  # so that was not the cause
             raise
@@ -290,15 +321,19 @@ class Component:
         self._survey()
 
     def _wants_gradients(self, args: Any, kwargs: Any) -> bool:
-        sources = (source for unit in self.units.values() for source in unit.sources)
+        units = (*self.units.values(), *self.adapters.units)
+        sources = (source for unit in units for source in unit.sources)
         leaves = (*tree_leaves((args, kwargs)), *sources)
         return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves)
 
     def _run_with_gradients(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         """Autograd keeps the weights that it has seen, so they cannot be lent or streamed."""
         units = [self.units[REST], *self.order_of(gate)] if gate.name else self.units.values()
+        units = [*units, *self.adapters.units]
+        self.executor.adapt({})
         try:
             for unit in units:
+                unit.refresh()
                 unit.bind([source.to(self.device) for source in unit.sources])
             return self._run_plain(gate, *on_device(self.device, args, kwargs), _AUTOGRAD)
         finally:
@@ -338,10 +373,11 @@ class Component:
         for ledger in self._ledgers(call):
             ledger.note_peak(nbytes)
 
-    def note(self, topic: str, text: str) -> None:
+    def note(self, topic: str, text: str, warn: bool = True) -> None:
         self.notes.pop(topic, None)
         if text:
             self.notes[topic] = text
+        if text and warn:
             self._warn(text, f"{self.label} {text}")
 
     def warn_of_eager(self, block: Block) -> None:

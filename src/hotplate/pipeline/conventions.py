@@ -63,6 +63,41 @@ def is_encoder(module: nn.Module) -> bool:
     return isinstance(module, PreTrainedModel)
 
 
+def is_denoiser(name: str) -> bool:
+    """Going by a component's name in its pipeline."""
+    return name.startswith(("unet", "transformer"))
+
+
+def feeds_the_denoiser(module: nn.Module) -> bool:
+    """Whether a pipeline only hands `module`'s outputs on, so that their layout is free."""
+    return "ControlNet" in type(module).__name__
+
+
+def has_step_cache(module: nn.Module) -> bool:
+    return vars(module).get("_cache_config") is not None
+
+
+@functools.lru_cache(maxsize=64)
+def _scale_keywords(forward: Any) -> tuple[str, ...]:
+    """The arguments of a model's `forward` in which it looks for a LoRA scale."""
+    names = [name for name in inspect.signature(forward).parameters if "attention_kwargs" in name]
+    while forward is not None:
+        if "scale_lora_layers" in getattr(getattr(forward, "__code__", None), "co_names", ()):
+            return tuple(names)
+        forward = getattr(forward, "__wrapped__", None)
+    return ()
+
+
+def take_lora_scale(module: nn.Module, kwargs: dict[str, Any]) -> tuple[dict[str, Any], float]:
+    """The model would walk through all its layers to apply the scale, and again to undo it."""
+    for name in _scale_keywords(type(module).forward):
+        if (options := kwargs.get(name)) is not None:
+            others = {key: value for key, value in options.items() if key != "scale"}
+            # An empty dict would get other programs than None does.
+            return kwargs | {name: others or None}, float(options.get("scale", 1.0))
+    return kwargs, 1.0
+
+
 def without_key_value_cache(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """A language model that encodes a prompt would fill a cache, which pipelines never read."""
     caches = is_encoder(module) and getattr(module.config.get_text_config(), "use_cache", False)

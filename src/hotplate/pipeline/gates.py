@@ -13,10 +13,11 @@ from torch import nn
 
 from hotplate.errors import HotplateError
 from hotplate.programs.replica import refuse_pretence
-from hotplate.torch_private import CALL_SLOT, call_with_hooks, uncompiled
+from hotplate.torch_private import CALL_SLOT, FORWARD_HOOKS, call_with_hooks, uncompiled
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
+    from hotplate.pipeline.passes import Pass
 
 
 class Patch:
@@ -68,20 +69,48 @@ class Gate(Patch):
         refuse_pretence()
         if component.thread != threading.get_ident():
             return component.enter(self, args, kwargs)
+        current = component.current
+        if current is None:
+            return self.proceed(args, kwargs)
+        if current.branch and self.method == "__call__" and self.name in current.branch.cut.skipped:
+            return current.branch(self.name, lambda: self._with_weights(current, args, kwargs))
+        return self._with_weights(current, args, kwargs)
+
+    def _with_weights(self, current: "Pass", args: Any, kwargs: Any) -> Any:
+        component = self.component
         unit = component.unit_of.get(self.name)
-        if unit is None or unit.is_bound or component.current is None:
+        if unit is None or unit.is_bound or (current.has_step_cache and self._may_be_skipped()):
             return self.proceed(args, kwargs)
         try:
-            component.current.acquire(unit)
+            current.acquire(unit)
             return self.proceed(args, kwargs)
         finally:
             component.executor.release(unit)
 
+    def _may_be_skipped(self) -> bool:
+        """If a step cache's hook runs the block, the gate of its `forward` binds the weights."""
+        attributes = vars(self.module)
+        is_hooked = self.method == "__call__" and "_diffusers_hook" in attributes
+        return is_hooked and not any(attributes[kind] for kind in FORWARD_HOOKS)
+
     def proceed(self, args: Any, kwargs: Any) -> Any:
         module = self.module
         block = self.component.blocks.get(self.name) if self.method == "forward" else None
-        run = block if block and block.runner.block is module else self.run
+        run = block if block and block.module is module else self.run
         return run(module, *args, **kwargs)
+
+
+class Bypass(Gate):
+    """Leads around an adapter's layer. In a pass, the weights behind it hold the adapter."""
+
+    def __init__(self, component: "Component", name: str, adapter: nn.Module) -> None:
+        super().__init__(component, name, adapter, "__call__")
+        self.stands_for = adapter.get_submodule("base_layer")
+
+    def proceed(self, args: Any, kwargs: Any) -> Any:
+        if self.component.current is None:
+            return super().proceed(args, kwargs)
+        return self.stands_for(*args, **kwargs)
 
 
 def call_method(method: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -36,6 +36,7 @@ def patch_root(component: "Component", root: nn.Module) -> list[str]:
         "compile": _compile,
         "compile_repeated_blocks": _compile,
         "enable_group_offload": _enable_group_offload,
+        "fuse_lora": _fuse_lora,
     }
     patches = [Gate(component, "", root, method) for method in _ENTRIES]
     patches += [Patch(root, method, run) for method, run in replacements.items()]  # type: ignore[misc]
@@ -67,6 +68,7 @@ def activate(component: "Component", device: torch.device) -> None:
         executor = component.executor
         assert executor.rest is not None
         executor.refresh(sample=False)
+        executor.adapt(component.adapters.adaptations())
         component.manager.preload(executor, [executor.rest, *(executor.order or executor.units)])
 
 
@@ -105,6 +107,12 @@ def _compile(root: nn.Module, *args: Any, **kwargs: Any) -> None:
     component = _component(root)
     if not component.options.compile:
         component.configure(component.options.updated(compile=True))
+
+
+def _fuse_lora(root: nn.Module, *args: Any, **kwargs: Any) -> None:
+    with (component := _component(root)).manager.lock:
+        component.follow_changes()  # so that new adapters' layers keep what unfusing needs
+        call_method("fuse_lora", root, *args, **kwargs)
 
 
 def offload(component: "Component", device: Any, kind: Offload) -> None:

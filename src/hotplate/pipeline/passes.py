@@ -6,12 +6,14 @@ import functools
 import gc
 import re
 from collections.abc import Callable
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from hotplate.errors import BudgetError
-from hotplate.pipeline import conventions, footprints, tiling
+from hotplate.pipeline import branches, conventions, footprints, tiling
+from hotplate.pipeline.blocks import GIVEN_A_SIZE
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.rehearsal import Rehearsal, rehearse
@@ -19,7 +21,13 @@ from hotplate.programs.arguments import Uncompilable, refill
 from hotplate.programs.library import Program, Request, Tally
 from hotplate.residency.device import Memory
 from hotplate.residency.manager import Activations
-from hotplate.torch_private import FakeTensor, tree_leaves, tree_map_only
+from hotplate.torch_private import (
+    FakeTensor,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 from hotplate.weights.unit import Unit
 
 if TYPE_CHECKING:
@@ -39,6 +47,9 @@ class Pass:
         self._rehearsal: Rehearsal | None = None
         self._has_built = False
         self._memory: Memory | None = None
+        self.branch: branches.Branch | None = None
+        self.has_step_cache = conventions.has_step_cache(self.component.root)
+        self._own_kwargs = {k: v for k, v in kwargs.items() if k != branches.KEYWORD}
 
     def run(self) -> Any:
         """Only when streaming every weight leaves too little room does a VAE work in pieces."""
@@ -133,6 +144,10 @@ class Pass:
 
     def _plan(self) -> None:
         order = self.component.order_of(self.gate)
+        skipped, _, recorded = self.kwargs.get(branches.KEYWORD, ((), (), None))
+        prefixes = tuple(f"{name}." for name in skipped)
+        deep = {unit for unit in order if f"{unit.name}.".startswith(prefixes)}
+        self.executor.expect(seldom=deep, skipped=deep if recorded else set())
         self.manager.prepare(self.executor, order, self._activations, self._memory)
         self._planned = set(order)
 
@@ -143,7 +158,7 @@ class Pass:
 
     def _rehearse(self) -> Rehearsal:
         if self._rehearsal is None:
-            self._rehearsal = rehearse(self.component, self.gate, self.args, self.kwargs)
+            self._rehearsal = rehearse(self.component, self.gate, self.args, self._own_kwargs)
         return self._rehearsal
 
     def _estimate(self) -> Activations:
@@ -189,7 +204,8 @@ class Pass:
                 args, kwargs = on_device(component.device, self.args, self.kwargs)
                 if (graphs := component.graphs_for(gate)) is not None:
                     switches = conventions.switches()
-                    result = graphs.run(
+                    run = graphs.run if executor.has_current_copies else graphs.skip
+                    result = run(
                         gate.module, self._forward, args, kwargs, switches, self._may_capture
                     )
                 else:
@@ -198,18 +214,27 @@ class Pass:
             component.current = None
         if self._used:
             component.learn_order(gate, [unit for unit in self._used if unit is not executor.rest])
-        return _contiguous(result) if component.channels_last else result
+        return result
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         rest = self.executor.rest
         assert rest is not None
+        if branch := kwargs.pop(branches.KEYWORD, None):
+            skipped, deepest, recorded = branch
+            self.branch = branches.Branch(
+                branches.Cut(frozenset(skipped), frozenset(deepest)), recorded
+            )
         self.acquire(rest)
         result = self.gate(*args, **kwargs)
         self.executor.release(rest)
-        return result
+        is_handed_on = self.call.ledger and conventions.feeds_the_denoiser(self.gate.module)
+        if self.component.channels_last and not is_handed_on:
+            result = _contiguous(result)
+        return (result, self.branch.recorded) if self.branch else result
 
     def _may_capture(self) -> bool:
-        if not self.executor.is_settled or any(b.reason for b in self.component.blocks.values()):
+        reasons = {block.reason for block in self.component.blocks.values()}
+        if not self.executor.is_settled or reasons - {None, "", GIVEN_A_SIZE}:
             return False
         # Each graph keeps its own activations for as long as it lives.
         memory = self.manager.device.memory()
@@ -247,12 +272,12 @@ class Pass:
 
     def _coming(self) -> list[Request]:
         again = functools.partial(rehearse, self.component, self.gate, self.args)
-        rehearsals = [self._rehearse(), *map(again, conventions.other_paddings(self.kwargs))]
+        rehearsals = [self._rehearse(), *map(again, conventions.other_paddings(self._own_kwargs))]
         requests = []
-        for (block, _), call in (item for each in rehearsals for item in each.calls.items()):
+        for (runner, _), call in (item for each in rehearsals for item in each.calls.items()):
             with contextlib.suppress(Uncompilable):
-                state = block.runner.state(conventions.is_inert)
-                requests.append(Request(block.runner.block, state, call))
+                state = runner.state(conventions.is_inert)
+                requests.append(Request(runner.block, state, call))
         return requests
 
 
@@ -281,9 +306,9 @@ def _map_outputs(kind: type, function: Callable[[Any], Any], result: Any) -> Any
     for leaf in tree_leaves(result):
         if hasattr(leaf, "logvar"):  # the distribution that a VAE's encoder returns
             vars(leaf).update(tree_map_only(kind, function, vars(leaf)))
-    if all(function(leaf) is leaf for leaf in tree_leaves(result) if isinstance(leaf, kind)):
-        return result
-    return tree_map_only(kind, function, result)
+    leaves, structure = tree_flatten(result)
+    mapped = [function(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves]
+    return result if all(map(is_, mapped, leaves)) else tree_unflatten(mapped, structure)
 
 
 def _contiguous(result: Any) -> Any:

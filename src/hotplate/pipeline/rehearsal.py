@@ -18,8 +18,9 @@ from hotplate.pipeline import conventions
 from hotplate.pipeline.blocks import Block
 from hotplate.pipeline.gates import Gate
 from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.block import Runner
 from hotplate.programs.call import Call
-from hotplate.programs.replica import pretending, replicate, weight_tables
+from hotplate.programs.replica import pretending, replicate
 from hotplate.programs.state import State
 from hotplate.torch_private import (
     CALL_SLOT,
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Rehearsal:
-    calls: dict[tuple[Block, Any], Call] = field(default_factory=dict)
+    calls: dict[tuple[Runner, Any], Call] = field(default_factory=dict)
     order: dict[Unit, None] = field(default_factory=dict)
     peak_bytes: int = 0
     is_complete: bool = False
@@ -60,7 +61,7 @@ def rehearse(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Rehe
 
     units = component.units.values()
     payloads = {
-        id(s): p for unit in units for s, p in zip(unit.sources, unit.payloads, strict=True)
+        id(s): p for unit in units for s, p in zip(unit.sources, unit.stand_ins(), strict=True)
     }
 
     def fake(tensor: torch.Tensor, stride: Any = None) -> torch.Tensor:
@@ -121,11 +122,9 @@ def _record(
     if unit:
         result.order[unit] = None
     if block:
-        with contextlib.suppress(Uncompilable), block.arguments(args, kwargs) as own:
-            key, _, _ = block.runner.describe(
-                weight_tables(twin), own[0], own[1], conventions.switches()
-            )
-            result.calls[block, key] = block.runner.call(key)
+        with contextlib.suppress(Uncompilable):
+            for runner, key, call in block.rehearse(twin, args, kwargs):
+                result.calls[runner, key] = call
     return call_with_hooks(twin, *args, **kwargs)
 
 

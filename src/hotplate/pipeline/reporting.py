@@ -4,7 +4,7 @@ from hotplate.pipeline import conventions
 from hotplate.pipeline.calls import Ledger
 from hotplate.pipeline.component import Component
 from hotplate.programs.state import has_own_forward
-from hotplate.reports import Placement, Report
+from hotplate.reports import Placement, Report, grouped
 from hotplate.residency.manager import Manager
 
 
@@ -54,8 +54,10 @@ def report_on(components: dict[str, Component], ledger: Ledger, manager: Manager
 def _reasons(component: Component) -> dict[str, str | None]:
     reasons = {}
     for name, block in component.blocks.items():
+        if block.is_joint:
+            continue
         reasons[name] = component.eager_reason or block.reason
-        module = block.runner.block
+        module = block.module
         # A wrapper that goes on to our forward runs the program, and one that does not hides it.
         is_hidden = not has_own_forward(module) and block.wrapper is not vars(module)["forward"]
         if is_hidden and "_diffusers_hook" not in vars(module):
@@ -73,6 +75,9 @@ def _notes(component: Component) -> list[str]:
     notes = list(component.notes.values())
     if component.library and not component.blocks and "weights" not in component.notes:
         notes.append("runs eagerly: it has no list of blocks")
+    joints = {name: b.reason for name, b in component.blocks.items() if b.is_joint and b.reason}
+    notes += [f"runs layers between its blocks eagerly: {line}" for line in grouped(joints)]
+    notes += [f"runs adapters unmerged: {line}" for line in grouped(component.adapters.unmerged)]
     if component.quantizer:
         notes += component.quantizer.notes()
     if component.executor.offload:

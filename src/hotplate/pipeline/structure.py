@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from hotplate.programs.replica import named_children
 from hotplate.torch_private import WEIGHTS
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import lay_out
 from hotplate.weights.unit import Slot, memory_of
 
 REST = ""
+STACK = "transformer_blocks"
 # A layer between blocks that is this large moves alone, as a text encoder's embedding should.
 LARGE_LAYER_BYTES = 64 << 20
 
@@ -23,6 +25,8 @@ class Structure:
     slots: dict[str, list[Slot]] = field(default_factory=lambda: {REST: []})
     weighted: set[str] = field(default_factory=set)  # the modules with a weight inside
     blocks: list[str] = field(default_factory=list)  # the units that are worth a program
+    joints: list[str] = field(default_factory=list)  # layers between them that are, too
+    shells: list[str] = field(default_factory=list)  # modules with layers around a stack of them
 
 
 def survey(root: nn.Module, is_ours: Callable[[nn.Module], bool], whole: bool) -> Structure:
@@ -37,8 +41,15 @@ def survey(root: nn.Module, is_ours: Callable[[nn.Module], bool], whole: bool) -
             return
         if name and unit == REST and module not in seen:
             is_block = is_member and _layers(module) and not _holds_blocks(module)
-            if is_block and _layers(module) > 1 and all(map(is_ours, module.modules())):
-                found.blocks.append(name)
+            if is_block and all(map(is_ours, module.modules())):
+                if _layers(module) > 1:
+                    found.blocks.append(name)
+                elif named_children(module):
+                    found.joints.append(name)
+            elif _is_shell(module):
+                found.shells.append(name)
+            elif type(module) is nn.GroupNorm and name.rpartition(".")[0] not in found.shells:
+                found.joints.append(name)
             if is_block or _own_bytes(module) >= LARGE_LAYER_BYTES:
                 unit = name
         for slot in _slots(module):
@@ -51,7 +62,7 @@ def survey(root: nn.Module, is_ours: Callable[[nn.Module], bool], whole: bool) -
             found.modules[name], found.unit_of[name] = module, unit
         seen.add(module)
         is_list = isinstance(module, nn.ModuleList) or _is_stack(module)
-        for child_name, child in module.named_children():
+        for child_name, child in named_children(module):
             callable_member = is_list and not isinstance(child, nn.ModuleList | nn.ModuleDict)
             visit(f"{name}.{child_name}".lstrip("."), child, unit, callable_member)
 
@@ -100,6 +111,17 @@ def _is_stack(module: nn.Module) -> bool:
         return False
     members = list(module.children())
     return len(set(map(type, members))) == 1 and all(_layers(member) > 1 for member in members)
+
+
+def _is_shell(module: nn.Module) -> bool:
+    others = dict(named_children(module))
+    stack = others.pop(STACK, None)
+    if stack is None or not _is_stack(stack) or any(map(_holds_blocks, stack.children())):
+        return False
+    lists = (
+        m for other in others.values() for m in other.modules() if isinstance(m, nn.ModuleList)
+    )
+    return any(map(_layers, others.values())) and next(lists, None) is None
 
 
 def _holds_blocks(module: nn.Module) -> bool:

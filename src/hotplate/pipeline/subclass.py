@@ -11,7 +11,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import calibrating, conventions, methods
+from hotplate.pipeline import calibrating, conventions, lora_files, methods, reuse
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.holder import Holder, holder_of
 from hotplate.residency.executor import Offload
@@ -78,7 +78,8 @@ def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: An
     try:
         with holder.calling(conventions.pipeline_bytes(args, kwargs)) as (_, components):
             calibrating.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
-            return plain(*args, **kwargs)
+            with reuse.during_call(holder.options, components):
+                return plain(*args, **kwargs)
     except BudgetError as error:
         manager = manager_for(holder.device)
         if manager.device.is_host or not error.needed:
@@ -155,6 +156,30 @@ def _remove_all_hooks(holder: Holder, plain: Callable[..., Any], /) -> None:
     holder.offloading = None
 
 
+def _load_lora_weights(
+    holder: Holder,
+    plain: Callable[..., Any],
+    /,
+    pretrained_model_name_or_path_or_dict: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    with manager_for(holder.device).lock:
+        lora_files.load(holder.pipe, plain, pretrained_model_name_or_path_or_dict, *args, **kwargs)
+
+
+def _between_calls(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Another thread's image must not change halfway."""
+    with manager_for(holder.device).lock:
+        holder.adopt()
+        return plain(*args, **kwargs)
+
+
+_ADAPTER_METHODS = (
+    *("set_adapters", "delete_adapters", "disable_lora", "enable_lora"),
+    *("fuse_lora", "unfuse_lora", "unload_lora_weights"),
+    *("load_ip_adapter", "set_ip_adapter_scale", "unload_ip_adapter"),
+)
 _METHODS: dict[str, Callable[..., Any]] = {
     "__call__": _call,
     "encode_prompt": _encode_prompt,
@@ -163,4 +188,6 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "enable_sequential_cpu_offload": functools.partial(_offload, Offload.BLOCKS),
     "enable_group_offload": _offload_groups,
     "remove_all_hooks": _remove_all_hooks,
+    "load_lora_weights": _load_lora_weights,
+    **dict.fromkeys(_ADAPTER_METHODS, _between_calls),
 }

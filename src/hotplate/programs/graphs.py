@@ -10,6 +10,7 @@ from torch import nn
 
 from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.replica import named_modules
 from hotplate.programs.state import State, has_own_forward
 from hotplate.torch_private import (
     FORWARD_HOOKS,
@@ -137,6 +138,13 @@ class Graphs:
         graph.replays += 1
         return tree_map_only(torch.Tensor, torch.Tensor.clone, graph.outputs)
 
+    def skip(
+        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, *_: Any
+    ) -> Any:
+        """In place of `run`, for a pass that changes the weights at the addresses graphs read."""
+        self._early = None
+        return forward(*args, **kwargs)
+
     def _timed(self, key: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._device.synchronize()
         start = perf_counter()
@@ -171,7 +179,8 @@ class Graphs:
 def _runs_other_code(module: nn.Module, state: State) -> bool:
     """Whether a replay would skip a hook or a wrapper, draw random numbers or write a buffer."""
     learns = (
-        m.training and (getattr(m, "p", 0) or list(m.buffers(False))) for m in module.modules()
+        m.training and (getattr(m, "p", 0) or list(m.buffers(False)))
+        for m in named_modules(module).values()
     )
     hooks = state.hooks or any(vars(module)[kind] for kind in FORWARD_HOOKS) or is_observed()
     wrapped = state.replaced or not has_own_forward(module)

@@ -14,7 +14,7 @@ from hotplate.programs.arguments import Uncompilable
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, WEIGHTS
 
 # Whatever is set here leads back to the original.
-_WAYS_IN = (CALL_SLOT, "forward", "encode", "decode", "_hotplate", "_hf_hook")
+WAYS_IN = (CALL_SLOT, "forward", "encode", "decode", "_hotplate", "_hf_hook")
 
 _lock = threading.RLock()
 _pretenders: list[int] = []
@@ -37,6 +37,30 @@ def refuse_pretence() -> None:
         raise Uncompilable("it calls a module that is not one of its own")
 
 
+def seen_through(module: nn.Module) -> nn.Module:
+    """The layer that runs in place of `module`, if that is an adapter which has been merged."""
+    layer = getattr(vars(module).get(CALL_SLOT), "stands_for", None)
+    return module if layer is None else layer
+
+
+def named_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, seen_through(child)) for name, child in module.named_children()]
+
+
+def named_modules(root: nn.Module) -> dict[str, nn.Module]:
+    """As `root.named_modules()`, but of the modules that run."""
+    names: dict[nn.Module, str] = {}
+
+    def visit(path: str, module: nn.Module) -> None:
+        if module not in names:
+            names[module] = path
+            for name, child in named_children(module):
+                visit(f"{path}.{name}".lstrip("."), child)
+
+    visit("", root)
+    return {path: module for module, path in names.items()}
+
+
 def replicate(
     module: nn.Module,
     weight: Callable[[torch.Tensor], Any] = lambda tensor: tensor,
@@ -51,7 +75,7 @@ def replicate(
         for name, value in vars(module).items():
             if isinstance(value, MethodType) and value.__self__ is module:
                 value = MethodType(value.__func__, twin)
-            if name not in _WAYS_IN and not hasattr(type(value), "is_transparent"):
+            if name not in WAYS_IN and not hasattr(type(value), "is_transparent"):
                 attributes[name] = value
         for kind in FORWARD_HOOKS:
             hooks = attributes[kind].items()
@@ -61,7 +85,9 @@ def replicate(
                 k: t if t is None else weight(t) for k, t in attributes[kind].items()
             }
         attributes[CHILDREN] = {
-            name: child if child is None else replicate(child, weight, twins, keep_hook)
+            name: child
+            if child is None
+            else replicate(seen_through(child), weight, twins, keep_hook)
             for name, child in attributes[CHILDREN].items()
         }
     return twins[module]
@@ -70,5 +96,7 @@ def replicate(
 def weight_tables(module: nn.Module) -> dict[str, dict[str, Any]]:
     """Each table of parameters or buffers under `module`, by a name that tells them apart."""
     return {
-        f"{path}:{kind}": vars(m)[kind] for path, m in module.named_modules() for kind in WEIGHTS
+        f"{path}:{kind}": vars(m)[kind]
+        for path, m in named_modules(module).items()
+        for kind in WEIGHTS
     }

@@ -14,8 +14,16 @@ from torch import nn
 
 from hotplate.digests import digest
 from hotplate.programs import code
+from hotplate.programs.replica import named_modules, seen_through
 from hotplate.programs.watch import Watch
-from hotplate.torch_private import CHILDREN, FORWARD_HOOKS, MODULE_BOOKKEEPING, WEIGHTS, OpOverload
+from hotplate.torch_private import (
+    CALL_SLOT,
+    CHILDREN,
+    FORWARD_HOOKS,
+    MODULE_BOOKKEEPING,
+    WEIGHTS,
+    OpOverload,
+)
 
 # Starts the description of a value that we cannot tell to be unchanged.
 OPAQUE = "\0"
@@ -38,7 +46,7 @@ class State:
         self._paths: dict[int, str] = {}
         self._instances: list[Any] = []
         self._code: dict[Any, str] = {}
-        modules = dict(block.named_modules())
+        modules = named_modules(block)
         self._paths |= {id(module): f"/{name}" for name, module in modules.items()}
         tree = [(name, self._module(name, module)) for name, module in modules.items()]
         # Models reach these through registries too, which no scan of their code can follow.
@@ -52,6 +60,9 @@ class State:
     def _module(self, name: str, module: nn.Module) -> str:
         attributes = vars(module)
         self.watch.table(attributes[CHILDREN])
+        for child in module.children():
+            if seen_through(child) is not child:
+                self.watch.entry(vars(child), CALL_SLOT)
         for kind in FORWARD_HOOKS:
             self.watch.table(attributes[kind])
             self.hooks += attributes[kind].values() if name else ()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from hotplate.residency.device import Device, Transfer
+from hotplate.weights.lora import Adaptation
 from hotplate.weights.recipe import Recipe
 from hotplate.weights.unit import Unit
 
@@ -19,10 +20,13 @@ class Copy:
         leaves: Callable[[], list[torch.Tensor]],
         transfer: Transfer | None = None,
         buffer: torch.Tensor | None = None,
+        factors: "dict[Unit, Copy] | None" = None,
     ) -> None:
+        """`factors` are copies of the LoRAs to merge. None means that `leaves` are the sources."""
         self.unit = unit
-        self.revision = unit.revision
-        self.nbytes = nbytes  # beyond the sources' own
+        self.revision, self._adaptation = unit.revision, unit.adaptation
+        self.nbytes = nbytes + unit.branch_bytes  # beyond the sources' own
+        self._factors = factors
         self.transfer = transfer
         self.buffer = buffer
         self._leaves: Callable[[], list[torch.Tensor]] | None = leaves
@@ -32,7 +36,11 @@ class Copy:
     def is_current(self) -> bool:
         # A copy that was interrupted while it was rearranged has neither of these.
         whole = self._leaves is not None or self._weights is not None
-        return whole and self.revision == self.unit.revision
+        return (
+            whole
+            and self.revision == self.unit.revision
+            and self._adaptation is self.unit.adaptation
+        )
 
     def weights(self) -> list[torch.Tensor]:
         if self._weights is None:
@@ -40,10 +48,20 @@ class Copy:
             leaves, self._leaves = self._leaves, None
             assert leaves is not None
             with torch.inference_mode(False), torch.no_grad():
-                self._weights = self.unit.weights(leaves())
-            self.transfer = None
+                weights = self.unit.weights(leaves())
+                if self._adaptation:
+                    self._adapt(self._adaptation, weights)
+            self._weights, self.transfer = weights, None
             self.unit.forget_pages()
         return self._weights
+
+    def _adapt(self, adaptation: Adaptation, weights: list[torch.Tensor]) -> None:
+        copies, self._factors = self._factors, None
+        fetched = {
+            unit: copies[unit].weights() if copies else unit.sources
+            for unit, _ in adaptation.factors
+        }
+        adaptation.apply(weights, fetched, are_sources=copies is None)
 
     def settle(self) -> None:
         """Order the transfer before later work, which may reuse its memory once it is freed."""
@@ -64,11 +82,17 @@ def in_place(unit: Unit, recipe: Recipe) -> Copy:
 def copied(unit: Unit, recipe: Recipe, device: Device) -> Copy:
     """Copy tensor by tensor, when the weights are first asked for."""
     unit.watch_bytes()
-    return Copy(unit, unit.nbytes, lambda: unit.copied_to(device.torch_device, recipe))
+    return Copy(
+        unit,
+        unit.nbytes,
+        lambda: unit.copied_to(device.torch_device, recipe),
+        factors=_factors(unit, device),
+    )
 
 
 def uploaded(unit: Unit, recipe: Recipe, device: Device, slot: torch.Tensor | None) -> Copy:
     """Start one flat copy of the pack, into `slot` or into a buffer of its own."""
+    factors = _factors(unit, device)
     pack = unit.packed(in_file=device.is_host)
     pack.pin(device.pin)
     unit.watch_bytes()
@@ -76,7 +100,20 @@ def uploaded(unit: Unit, recipe: Recipe, device: Device, slot: torch.Tensor | No
     transfer = device.upload(buffer[: unit.nbytes], pack.buffer[: unit.nbytes])
     if transfer is None:
         unit.forget_pages()
-    return Copy(unit, unit.nbytes, lambda: unit.unpacked(buffer, recipe), transfer, buffer)
+    return Copy(unit, unit.nbytes, lambda: unit.unpacked(buffer, recipe), transfer, buffer, factors)
+
+
+def _factors(unit: Unit, device: Device) -> dict[Unit, Copy]:
+    """They travel with the unit, and are freed as soon as they are merged."""
+
+    def fetched(factors: Unit) -> Copy:
+        if factors.devices == {device.torch_device}:
+            return in_place(factors, Recipe())
+        if device.streams:
+            return uploaded(factors, Recipe(), device, None)
+        return copied(factors, Recipe(), device)
+
+    return {each: fetched(each) for each, _ in unit.adaptation.factors} if unit.adaptation else {}
 
 
 def allocate(device: Device, nbytes: int) -> torch.Tensor:

@@ -3,15 +3,17 @@
 import contextlib
 import enum
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
+from hotplate.errors import HotplateError
 from hotplate.residency import copies
 from hotplate.residency.copies import Copy
 from hotplate.residency.device import Device, Transfer
 from hotplate.residency.plan import Plan
 from hotplate.residency.ring import Ring
+from hotplate.weights.lora import Adaptation
 from hotplate.weights.recipe import Recipe
 from hotplate.weights.unit import Unit
 
@@ -47,12 +49,17 @@ class Executor:
         self._missing: deque[Unit] = deque()
         self._loading: dict[Unit, int] = {}
         self._latest: Transfer | None = None
+        self.seldom: set[Unit] = set()  # used in only some steps, and so the first to be streamed
+        self._skipped: set[Unit] = set()
+        self._adaptations: Mapping[Unit, Adaptation] | None = None
+        self._outdated: set[Unit] = set()  # their buffers wait to be filled for other LoRAs
 
     def adopt(self, units: Sequence[Unit], rest: Unit, recipe: Recipe) -> None:
         """Follow a change in the component, keeping the copies that are still right."""
         self.forget_plan()
         keep = set(units) if recipe == self.recipe else set()
         self._kept = {unit: copy for unit, copy in self._kept.items() if unit in keep}
+        self._adaptations = None
         self.units, self.rest, self.recipe, self.order = list(units), rest, recipe, []
 
     def refresh(self, *, sample: bool) -> None:
@@ -65,6 +72,37 @@ class Executor:
                 self._kept.pop(unit, None)
                 if unit.nbytes != nbytes or self._is_home(unit):
                     self.forget_plan()
+
+    def adapt(self, adaptations: Mapping[Unit, Adaptation]) -> None:
+        """Take up other LoRAs. Where it can, a copy keeps its address, and so graphs stay right."""
+        if adaptations is self._adaptations:
+            return
+        self._adaptations = None
+        for unit in self.units:
+            if (adaptation := adaptations.get(unit)) == unit.adaptation:
+                continue
+            branch_bytes, copy = unit.branch_bytes, self._kept.get(unit)
+            unit.adapt(adaptation)
+            if self._is_home(unit) or branch_bytes != unit.branch_bytes:
+                self.forget_plan()
+            if (
+                copy
+                and copy.buffer is not None
+                and not branch_bytes + unit.branch_bytes
+                and not self.device.is_host
+            ):
+                self._outdated.add(unit)
+            else:
+                self.evict(unit)
+                self.on_move()
+                self._kept.pop(unit, None)
+        self._adaptations = adaptations
+
+    def expect(self, seldom: set[Unit], skipped: set[Unit]) -> None:
+        """Say which units only some passes use, and which of them the next pass does not."""
+        if seldom != self.seldom and self._ring:
+            self.forget_plan()
+        self.seldom, self._skipped = seldom, skipped
 
     # Memory
 
@@ -80,7 +118,15 @@ class Executor:
         """The device memory that `unit` takes while it is resident."""
         if self._is_home(unit):
             return unit.nbytes + sum(unit.relaid_bytes(self.recipe))
-        return unit.nbytes
+        return unit.nbytes + unit.branch_bytes
+
+    @property
+    def factor_bytes(self) -> int:
+        """Room for the LoRAs that are on their way to being merged."""
+        adaptations = () if self.device.is_host else (self._adaptations or {}).values()
+        sizes = sorted(sum(unit.nbytes for unit, _ in each.factors) for each in adaptations)
+        is_loading = self._outdated or not self._ring
+        return sum(sizes if is_loading else sizes[-_LOOKAHEAD_UNITS - 1 :])
 
     @property
     def held_bytes(self) -> int:
@@ -137,13 +183,22 @@ class Executor:
 
     def begin(self) -> None:
         streamed = self._ring.positions if self._ring else {}
-        self._missing = deque(u for u in self.order if u not in self._kept and u not in streamed)
+        self._missing = deque(u for u in self.order if self._lacks(u) and u not in streamed)
+        if self._ring:
+            self._ring.skipped = self._skipped
         self.streamed_bytes = 0
 
     def preload(self, units: Sequence[Unit]) -> None:
         for unit in units:
-            if unit not in self._kept:
+            if self._lacks(unit):
                 self._keep(unit)
+
+    def _lacks(self, unit: Unit) -> bool:
+        return unit not in self._kept or not self._kept[unit].is_current
+
+    @property
+    def has_current_copies(self) -> bool:
+        return not self._outdated
 
     @property
     def is_settled(self) -> bool:
@@ -156,10 +211,8 @@ class Executor:
         if self._ring and unit in self._ring.positions:
             copy = self._ring.take(unit)
             self.streamed_bytes += unit.nbytes
-        elif unit in self._kept and self._kept[unit].is_current:
-            copy = self._kept[unit]
         else:
-            copy = self._keep(unit)
+            copy = self._keep(unit) if self._lacks(unit) else self._kept[unit]
         if self._missing or self._loading:
             self._loading.pop(unit, None)
             self._load_ahead()
@@ -167,6 +220,7 @@ class Executor:
             self._ring.fill()
         self._latest = copy.transfer or self._latest
         unit.bind(copy.weights())
+        self._outdated.discard(unit)
 
     def release(self, unit: Unit) -> None:
         unit.unbind()
@@ -179,17 +233,18 @@ class Executor:
             self.running = True
             yield
         except BaseException:
-            self.recover()
+            self._recover()
             raise
         finally:
             self.running = False
             self._finish()
 
-    def recover(self) -> None:
+    def _recover(self) -> None:
         """An interrupt can strike between any two lines, so no bookkeeping is trusted."""
         self.running = False
         for unit in self.units:
-            unit.unbind()
+            with contextlib.suppress(HotplateError):  # the error that ended the pass comes first
+                unit.unbind()
         self.device.synchronize()
         self.forget_plan()
 
@@ -199,21 +254,29 @@ class Executor:
         if latest:
             latest.synchronize()
         self._loading.clear()
+        if self._outdated:  # this pass did not use them, but one that a graph holds might
+            self.on_move()
+            self._outdated.clear()
 
     def _load_ahead(self) -> None:
         while self._missing and (
             len(self._loading) < _LOOKAHEAD_UNITS or sum(self._loading.values()) < _LOOKAHEAD_BYTES
         ):
             unit = self._missing.popleft()
-            if unit not in self._kept and self.device.streams and not self.in_place:
+            if self._lacks(unit) and self.device.streams and not self.in_place:
                 self._keep(unit)
                 self._loading[unit] = unit.nbytes
 
     def _keep(self, unit: Unit) -> Copy:
+        earlier = self._kept.pop(unit, None)
+        if earlier and unit in self._outdated and earlier.revision == unit.revision:
+            earlier.settle()
+            self._kept[unit] = copies.uploaded(unit, self.recipe, self.device, earlier.buffer)
+            return self._kept[unit]
+        del earlier  # before its successor is allocated
         self.on_move()
-        self._kept.pop(unit, None)
         here = unit.devices <= {self.device.torch_device}
-        if self.in_place or (here and not self.device.is_host):
+        if self.in_place or (here and not self.device.is_host and not unit.adaptation):
             if self.in_place and not (here and unit.is_usable_in_place()):
                 unit.packed()
             copy = copies.in_place(unit, self.recipe)

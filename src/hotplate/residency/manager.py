@@ -145,6 +145,7 @@ class Manager:
             raise self.too_small(least + activations.needed)
         room = min(room, max(self._ceiling, least + activations.needed))
         wanted = max(activations.wanted, self._callers_bytes) + self.device.workspace_bytes
+        wanted += executor.factor_bytes
         executor.reserve = min(wanted, room - least)
         for_blocks = room - fixed - executor.reserve
         if partners and (share := self._share(executor, order, partners, room - busy)):
@@ -155,7 +156,8 @@ class Manager:
 
         chosen = executor.plan
         if chosen is None or executor.order != order or self._is_outdated(executor, for_blocks):
-            chosen = plan(sizes, for_blocks, slots)
+            seldom = {position for position, unit in enumerate(order) if unit in executor.seldom}
+            chosen = plan(sizes, for_blocks, slots, seldom)
             self._planned_room[executor] = for_blocks
             if chosen.streamed or executor.plan is None or executor.plan.streamed:
                 executor.forget_plan()

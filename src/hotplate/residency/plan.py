@@ -1,6 +1,6 @@
 """Deciding which blocks stay on the device. Plain data in, plain data out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -21,18 +21,20 @@ def smallest_budget(sizes: Sequence[int]) -> int:
     return max(sizes, default=0)
 
 
-def plan(sizes: Sequence[int], budget: int, slots: int = 3) -> Plan:
+def plan(sizes: Sequence[int], budget: int, slots: int = 3, seldom: Collection[int] = ()) -> Plan:
     """Keep as many blocks as fit, and spread the rest so that copies hide behind compute.
 
     `budget` is at least `smallest_budget(sizes)`. Of two or more slots, one is in use while the
-    others are being filled.
+    others are being filled. Blocks at the positions `seldom` run in only some steps, so they are
+    streamed rather than the others.
     """
     if sum(sizes) <= budget:
         return _priced(sizes, (), 0)
     # A slot must hold the largest streamed block, so keeping the largest blocks can free room.
     limits = sorted({size for size in sizes if size}, reverse=True)
-    for counts in (range(slots, 1, -1), (1,)):
-        found = [_spread(sizes, budget, count, limit) for count in counts for limit in limits]
+    overlapping, everywhere = range(slots, 1, -1), range(len(sizes))
+    for counts, among in ((overlapping, seldom), (overlapping, everywhere), ((1,), everywhere)):
+        found = [_spread(sizes, among, budget, n, limit) for n in counts for limit in limits]
         if fitting := [candidate for candidate in found if candidate.device_bytes <= budget]:
             return min(fitting, key=_cost)
     raise ValueError(f"{budget} bytes cannot hold a block of {smallest_budget(sizes)}")
@@ -43,10 +45,12 @@ def _cost(candidate: Plan) -> float:
     return candidate.streamed_bytes * (1.0 if candidate.slots > 2 else 1.03)
 
 
-def _spread(sizes: Sequence[int], budget: int, slots: int, limit: int) -> Plan:
+def _spread(
+    sizes: Sequence[int], among: Collection[int], budget: int, slots: int, limit: int
+) -> Plan:
     """Stream blocks of up to `limit` bytes, at an even rate along the order of use."""
     excess = sum(sizes) + slots * limit - budget
-    eligible = [position for position, size in enumerate(sizes) if 0 < size <= limit]
+    eligible = [position for position in sorted(among) if 0 < sizes[position] <= limit]
     total = sum(sizes[position] for position in eligible)
     streamed, moved, passed = [], 0, 0
     for position in eligible:

@@ -26,6 +26,7 @@ class Ring:
         self._ahead: dict[Unit, Copy] = {}
         self._lent: dict[Unit, torch.Tensor] = {}
         self._next = 0
+        self.skipped: set[Unit] = set()  # by the pass that is running
 
     @property
     def nbytes(self) -> int:
@@ -52,8 +53,13 @@ class Ring:
 
     def fill(self) -> None:
         """Copy what comes next into the free slots, around the end and into the next step."""
+        # If this pass uses none of them, they are copied for a later one.
+        skipped = set() if self.skipped.issuperset(self.order) else self.skipped
         while self._free:
             unit = self.order[self._next % len(self.order)]
+            if unit in skipped:
+                self._next += 1
+                continue
             if unit in self._ahead or unit.is_bound or unit in self._lent:
                 return
             self._ahead[unit] = self._fetch(unit)

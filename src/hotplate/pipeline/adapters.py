@@ -1,0 +1,227 @@
+"""A model's LoRAs. peft's layers hold them, so all of diffusers' methods keep their meaning.
+
+A pass goes around those layers, with the LoRAs merged into the device's weights instead.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hotplate.pipeline import fusing, gates
+from hotplate.programs.state import has_own_forward
+from hotplate.programs.watch import Watch
+from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, PARAMETERS
+from hotplate.weights.host import Host
+from hotplate.weights.lora import Adaptation, Target, Term
+from hotplate.weights.unit import Slot, Unit, memory_of
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_PLAIN_LORA = ("peft.tuners.lora.layer", "peft.tuners.lora.torchao")
+# Positions of a term's down, up, bias and magnitude.
+_Factors = tuple[Unit, tuple[Any, ...]]
+
+
+def adapter_layers(root: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((n, m) for n, m in root.named_modules() if "base_layer" in vars(m)[CHILDREN])
+
+
+class Adapters:
+    def __init__(self, component: "Component") -> None:
+        self._component = component
+        self.layers: dict[str, Any] = {}  # those that a pass goes around
+        self.unmerged: dict[str, str] = {}  # the others, and why
+        self._units: dict[tuple[Any, ...], Unit] = {}
+        self._factors: dict[tuple[str, str], _Factors] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._settings: Watch | None = None
+        self._scale = 1.0
+        self._read: dict[Unit, Adaptation] = {}
+        self._revisions: dict[Unit, int] = {}
+
+    # Following the model
+
+    def find(self, root: nn.Module, watch: Watch) -> None:
+        """Call before a survey of the structure, which then sees no adapter that can be merged."""
+        component = self._component
+        self.release()
+        found = {n: layer for n, layer in adapter_layers(root) if component.owns(layer.base_layer)}
+        uses = (
+            Counter(memory_of(p) for _, p in root.named_parameters(remove_duplicate=False))
+            if found
+            else Counter()
+        )
+        for name, layer in found.items():
+            fusing.install(layer)
+            if obstacle := _obstacle(layer, uses):
+                self.unmerged[name] = obstacle
+                continue
+            self.layers[name] = layer
+            gates.install(layer, gates.Bypass(component, name, layer))
+            for module in layer.modules():
+                attributes = vars(module)
+                watch.entry(attributes, "forward")
+                for kind in (
+                    (CHILDREN, *FORWARD_HOOKS)
+                    if attributes[CHILDREN]
+                    or attributes[PARAMETERS]
+                    or isinstance(module, nn.ModuleDict)
+                    else ()
+                ):
+                    watch.table(attributes[kind])
+            watch.entry(vars(layer), "training")
+
+    def release(self) -> None:
+        for layer in self.layers.values():
+            vars(layer).pop(CALL_SLOT, None)
+        self.layers, self.unmerged = {}, {}
+        self._forget()
+
+    def group(self, host: Host) -> None:
+        """Call after the units are made. Each adapter's factors for a unit travel together."""
+        self._places = {
+            (id(slot.table), slot.name): (unit, position)
+            for unit in (self._component.units.values() if self.layers else ())
+            for position, slot in enumerate(unit.slots)
+        }
+        slots: dict[tuple[Unit, str], list[Slot]] = defaultdict(list)
+        positions = {}
+        for name, layer in self.layers.items():
+            unit, _ = self._place(layer.base_layer, "weight")
+            for adapter in layer.lora_A:
+                group, own = slots[unit, adapter], []
+                for slot in _factor_slots(layer, adapter):
+                    own.append(slot and len(group))
+                    group += [slot] if slot else []
+                positions[name, adapter] = (unit, adapter), tuple(own)
+        earlier, self._units, units = self._units, {}, {}
+        for key, group in slots.items():
+            identity = tuple((id(table), name) for table, name in group)
+            units[key] = self._units[identity] = earlier.get(identity) or Unit(key[1], group, host)
+        self._factors = {key: (units[group], own) for key, (group, own) in positions.items()}
+
+    def _place(self, module: nn.Module, name: str) -> tuple[Any, Any]:
+        return self._places.get((id(vars(module)[PARAMETERS]), name), (None, None))
+
+    @property
+    def units(self) -> list[Unit]:
+        return list(self._units.values())
+
+    # What is active
+
+    def adaptations(self, scale: float = 1.0) -> dict[Unit, Adaptation]:
+        """The same object for as long as nothing has changed."""
+        if not self.layers:
+            return self._read
+        for factors in self._revisions:
+            factors.refresh()
+        is_edited = any(unit.revision != seen for unit, seen in self._revisions.items())
+        if is_edited or scale != self._scale or not self._settings or self._settings.changed():
+            self._read, self._scale = self._adaptations(scale), scale
+            self._revisions = {u: r for each in self._read.values() for u, r in each.factors}
+            self._settings = self._watch_settings()
+        return self._read
+
+    def _watch_settings(self) -> Watch:
+        watch = Watch()
+        for attributes in map(vars, self.layers.values()):
+            watch.table(attributes["scaling"])
+            watch.collection(attributes["merged_adapters"])
+            watch.entry(attributes, "_disable_adapters")
+            watch.entry(attributes, "_active_adapter")
+            if isinstance(active := attributes.get("_active_adapter"), list):
+                watch.collection(active)
+        return watch.start()
+
+    def _adaptations(self, scale: float) -> dict[Unit, Adaptation]:
+        terms: dict[Unit, dict[nn.Module, tuple[Term, ...]]] = defaultdict(dict)
+        for name, layer in self.layers.items():
+            if active := tuple(self._terms(name, layer, scale)):
+                base = layer.base_layer
+                terms[self._place(base, "weight")[0]][base] = active
+        return {unit: self._adaptation(unit, layers) for unit, layers in terms.items()}
+
+    def _terms(self, name: str, layer: Any, scale: float) -> Iterator[Term]:
+        # As in peft's own forward: a fused layer ignores the other adapters, and a disabled one
+        # is unfused.
+        if layer.disable_adapters or layer.merged:
+            return
+        for adapter in layer.active_adapters:
+            if found := self._factors.get((name, adapter)):
+                factors, positions = found
+                # diffusers scales and unscales text encoders, which moves the last bit of a double.
+                term = Term(factors, float(np.float32(layer.scaling[adapter] * scale)), *positions)
+                if term.scale or term.magnitude is not None:
+                    yield term
+
+    def _adaptation(self, unit: Unit, layers: dict[nn.Module, tuple[Term, ...]]) -> Adaptation:
+        def target(module: nn.Module) -> Target:
+            weight, bias = (self._place(module, name)[1] for name in ("weight", "bias"))
+            is_quantized = hasattr(unit.payloads[weight], "__tensor_flatten__")
+            return Target(weight, bias, layers.get(module, ()), is_quantized)
+
+        targets = list(map(target, layers))
+        if unit.name and any(each.is_quantized for each in targets):
+            # With a branch on each of them, one program serves whichever layers a LoRA adapts.
+            inside = self._component.structure.modules[unit.name].modules()
+            others = (m for m in inside if type(m) in _PRODUCTS and m not in layers)
+            others = (m for m in others if self._place(m, "weight")[0] is unit)
+            targets += [each for each in map(target, others) if each.is_quantized]
+        factors = dict.fromkeys(term.factors for each in targets for term in each.terms)
+        for each in factors:
+            each.refresh()
+        return Adaptation(tuple(targets), tuple((each, each.revision) for each in factors))
+
+    def unfuse_disabled(self) -> None:
+        """peft's forward does this, and a pass goes around it."""
+        if self.layers and (not self._settings or self._settings.changed()):
+            for layer in self.layers.values():
+                if layer.disable_adapters and layer.merged:
+                    layer.unmerge()
+
+
+def _factor_slots(layer: Any, adapter: str) -> list[Slot | None]:
+    def slot(modules: Any, name: str) -> Slot | None:
+        table = vars(modules[adapter])[PARAMETERS] if adapter in (modules or ()) else {}
+        return None if table.get(name) is None else Slot(table, name)
+
+    magnitude = slot(layer.lora_magnitude_vector, "weight")
+    return [
+        slot(layer.lora_A, "weight"),
+        slot(layer.lora_B, "weight"),
+        slot(layer.lora_B, "bias"),
+        magnitude,
+    ]
+
+
+def _obstacle(layer: Any, uses: Counter[Any]) -> str:
+    """Why merging would not give what the layer computes, if it would not."""
+    base = layer.base_layer
+    is_product = type(base) in _PRODUCTS and getattr(base, "groups", 1) == 1
+    if type(layer).__module__ not in _PLAIN_LORA or not is_product:
+        return f"a {type(layer).__name__} adapter on a {type(base).__name__} cannot be merged"
+    if any(not type(each).__name__.startswith("Dora") for each in layer.lora_variant.values()):
+        return "its variant of LoRA cannot be merged"
+    inside = list(layer.modules())
+    if any(vars(m)[kind] for m in inside for kind in FORWARD_HOOKS) or not all(
+        map(has_own_forward, inside)
+    ):
+        return "the layer has a hook"
+    if any(isinstance(m, nn.Dropout) and m.training and m.p for m in inside):
+        return "its dropout is on (it is off after .eval())"
+    weight: torch.Tensor = base.weight
+    if type(weight) is not nn.Parameter and not hasattr(weight, "__tensor_flatten__"):
+        return f"its weight is a {type(weight).__name__}"
+    if uses[memory_of(weight)] > 1:
+        return "its weight is tied to another layer's"
+    if base.bias is None and any(up.bias is not None for up in layer.lora_B.values()):
+        return "it adds a bias to a layer that has none"
+    return ""

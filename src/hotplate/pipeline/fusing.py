@@ -1,0 +1,62 @@
+"""`unfuse_lora` gives the weights back bit for bit, where peft's subtraction leaves rounding."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotplate.pipeline import gates
+from hotplate.pipeline.gates import Patch, call_method
+
+
+class _Unfused(Patch):
+    """Stands in for `unmerge`, and holds the weights for as long as the adapter's layer lives."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer, "unmerge", _unmerge)
+        self.originals: list[torch.Tensor] = []
+        self.fused: list[int] | None = None
+
+
+def install(layer: nn.Module) -> None:
+    if not isinstance(vars(layer).get("unmerge"), _Unfused) and hasattr(type(layer), "merge"):
+        gates.install(layer, _Unfused(layer))
+        gates.install(layer, Patch(layer, "merge", _merge))
+
+
+def _weights(layer: Any) -> list[torch.Tensor]:
+    """Nothing for a quantized layer, whose weight peft replaces."""
+    weights = list(layer.get_base_layer().parameters(recurse=False))
+    return weights if all(type(weight) is nn.Parameter for weight in weights) else []
+
+
+def _checksums(layer: Any) -> list[int]:
+    flat = (weight.detach().cpu().reshape(-1).view(torch.uint8) for weight in _weights(layer))
+    return [zlib.crc32(data.numpy().data) for data in flat]
+
+
+def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
+    kept = vars(layer)["unmerge"]
+    if not layer.merged:
+        kept.originals = [weight.detach().to("cpu", copy=True) for weight in _weights(layer)]
+    elif kept.fused != _checksums(layer):
+        kept.originals = []
+    try:
+        call_method("merge", layer, *args, **kwargs)
+    finally:
+        kept.originals = kept.originals if layer.merged else []
+        kept.fused = _checksums(layer) if kept.originals else None
+
+
+def _unmerge(layer: Any) -> None:
+    kept = vars(layer)["unmerge"]
+    originals, kept.originals = kept.originals, []
+    # An edit since fusing must survive, and then only subtracting is right.
+    if not (originals and layer.merged and kept.fused == _checksums(layer)):
+        return call_method("unmerge", layer)
+    with torch.no_grad():
+        for weight, original in zip(_weights(layer), originals, strict=True):
+            weight.copy_(original)
+    layer.merged_adapters.clear()
+    return None

@@ -1,0 +1,89 @@
+"""What a module does before and after its stack of blocks, as two modules that can be compiled.
+
+A UNet's transformer normalises and projects a feature map, runs its blocks, and projects back.
+Both halves run the module's own `forward`, with probes where the blocks would be. Tracing then
+drops whatever a half does not return.
+"""
+
+import contextvars
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from hotplate.pipeline.structure import STACK
+from hotplate.programs import arguments
+from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.replica import WAYS_IN
+from hotplate.programs.rewrites.layouts import is_channels_last
+from hotplate.torch_private import CHILDREN, FORWARD_HOOKS
+
+_on_block: contextvars.ContextVar[Any] = contextvars.ContextVar("on_block")
+
+
+class _Probe(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _on_block.get()(args, kwargs)
+
+
+class _KeepingLayout(TorchFunctionMode):
+    """`.contiguous()` would turn a channels-last feature map around, and the next block back."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.contiguous and not kwargs and is_channels_last(args[0]):
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+class _Half(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        shell = object.__new__(type(module))
+        attributes = vars(shell)
+        attributes |= {name: value for name, value in vars(module).items() if name not in WAYS_IN}
+        attributes |= {kind: OrderedDict() for kind in FORWARD_HOOKS}
+        probes = nn.ModuleList(_Probe() for _ in attributes[CHILDREN][STACK])
+        attributes[CHILDREN] = attributes[CHILDREN] | {STACK: probes}
+        self.shell = shell
+
+    def _run(self, args: Any, kwargs: Any, hidden: torch.Tensor | None) -> tuple[Any, Any]:
+        """Return the first block's arguments, and the module's result if the last gave `hidden`."""
+        calls: list[tuple[Any, Any]] = []
+        outputs: list[torch.Tensor] = []
+
+        def on_block(args: Any, kwargs: Any) -> torch.Tensor:
+            calls.append((args, kwargs))
+            if not args or (outputs and not _continues(calls[0], calls[-1], outputs[-1])):
+                raise Uncompilable("it does more between its blocks than pass one's output on")
+            outputs.append(torch.empty_like(args[0]) if hidden is None else hidden.view_as(hidden))
+            return outputs[-1]
+
+        token = _on_block.set(on_block)
+        try:
+            with _KeepingLayout():
+                result = type(self.shell).forward(self.shell, *args, **kwargs)
+        finally:
+            _on_block.reset(token)
+        if len(calls) != len(getattr(self.shell, STACK)):
+            raise Uncompilable("it does not run each of its blocks once")
+        return calls[0], result
+
+
+def _continues(first: Any, call: Any, output: torch.Tensor) -> bool:
+    tensors: list[torch.Tensor] = []
+    forms = [arguments.flatten((args[1:], kwargs), tensors) for args, kwargs in (first, call)]
+    return call[0][0] is output and forms[0] == forms[1]
+
+
+class Before(_Half):
+    def forward(self, args: Any, kwargs: Any) -> Any:
+        call, result = self._run(args, kwargs, None)
+        arguments.flatten(result, [])  # refuse now what the other half could not return
+        return call
+
+
+class After(_Half):
+    def forward(self, args: Any, kwargs: Any, hidden: torch.Tensor) -> Any:
+        return self._run(args, kwargs, hidden)[1]
