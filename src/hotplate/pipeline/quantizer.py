@@ -57,7 +57,8 @@ class Quantizer:
         self.calibration: Calibration | None = None
         self._sources = Sources()
         self._schemes: dict[str, Scheme] = {}  # of the chosen layers
-        self._by_table: dict[int, Scheme] = {}
+        self._ranges: dict[str, float] = {}
+        self._by_table: dict[int, Layer] = {}
         self._settled: object = None
         self.survey()
 
@@ -82,7 +83,7 @@ class Quantizer:
             each for each in self._layers if self.settings.covers(self.name, each.name)
         ]
         self._by_table = {
-            id(vars(self._modules[layer.name])[PARAMETERS]): layer.scheme
+            id(vars(self._modules[layer.name])[PARAMETERS]): layer
             for layer in self._covered
             if layer.name in self._schemes
         }
@@ -91,9 +92,9 @@ class Quantizer:
         return slot.name == "weight" and id(slot.table) in self._by_table
 
     def convert(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
-        return self._sources.quantized(
-            source, self._by_table[id(slot.table)], self._component.device
-        )
+        layer = self._by_table[id(slot.table)]
+        typical = self._ranges.get(layer.name, 0.0)
+        return self._sources.quantized(source, layer.scheme, typical, self._component.device)
 
     def _state(self) -> object:
         return [(unit, unit.revision) for unit in self._component.units.values()]
@@ -130,7 +131,7 @@ class Quantizer:
         if self._choice_key(self.settings.level) in self._record.choices:
             self._apply(seconds=None)
             return True
-        self._use({})
+        self._use({}, {})
         self.calibration = None
         return False
 
@@ -167,6 +168,7 @@ class Quantizer:
         record = self._record
         if bench and not record.measured:
             record.measured = bench.estimate(_BACKWARD_PASSES)
+            record.ranges = bench.ranges()
         ranked = selection.eligible(self._covered, record.measured, self.settings)
         error_of = bench.error if bench else lambda names: 0.0
         keys = {level: self._choice_key(level) for level in range(self.settings.level + 1)}
@@ -186,7 +188,8 @@ class Quantizer:
         )
         # Another process may have finished first. Its choice stands, so that both give one image.
         self._record = stored = calibration_file.read(self._file)
-        stored.measured = stored.measured or record.measured
+        if not stored.measured:
+            stored.measured, stored.ranges = record.measured, record.ranges
         stored.choices = {keys[level]: choice for level, choice in levels.items()} | stored.choices
         with self._writing(self._file):
             calibration_file.write(self._file, stored)
@@ -199,7 +202,8 @@ class Quantizer:
     def _apply(self, seconds: float | None) -> None:
         names, error = self._record.choices[self._choice_key(self.settings.level)]
         chosen, measured, settings = set(names), self._record.measured, self.settings
-        self._use({layer.name: layer.scheme for layer in self._covered if layer.name in chosen})
+        schemes = {layer.name: layer.scheme for layer in self._covered if layer.name in chosen}
+        self._use(schemes, self._record.ranges)
         self._settled = self._state()
         maes = selection.scaled_errors(measured)
         layers = [
@@ -248,9 +252,9 @@ class Quantizer:
         note = f"stores {stored} layers in {self.settings.format} but computes them in float"
         return [f"{note}, since no quantized kernel is faster on this device"] if stored else []
 
-    def _use(self, schemes: dict[str, Scheme]) -> None:
-        if schemes != self._schemes:
-            self._schemes = schemes
+    def _use(self, schemes: dict[str, Scheme], ranges: dict[str, float]) -> None:
+        if (schemes, ranges) != (self._schemes, self._ranges):
+            self._schemes, self._ranges = schemes, ranges
             self._component.renew_units()
 
 

@@ -1,5 +1,6 @@
 """Running one block through whichever program its guards choose."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from hotplate.programs.library import Program, Request
 from hotplate.programs.replica import weight_tables
 from hotplate.programs.rewrites.onednn import packed
 from hotplate.programs.state import State
+from hotplate.programs.verdicts import Evidence, Rewrites
 from hotplate.torch_private import is_observed, numerics
 from hotplate.weights.flatten import flatten
-from hotplate.weights.layout import conform
+from hotplate.weights.layout import conform, stacked
 
 _REMEMBERED_CALLS = 64
 
@@ -36,6 +38,12 @@ class Runner:
         self._state: State | None = None
         self._weights: tuple[list[Any], Weights] | None = None
         self._choices: dict[Any, Choice] = {}
+        self._latest: Program | None = None
+
+    @property
+    def rewrites(self) -> Rewrites | None:
+        """What the program that ran last has and lacks. None before one has run."""
+        return self._latest and Rewrites.of(self._latest.interface)
 
     def state(self, is_inert: Callable[[Any], bool]) -> State:
         """The block's current state. Raises if it holds something that a program would drop."""
@@ -97,21 +105,38 @@ class Runner:
         choice = self._choices.get(key)
         if choice is None:
             request = Request(self.block, state, self.call(key))
-            choice = Choice(obtain(request), request.call.strides())
+            program, strides = obtain(request), request.call.strides()
+            if program.settle:
+                inputs_for = functools.partial(self._inputs, leaves, tensors, strides)
+                program = program.settle(Evidence(tensors, inputs_for))
+            choice = Choice(program, strides)
             if len(self._choices) >= _REMEMBERED_CALLS:
                 self._choices.clear()
             self._choices[key] = choice
         program = choice.program
         if program.run is None:
             raise Uncompilable(program.reason)
-        if self.may_pack:
-            for position, *geometry in program.interface["packings"]:
-                leaves[position] = packed(leaves[position], geometry)
-        # A program trusts strides and alignment blindly, and would give wrong numbers.
-        inputs = [*leaves, *map(conform, tensors, choice.strides)]
+        self._latest = program
+        inputs = self._inputs(leaves, tensors, choice.strides, program.interface)
         result, changed = arguments.unflatten(
             program.interface["outputs"], tensors + program.run(inputs)
         )
         for where, contents in changed:
             arguments.refill(args[where] if isinstance(where, int) else kwargs[where], contents)
         return result
+
+    def _inputs(
+        self,
+        leaves: list[torch.Tensor],
+        tensors: list[torch.Tensor],
+        strides: list[tuple[int, ...]],
+        interface: dict[str, Any],
+    ) -> list[torch.Tensor]:
+        weights = dict(enumerate(leaves))
+        if self.may_pack:
+            for position, *geometry in interface["packings"]:
+                weights[position] = packed(leaves[position], geometry)
+        for first, *others in interface["stacks"]:
+            weights[first] = stacked([leaves[first], *map(weights.pop, others)])
+        # A program trusts strides and alignment blindly, and would give wrong numbers.
+        return [*weights.values(), *map(conform, tensors, strides)]

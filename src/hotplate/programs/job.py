@@ -11,7 +11,13 @@ import torch
 from torch import fx
 
 from hotplate.programs.call import Form
-from hotplate.torch_private import FakeTensorMode, HigherOrderOperator, OpOverload, Sizes
+from hotplate.torch_private import (
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    Sizes,
+    trace_operations,
+)
 from hotplate.weights.layout import dense_strides
 
 
@@ -81,6 +87,16 @@ class Job:
             )
             made[name] = graph.create_node(op, target, args, kwargs, name)
         return fx.GraphModule(constants, graph)
+
+    def lowered(self) -> tuple[fx.GraphModule, Sizes, list[torch.Tensor]]:
+        """The graph with our own functions opened into operations and kernels, and its inputs."""
+        sizes, mode, inputs = self.inputs.fakes()
+        module = self.graph()
+        homes = (getattr(node.target, "__module__", "") for node in module.graph.nodes)
+        if any(str(home).startswith("hotplate.") for home in homes):
+            with mode, torch.no_grad():
+                module = trace_operations(module, inputs, {})
+        return module, sizes, inputs
 
 
 def _refer_to(node: fx.Node) -> Any:

@@ -1,13 +1,14 @@
 """Finding the program for a call: in this process, on disk, or by building it."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,17 @@ from tqdm.auto import tqdm
 from hotplate.digests import digest
 from hotplate.errors import HotplateError
 from hotplate.options import cache_limit
+from hotplate.programs import verdicts
+from hotplate.programs.builds import Builds
 from hotplate.programs.call import Call
+from hotplate.programs.failures import reason_for
 from hotplate.programs.guards import Guards
 from hotplate.programs.replica import pretending
 from hotplate.programs.state import State
 from hotplate.programs.store import Entry, Store
 from hotplate.programs.target import target
 from hotplate.programs.toolchain import build_environment
-from hotplate.programs.trace import Traced, TraceFailed, reason_for, trace
+from hotplate.programs.trace import Traced, TraceFailed, trace
 from hotplate.programs.workers import Workers
 from hotplate.torch_private import load_program
 
@@ -41,6 +45,8 @@ class Program:
     interface: Any = None
     run: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None
     reason: str = ""  # why there is nothing to run
+    # While rivals await their trial: holds it on a real call, and returns the program to run.
+    settle: Callable[[verdicts.Evidence], "Program"] | None = None
 
 
 _RESTLESS = Program(
@@ -108,17 +114,34 @@ class Library:
         return _RESTLESS if request.family in self._restless else None
 
     def _load(self, key: str, entry: Entry) -> Program | None:
+        program = self._open(entry)
+        if program and entry.is_provisional:
+            settle = functools.partial(self._settle, key, len(self._programs[key]), entry, program)
+            program = dataclasses.replace(program, settle=settle)
+        if program:
+            self._programs[key].append(program)
+        return program
+
+    def _open(self, entry: Entry) -> Program | None:
         if not self.store.verify(entry):
             return None
         try:
-            run = load_program(entry.folder, self.device)
+            run = load_program(verdicts.plain_folder(entry), self.device)
         except RuntimeError:  # it needs a system library that is not here, or was just dropped
             self.store.discard(entry.folder)
             return None
         self.store.touch(entry)
         self._folders.add(entry.folder)
-        self._programs[key].append(Program(entry.guards, entry.interface, run))
-        return self._programs[key][-1]
+        return Program(entry.guards, entry.interface, run)
+
+    def _settle(
+        self, key: str, index: int, entry: Entry, plain: Program, evidence: verdicts.Evidence
+    ) -> Program:
+        assert plain.run is not None
+        load = functools.partial(load_program, device=self.device)
+        settled = verdicts.settle(self.store, entry, plain.run, load, evidence, self.device)
+        program = self._programs[key][index] = (settled and self._open(settled)) or plain
+        return program
 
     def prepare(self) -> None:
         """Start a worker, which imports the compiler while the requests are being gathered."""
@@ -153,23 +176,25 @@ class Library:
     def _build_round(self, requests: Sequence[Request], tally: Tally) -> None:
         kinds = len({request.key for request in requests})
         workers = self._start(kinds)
-        jobs: dict[Future[list[str]], tuple[Request, Traced, Path]] = {}
+        started: dict[Builds, Request] = {}
         with contextlib.ExitStack() as cleanup:
             bar = cleanup.enter_context(
                 tqdm(total=kinds, desc="compiling", unit="program", leave=False)
             )
             for request in requests:
-                coming = (t.guards for r, t, _ in jobs.values() if r.key == request.key)
+                coming = (b.traced.guards for b, r in started.items() if r.key == request.key)
                 if any(map(request.fits, coming)) or self.find(request, tally):
                     continue
                 if traced := self._trace(request):
                     folder = self.store.stage()
                     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-                    jobs[workers.submit(traced.job, folder)] = request, traced, folder
-            bar.total = len(jobs)
-            for future in as_completed(jobs):
-                self._finish(future, *jobs[future], tally)
-                bar.update()
+                    started[Builds(traced, folder, workers)] = request
+            bar.total = len(started)
+            owners = {future: builds for builds in started for future in builds.futures}
+            for future in as_completed(list(owners)):
+                if (builds := owners.pop(future)) not in owners.values():
+                    self._finish(builds, started[builds], tally)
+                    bar.update()
 
     def _trace(self, request: Request) -> Traced | None:
         try:
@@ -186,22 +211,14 @@ class Library:
             return None
         return traced
 
-    def _finish(
-        self,
-        future: Future[list[str]],
-        request: Request,
-        traced: Traced,
-        folder: Path,
-        tally: Tally,
-    ) -> None:
+    def _finish(self, builds: Builds, request: Request, tally: Tally) -> None:
         try:
-            sizes = list(dict.fromkeys(traced.guards.sizes + future.result()))
+            folder, guards, interface = builds.gather(request.call.sizes)
         except Exception as error:
-            self._give_up(request, reason_for(error, "compiling"), traced.guards)
+            self._give_up(request, reason_for(error, "compiling"), builds.traced.guards)
             return
-        guards = Guards(traced.guards.reads, sizes)
         entry = self.store.publish(
-            folder, target(self.device), request.key, guards, traced.interface
+            folder, target(self.device), request.key, guards, interface, bool(interface["rivals"])
         )
         tally.built += 1
         if not self._load(request.key, entry):

@@ -2,7 +2,8 @@
 
     programs/TARGET/KEY/VARIANT/{manifest.json, data/...}
 
-An entry appears by one rename, never changes, and disappears by another rename.
+An entry appears by one rename, never changes, and disappears by another rename. A provisional
+entry holds rival programs until the one that wins their trial supersedes it.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from hotplate.errors import CacheError
 from hotplate.programs.guards import Guards
 
 _MANIFEST = "manifest.json"
+_PROVISIONAL = ".provisional"
 _ABANDONED_SECONDS = 6 * 3600
 
 
@@ -31,6 +33,10 @@ class Entry:
     interface: Any
     files: dict[str, str]
     created: float
+
+    @property
+    def is_provisional(self) -> bool:
+        return self.folder.suffix == _PROVISIONAL
 
 
 class Store:
@@ -49,7 +55,7 @@ class Store:
                 found.append(entry)
             else:
                 self.discard(folder)
-        return sorted(found, key=lambda entry: entry.created)
+        return sorted(found, key=lambda entry: (entry.created, entry.is_provisional))
 
     def verify(self, entry: Entry) -> bool:
         """Whether the files are what was built. Call this before loading native code."""
@@ -84,17 +90,40 @@ class Store:
     def require_writable(self) -> None:
         self.stage().rmdir()
 
-    def publish(self, staged: Path, target: str, key: str, guards: Guards, interface: Any) -> Entry:
+    def publish(
+        self, staged: Path, target: str, key: str, guards: Guards, interface: Any, provisional: bool
+    ) -> Entry:
         """Return the entry, which may be that of another process that finished first."""
-        folder = self._programs / target / key / digest(guards)
+        folder = self._programs / target / key / (digest(guards) + _PROVISIONAL * provisional)
+        return self._place(staged, folder, guards, interface, time.time())
+
+    def supersede(self, entry: Entry, staged: Path, interface: Any) -> Entry:
+        """Replace a provisional entry, unless another process has. Return what stands there."""
+        folder = entry.folder.with_suffix("")
+        settled = self._place(staged, folder, entry.guards, interface, entry.created)
+        self.discard(entry.folder)
+        return settled
+
+    def successor(self, entry: Entry) -> Entry | None:
+        """What has superseded a provisional entry, which is then dropped."""
+        settled = _read(entry.folder.with_suffix(""))
+        if settled is None or not self.verify(settled):
+            return None
+        self.discard(entry.folder)
+        return settled
+
+    def _place(
+        self, staged: Path, folder: Path, guards: Guards, interface: Any, created: float
+    ) -> Entry:
         manifest = {"reads": guards.reads, "sizes": guards.sizes, "interface": interface}
         try:
-            manifest |= {"files": _checksums(staged), "created": time.time()}
+            manifest |= {"files": _checksums(staged), "created": created}
             sealed = {"seal": _seal(folder, manifest), **manifest}
             (staged / _MANIFEST).write_text(json.dumps(sealed, indent=1))
-            if (earlier := _read(folder)) and self.verify(earlier):
-                return earlier
-            self.discard(folder)
+            if folder.exists():  # asked first, or one that arrives just now would be discarded
+                if (earlier := _read(folder)) and self.verify(earlier):
+                    return earlier
+                self.discard(folder)
             folder.parent.mkdir(parents=True, exist_ok=True)
             staged.rename(folder)
         except OSError as error:

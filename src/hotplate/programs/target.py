@@ -38,6 +38,7 @@ def _processor() -> object:
 
 
 def _own_code() -> str:
-    files = [*sorted((_PACKAGE / "programs").rglob("*.py")), _PACKAGE / "torch_private.py"]
-    files += [*sorted((_PACKAGE / "quantize").glob("*.py")), _PACKAGE / "weights" / "layout.py"]
+    folders = (_PACKAGE / name for name in ("programs", "quantize", "torch_private"))
+    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
+    files += [_PACKAGE / "weights" / name for name in ("eight_bit.py", "layout.py")]
     return digest([file.read_bytes() for file in files])

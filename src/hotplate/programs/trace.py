@@ -1,5 +1,6 @@
 """Turning one call of a block into a graph whose weights are arguments, and its guards."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,18 @@ from torch import fx, nn
 from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.call import Call
+from hotplate.programs.failures import reason_for
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.job import Argument, Inputs, Job
 from hotplate.programs.replica import replicate, weight_tables
-from hotplate.programs.rewrites import replacements, rewrite
+from hotplate.programs.rewrites import holds_trials, replacements, rewrite
+from hotplate.programs.rewrites.attention import KeepingAttention
+from hotplate.programs.rewrites.candidates import Candidate, candidates
 from hotplate.programs.state import OPAQUE, State
+from hotplate.programs.trial import tolerance_of
 from hotplate.torch_private import (
     OpOverload,
+    Sizes,
     bound_arguments,
     size_expression,
     trace_operations,
@@ -35,7 +41,11 @@ class Traced:
     guards: Guards
     # "outputs": the structure of (result, changed arguments), over the inputs and then the outputs.
     # "packings": the weights that may be passed in a library's own layout.
+    # "stacks": runs of weights that are passed as one matrix, in the place of the first.
+    # "rewrites", "lost": the rewrites that the program has, and why it lacks others.
+    # "rivals", "tolerance": the programs that await a trial against this one, and its measure.
     interface: dict[str, Any]
+    candidates: Sequence[Candidate] = ()
 
 
 class TraceFailed(Exception):
@@ -89,10 +99,12 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
     state = State(twin)
     checkpoint = state.watch.checkpoint()
     run = _Run(twin, call, state)
+    on_trial = holds_trials(call.device)
     try:
         with mode, torch.inference_mode(False), torch.no_grad():
             try:
-                graph = trace_operations(run, fakes, replacements(call.device))
+                with KeepingAttention() if on_trial else contextlib.nullcontext():
+                    graph = trace_operations(run, fakes, replacements(call.device), on_trial)
             finally:  # a clearer cause than the error that such a value leads to
                 _refuse_opaque(state, run.reads)
         if state.watch.changed():
@@ -104,7 +116,11 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
             Inputs(call.device, call.weights.forms, tensors, examples), fakes, symbols
         )
         interface = {"outputs": run.outputs, "packings": rewrite(graph, inputs)}
-        return Traced(Job.of(graph, inputs), Guards(run.reads, guards), interface)
+        interface |= {"stacks": [], "rewrites": [], "lost": {}, "rivals": []}
+        traced = Traced(Job.of(graph, inputs), Guards(run.reads, guards), interface)
+        if on_trial and traced.guards.accept_sizes(call.sizes):
+            return _with_candidates(traced, graph, symbols, call)
+        return traced
     except Uncompilable as error:
         reads = {} if isinstance(error, _Stateful) else run.reads
         raise TraceFailed(str(error), Guards(reads, [])) from error
@@ -115,11 +131,17 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
         checkpoint.restore()
 
 
-def reason_for(error: BaseException, stage: str) -> str:
-    if isinstance(error, Uncompilable):
-        return str(error)
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"{stage} failed with {type(error).__name__}: {first_line[:200]}"
+def _with_candidates(traced: Traced, graph: fx.GraphModule, symbols: Sizes, call: Call) -> Traced:
+    named = {f"n[{index}]": size for index, size in enumerate(call.sizes)}
+    actual = {symbol: named[name] for symbol, name in symbols.symbols.items()}
+    interface = traced.interface | {"tolerance": tolerance_of(graph.graph)}
+    found = []
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            found = candidates(graph, traced.job.inputs, actual)
+    except Exception as error:  # the plain program is right whatever a pass has met
+        interface["lost"] = {"all rewrites": reason_for(error, "rewriting")}
+    return Traced(traced.job, traced.guards, interface, found)
 
 
 class _Run:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from hotplate.programs.failures import reason_for
 from hotplate.programs.guards import size_guards
 from hotplate.programs.job import Job
-from hotplate.programs.trace import reason_for
 from hotplate.torch_private import PROGRAM_FILES, compile_program, import_compiler
 
 
@@ -25,10 +25,10 @@ def build(job: Job, folder: Path) -> list[str]:
     libraries: Any = torch.backends
     libraries.cudnn.enabled, libraries.mkldnn.enabled, deterministic = job.backends
     torch.use_deterministic_algorithms(deterministic)
-    sizes, _, inputs = job.inputs.fakes()
+    graph, sizes, inputs = job.lowered()
     (folder / PROGRAM_FILES).mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        for file in compile_program(job.graph(), inputs, Path(scratch)):
+        for file in compile_program(graph, inputs, Path(scratch)):
             shutil.copy(file, folder / PROGRAM_FILES)
     return size_guards(sizes)
 

@@ -71,7 +71,10 @@ class Workers:
             reply = pickle.load(process.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
             raise Uncompilable(f"its build process died with status {process.wait()}") from error
-        self._idle.put(process)
+        if isinstance(reply, str) and job.inputs.device.type == "cuda":
+            process.kill()  # compiling runs the kernels, and a fault in one spoils its context
+        else:
+            self._idle.put(process)
         if isinstance(reply, str):
             raise Uncompilable(reply)
         return reply

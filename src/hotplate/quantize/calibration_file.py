@@ -19,6 +19,7 @@ class Record:
     choices: dict[str, tuple[frozenset[str], float]] = field(
         default_factory=dict
     )  # by the settings
+    ranges: dict[str, float] = field(default_factory=dict)  # the usual maximum of an input row
 
 
 def read(file: Path) -> Record:
@@ -33,6 +34,7 @@ def read(file: Path) -> Record:
                     key: (frozenset(c["layers"]), c["error"])
                     for key, c in content["choices"].items()
                 },
+                dict(content.get("ranges", {})),
             )
     return Record()
 
@@ -54,6 +56,7 @@ def write(file: Path, record: Record) -> None:
         "choices": {
             key: {"layers": sorted(c[0]), "error": c[1]} for key, c in record.choices.items()
         },
+        "ranges": record.ranges,
     }
     write_text(file, json.dumps({"checksum": _checksum(file, content), **content}, indent=1))
 

@@ -6,12 +6,9 @@ import torch
 
 from hotplate.errors import OptionError
 from hotplate.torch_private import has_int8_instructions
+from hotplate.weights.eight_bit import FLOAT8, FLOAT8_MAX, SMALLEST_SCALE
 
-FLOAT8 = torch.float8_e4m3fn
-FLOAT8_MAX = 448.0
 GROUP = 64
-# Keeps an all-zero row from dividing by zero, with an inverse that is still finite.
-SMALLEST_SCALE = 1e-30
 # On a GPU, gathering a convolution's patches costs more than a narrower product saves.
 _WIDE_CONVOLUTION = 768
 
@@ -20,6 +17,11 @@ _WIDE_CONVOLUTION = 768
 class Scheme:
     format: str
     product: bool  # False: stored small, and computed in float
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Only a float's precision does not depend on how closely its scale fits."""
+        return self.product and self.format == "fp8"
 
 
 def require_format(format: str, device: torch.device) -> None:

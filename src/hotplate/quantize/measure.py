@@ -59,6 +59,7 @@ class Bench:
         self._subject, self._schemes, self._samples = subject, schemes, samples
         self._progress = progress
         self._layers = {name: subject.module.get_submodule(name) for name in schemes}
+        self._row_maxima: dict[str, list[torch.Tensor]] = defaultdict(list)
 
     def _on_device(self) -> Iterator[Sample]:
         for sample in self._samples:
@@ -117,6 +118,17 @@ class Bench:
         errors = {name: (total / count).sqrt().nan_to_num(1, 1) for name, total in totals.items()}
         return {name: Measurement(float(errors[name]), densities[name]) for name in errors}
 
+    def ranges(self) -> dict[str, float]:
+        """The median maximum of an input row, as `estimate` saw it, for layers that can use it."""
+        medians = {name: torch.stack(seen).nanmedian() for name, seen in self._row_maxima.items()}
+        return {name: float(median.nan_to_num(0, 0)) for name, median in medians.items()}
+
+    def _note_range(self, name: str, x: torch.Tensor) -> None:
+        if self._schemes[name].is_calibrated and isinstance(self._layers[name], nn.Linear):
+            maxima = x.abs().amax(-1).float()
+            # A prompt's padding may be rows of zeros, and outnumber its words.
+            self._row_maxima[name].append(maxima.where(maxima > 0, torch.nan).nanmedian())
+
     def _probe(
         self, args: Any, kwargs: Any, generator: torch.Generator, densities: dict[str, float]
     ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
@@ -133,6 +145,7 @@ class Bench:
                 moved = x.numel() + layer.weight.numel() + y.numel()
                 densities[name] = 2 * y.numel() * layer.weight[0].numel() / moved
                 squares[name] += 0  # a layer whose output goes unused costs nothing
+                self._note_range(name, x)
                 return y
             with torch.no_grad():
                 rounding = self._quantized(name, x) - y

@@ -21,6 +21,7 @@ class _Derived:
         self.snapshot = Snapshot(self._leaves())
         self.digest: str | None = None
         self.quantized: QuantizedWeight | None = None
+        self.made_for: tuple[Scheme, float] | None = None
 
     def _leaves(self) -> list[torch.Tensor]:
         leaves: list[torch.Tensor] = []
@@ -61,13 +62,16 @@ class Sources:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return digest(list(derived), list(pool.map(_Derived.content, derived.values())))
 
-    def quantized(self, source: torch.Tensor, scheme: Scheme, device: torch.device) -> torch.Tensor:
+    def quantized(
+        self, source: torch.Tensor, scheme: Scheme, typical: float, device: torch.device
+    ) -> torch.Tensor:
         """Round on `device`, and keep the result on the host."""
         derived = self._of(source)
-        if derived.quantized is None or derived.quantized.scheme != scheme:
+        if derived.quantized is None or derived.made_for != (scheme, typical):
             with torch.inference_mode(False), torch.no_grad():
-                rounded = QuantizedWeight.of(source.to(device), scheme)
+                rounded = QuantizedWeight.of(source.to(device), scheme, typical)
                 derived.quantized = rounded.with_parts(torch.Tensor.cpu)
+            derived.made_for = scheme, typical
         return derived.quantized
 
     def keep_only(self, quantized: set[int]) -> None:

@@ -10,6 +10,7 @@ from hotplate.quantize.formats import Scheme
 from hotplate.torch_private import tree_map_only, without_torch_function, wrapper_tensor
 
 _PARTS = ["codes", "scale", "offset"]
+_CALIBRATED_PARTS = [*_PARTS, "typical"]
 
 
 class QuantizedWeight(torch.Tensor):
@@ -18,18 +19,22 @@ class QuantizedWeight(torch.Tensor):
     codes: torch.Tensor
     scale: torch.Tensor
     offset: torch.Tensor
+    # The usual maximum of a row of the layer's input, or 0. As data, it never splits programs.
+    typical: torch.Tensor | None = None
     scheme: Scheme
 
     @staticmethod
-    def of(weight: torch.Tensor, scheme: Scheme) -> "QuantizedWeight":
+    def of(weight: torch.Tensor, scheme: Scheme, typical: float = 0.0) -> "QuantizedWeight":
         matrix = weight.detach().movedim(1, -1).flatten(1).contiguous()
         parts = dict(zip(_PARTS, formats.encode(matrix, scheme.format), strict=True))
+        if scheme.is_calibrated:
+            parts["typical"] = matrix.new_full((1,), typical, dtype=torch.float32)
         return QuantizedWeight.__tensor_unflatten__(
             parts, (scheme, weight.dtype), weight.shape, None
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return _PARTS, (self.scheme, self.dtype)
+        return _CALIBRATED_PARTS if self.scheme.is_calibrated else _PARTS, (self.scheme, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(parts: Any, context: Any, shape: Any, _: Any) -> "QuantizedWeight":
@@ -39,8 +44,11 @@ class QuantizedWeight(torch.Tensor):
         return weight
 
     def with_parts(self, change: Any) -> "QuantizedWeight":
-        parts = {name: change(getattr(self, name)) for name in _PARTS}
+        parts = {name: change(getattr(self, name)) for name in self.__tensor_flatten__()[0]}
         return self.__tensor_unflatten__(parts, (self.scheme, self.dtype), self.shape, None)
+
+    def matrix(self) -> products.Matrix:
+        return products.Matrix(self.codes, self.scale, self.offset, self.typical)
 
     def decoded(self) -> torch.Tensor:
         outputs, inputs, *kernel = self.shape
@@ -71,7 +79,7 @@ def _linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) 
         return F.linear(input, weight, bias)
     if not weight.scheme.product or not input.numel():
         return F.linear(input, weight.decoded(), bias)
-    return products.linear(input, products.Matrix(weight.codes, weight.scale, weight.offset), bias)
+    return products.linear(input, weight.matrix(), bias)
 
 
 def _conv2d(
@@ -86,5 +94,4 @@ def _conv2d(
     if not weight.scheme.product or groups != 1 or isinstance(padding, str) or input.ndim != 4:
         return F.conv2d(input, weight.decoded(), bias, stride, padding, dilation, groups)
     pairs = [(n, n) if isinstance(n, int) else n for n in (stride, padding, dilation)]
-    matrix = products.Matrix(weight.codes, weight.scale, weight.offset)
-    return products.convolution(input, matrix, bias, weight.shape[2:], *pairs)
+    return products.convolution(input, weight.matrix(), bias, weight.shape[2:], *pairs)

@@ -1,14 +1,17 @@
 """How tensors lie in memory: strides, alignment, and places in a flat buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from hotplate.torch_private import version
+
 # Compiled CUDA kernels assume 16 bytes, and CPU libraries round differently below 64.
 ALIGNMENT = 64
 _PACK_ALIGNMENT = 256
+_STACKED = "_hotplate_stacked"
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,53 @@ class Place:
 
 
 def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[Place], int]:
-    """Place `tensors` one after another, each in its own order of dimensions."""
-    places, offset = [], 0
-    for tensor in tensors:
-        nbytes = tensor.numel() * tensor.element_size()
-        places.append(Place(offset, nbytes, tensor.dtype, tuple(tensor.shape), _dense(tensor)))
+    """Give each tensor a place, in its own order of dimensions, beside those that stack with it."""
+    forms = [(tensor.dtype, tuple(tensor.shape), _dense(tensor)) for tensor in tensors]
+    places, offset = {}, 0
+    for index in (index for group in neighbours(forms) for index in group):
+        nbytes = tensors[index].numel() * tensors[index].element_size()
+        places[index] = Place(offset, nbytes, *forms[index])
         offset += -(-nbytes // _PACK_ALIGNMENT) * _PACK_ALIGNMENT
-    return places, offset
+    return [places[index] for index in range(len(tensors))], offset
+
+
+def neighbours(
+    forms: Sequence[tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]],
+) -> list[list[int]]:
+    """Group indices so that consecutive members of a group, once laid out, form one matrix.
+
+    Only dtypes, shapes and strides decide, so a program can count on it wherever weights live.
+    """
+    groups: dict[Hashable, list[int]] = {}
+    for index, (dtype, shape, stride) in enumerate(forms):
+        is_matrix = len(shape) == 2 and stride == dense_strides(shape)
+        stacks = is_matrix and shape[0] * shape[1] * dtype.itemsize % _PACK_ALIGNMENT == 0
+        groups.setdefault((dtype, shape[1]) if stacks else index, []).append(index)
+    return list(groups.values())
+
+
+def stacked(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The rows of all `matrices`: a view where they are adjacent, else a copy that is kept."""
+    first = matrices[0]
+    end, rows = first.data_ptr(), 0
+    for matrix in matrices:
+        if matrix.data_ptr() != end:
+            return _concatenated(matrices)
+        end, rows = end + matrix.nbytes, rows + matrix.shape[0]
+    storage = first.untyped_storage()
+    if end > storage.data_ptr() + storage.nbytes():  # neighbours, but in separate allocations
+        return _concatenated(matrices)
+    return first.as_strided((rows, first.shape[1]), first.stride())
+
+
+def _concatenated(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+    cache = vars(matrices[0])
+    state = [(matrix.data_ptr(), version(matrix)) for matrix in matrices]
+    hides_edits = any(matrix.is_inference() for matrix in matrices)
+    if hides_edits or _STACKED not in cache or cache[_STACKED][0] != state:
+        data = [matrix.detach() for matrix in matrices]  # kept, so that no address is used again
+        cache[_STACKED] = state, data, torch.cat(data)
+    return cache[_STACKED][2]
 
 
 def _dense(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -1,0 +1,151 @@
+"""Attention: masks that need no guard on their length, and the backend that is fastest here."""
+
+import contextlib
+import functools
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from hotplate.programs import timing
+from hotplate.programs.rewrites.draft import Draft
+from hotplate.programs.rewrites.patterns import calls, fixed, value
+from hotplate.torch_private import FUSED_ATTENTION, size_expression, whole
+
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_MASK_ALIGNMENT = 8
+# torch's own choice is among those that are timed, and noise must not make it beat itself.
+_CLEARLY_FASTER = 0.95
+
+# Tracing
+
+
+@whole
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None,
+    options: dict[str, Any],
+    backend: str | None,
+) -> torch.Tensor:
+    """With no backend, torch chooses."""
+    with sdpa_kernel(BACKENDS[backend]) if backend else contextlib.nullcontext():
+        mask = aligned(mask, query.dtype)
+        return F.scaled_dot_product_attention(query, key, values, mask, **options)
+
+
+def aligned(mask: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
+    """The mask with strides that are multiples of 8 at any length.
+
+    Otherwise torch and Inductor ask whether they are, and each answer gets a program.
+    """
+    if mask is None or mask.ndim < 2 or fixed(size_expression(mask.shape[-1])):
+        return mask
+    for dim in range(mask.ndim - 1):
+        if size_expression(mask.stride(dim)) == 0:  # it stays as small as it is in memory
+            mask = mask.narrow(dim, 0, 1)
+    if mask.dtype == torch.bool:
+        if size_expression(mask.shape[-2]) != 1:
+            return mask  # a query may be left with no key, which torch treats apart by backend
+        mask = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+    length = mask.shape[-1]
+    room = (length // _MASK_ALIGNMENT + 1) * _MASK_ALIGNMENT
+    padded = F.pad(mask, (0, room - length)).contiguous()
+    return padded.as_strided(mask.shape, padded.stride())
+
+
+class KeepingAttention(TorchFunctionMode):
+    """Around a trace: records attention as `attend`, unless the user has chosen its backend."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        handler = _intercept if func is F.scaled_dot_product_attention else func
+        return handler(*args, **(kwargs or {}))
+
+
+def _intercept(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    options: dict[str, Any] = {"is_causal": bool(is_causal), "enable_gqa": bool(enable_gqa)}
+    options["scale"] = None if scale is None else float(scale)
+    device = query.device.type
+    casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if not (casts or dropout_p or _is_chosen()):
+        return attend(query, key, value, attn_mask, options, None)
+    mask = attn_mask if casts else aligned(attn_mask, query.dtype)
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout_p, **options)
+
+
+def _is_chosen() -> bool:
+    """`sdpa_kernel`, and diffusers' backends that are built on it, switch the others off."""
+    cuda = torch.backends.cuda
+    fused = cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
+    return not (all(fused) and cuda.math_sdp_enabled())
+
+
+def attentions(graph: fx.Graph) -> list[Any]:
+    """Every node whose first arguments are queries, keys and values."""
+    return calls(graph, attend, *FUSED_ATTENTION)
+
+
+# Choosing
+
+
+def choose_attention(draft: Draft) -> bool:
+    fired = False
+    for node in calls(draft.graph, attend):
+        forms = [each and (draft.actual_shape(each), value(each).dtype) for each in node.args[:4]]
+        options = tuple(node.args[4].items())
+        if backend := fastest_backend(draft.inputs.device, tuple(forms), options):
+            node.update_arg(5, backend)
+            fired = True
+    return fired
+
+
+@functools.cache
+def fastest_backend(device: torch.device, forms: Any, options: Any) -> str | None:
+    """The backend that clearly beats torch's own choice on tensors of these forms, if any does."""
+    runs: dict[str | None, Any] = {}
+    # Each backend that cannot take the call warns of its reasons before torch raises.
+    with contextlib.suppress(torch.OutOfMemoryError), warnings.catch_warnings(action="ignore"):
+        generator = torch.Generator(device).manual_seed(0)
+        tensors = [_random(*form, generator) for form in forms[:3]]
+        mask = forms[3] and torch.ones(forms[3][0], dtype=forms[3][1], device=device)
+        for backend in (*BACKENDS, None):
+            run = functools.partial(attend, *tensors, mask, dict(options), backend)
+            with contextlib.suppress(RuntimeError):
+                run()
+                runs[backend] = run
+        if None in runs and len(runs) > 1:
+            seconds = dict(zip(runs, timing.seconds(list(runs.values()), device), strict=True))
+            best = min(seconds, key=seconds.__getitem__)
+            return best if seconds[best] < _CLEARLY_FASTER * seconds[None] else None
+    return None
+
+
+def _random(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """With the heads of a token side by side, as they come from a product."""
+    if len(shape) != 4:
+        return torch.randn(shape, dtype=dtype, device=generator.device, generator=generator)
+    batch, heads, tokens, size = shape
+    return (
+        _random((batch, tokens * heads, size), dtype, generator)
+        .unflatten(1, (tokens, heads))
+        .transpose(1, 2)
+    )

@@ -1,0 +1,56 @@
+"""The rewritten forms of a graph that go to trial against it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from hotplate.programs.job import Inputs, Job
+from hotplate.programs.rewrites.activations import fuse_activations, fuse_epilogues
+from hotplate.programs.rewrites.attention import choose_attention
+from hotplate.programs.rewrites.draft import Draft
+from hotplate.programs.rewrites.heads import fuse_heads
+from hotplate.programs.rewrites.norms import fuse_norms
+from hotplate.programs.rewrites.resnets import fuse_group_norms
+from hotplate.programs.rewrites.stacking import stack_products
+from hotplate.programs.rewrites.tidying import tidy
+
+
+class Pass(NamedTuple):
+    name: str
+    tier: int  # a candidate has the passes of one tier and of those below
+    apply: Callable[[Draft], bool]  # returns whether it changed the graph
+
+
+# In the order in which they run. Each tier costs a build, and risks more than the one below: the
+# libraries' kernels alone, then ours between their products, then products of our own.
+PASSES = (
+    Pass("product epilogues", 2, fuse_epilogues),
+    Pass("stacked products", 0, stack_products),
+    Pass("attention backend", 0, choose_attention),
+    Pass("fused heads", 1, fuse_heads),
+    Pass("fused norms", 1, fuse_norms),
+    Pass("fused activations", 1, fuse_activations),
+    Pass("fused group norms", 1, fuse_group_norms),
+)
+
+
+class Candidate(NamedTuple):
+    rewrites: list[str]
+    stacks: list[list[int]]
+    job: Job
+
+
+def candidates(module: fx.GraphModule, inputs: Inputs, actual: dict[Any, int]) -> list[Candidate]:
+    """One for each tier that has a pass which applies, the most cautious first."""
+    found = []
+    for tier in sorted({each.tier for each in PASSES}):
+        draft, fired = Draft(module, inputs, actual), []
+        tidy(draft.graph)
+        for each in PASSES:
+            if each.tier <= tier and each.apply(draft):
+                draft.graph.eliminate_dead_code()
+                fired.append(each)
+        if any(each.tier == tier for each in fired):
+            found.append(Candidate([each.name for each in fired], draft.stacks, draft.finish()))
+    return found

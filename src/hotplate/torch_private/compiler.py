@@ -1,0 +1,93 @@
+"""AOTInductor, and the operations that only its passes use."""
+
+import importlib
+import tempfile
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_IS_BEFORE_2_13 = torch.__version__ < "2.13.dev0"
+
+
+class onednn:
+    """The operations that Inductor's own CPU passes use. They exist only in builds with oneDNN."""
+
+    convolution = getattr(
+        getattr(torch.ops.mkldnn, "_convolution_pointwise", None), "default", None
+    )
+    linear = getattr(getattr(torch.ops.mkldnn, "_linear_pointwise", None), "default", None)
+
+    @staticmethod
+    def pack_convolution(weight: torch.Tensor, *geometry: Any) -> torch.Tensor:
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, None)
+
+    @staticmethod
+    def supports(dtype: torch.dtype) -> bool:
+        if dtype == torch.bfloat16:
+            return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return dtype == torch.float32
+
+
+def compile_program(
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], scratch: Path
+) -> list[Path]:
+    """Return the files that `load_program` needs."""
+    options = {
+        "aot_inductor.package": True,
+        "aot_inductor.output_path": str(scratch),
+        # The wrapper only calls kernels, and optimising it takes longer than all else.
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.enable_line_tables": False,
+        # They take 8 s and 282 MB to make, while every worker waits, and save a build 1.5 s.
+        "aot_inductor.precompile_headers": False,
+        "cpp.vec_isa_ok": True,
+        # Otherwise the example's size and this process's thread count decide what is parallel.
+        "cpp.dynamic_threads": True,
+        # Loops are merged until they could feed this many, so a batch of 1 is shared out too.
+        "cpp.threads": 23,
+        "cpp.min_chunk_size": 1,
+        "compile_threads": 1,
+        # Padded or reordered outputs would not match what eager code returns.
+        "comprehensive_padding": False,
+    }
+    if _IS_BEFORE_2_13:
+        del options["aot_inductor.enable_line_tables"]
+    files = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
+    return [Path(str(name)) for name in files if not str(name).endswith(".cpp")]  # type: ignore[union-attr]
+
+
+def import_compiler() -> None:
+    """For build workers only, since this changes Inductor for the whole process."""
+    importlib.import_module("torch._inductor.compile_fx")
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    if onednn.linear is not None:
+        # Inductor's own lowering insists on a weight that is a constant of the graph.
+        lowering.lowerings[onednn.linear] = lambda *args: ir.TensorBox.create(
+            mkldnn_ir.LinearUnary.create(*args)
+        )
+
+
+PROGRAM_FILES = Path("data", "aotinductor", "model")
+
+
+def load_program(folder: Path, device: torch.device) -> Callable[[list[Any]], list[Any]]:
+    """Load native code. The function that is returned empties the list that it is given."""
+    # The public loader takes a second, imports the compiler, and unpacks into the temp folder.
+    index = -1 if device.index is None else device.index
+    load = torch._C._aoti.AOTIModelPackageLoader
+    if not _IS_BEFORE_2_13:
+        return load(str(folder), "model", True, 1, index).boxed_run
+    # Older loaders take only an archive (pytorch/pytorch#172436). Drop this with torch 2.12.
+    with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for member in (folder / PROGRAM_FILES).iterdir():
+                name = "program" / member.relative_to(folder)
+                archive.write(member, name)
+                if member.suffix == ".so":  # they find the metadata by the source's name
+                    archive.writestr(name.with_suffix(".cpp").as_posix(), "")
+        file.flush()
+        return load(file.name, "model", True, 1, index).boxed_run

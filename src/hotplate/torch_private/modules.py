@@ -1,0 +1,62 @@
+"""Private parts of `nn.Module` and of `torch.compile`'s wrappers."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import external_utils
+from torch._dynamo.eval_frame import OptimizedModule
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+# The slot that `Module.compile` fills. It runs outside hooks, and copies and pickles omit it.
+CALL_SLOT = "_compiled_call_impl"
+CHILDREN, PARAMETERS = "_modules", "_parameters"
+WEIGHTS = (PARAMETERS, "_buffers")
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
+_GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in FORWARD_HOOKS]
+
+call_with_hooks: Callable[..., Any] = nn.Module._call_impl
+TENSOR_DATA: Any = vars(torch._C.TensorBase)["data"]
+
+
+def is_observed() -> bool:
+    """Whether something expects to see every module or every operation."""
+    if any(_GLOBAL_HOOKS) or torch._C._len_torch_dispatch_stack():
+        return True
+    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+@contextlib.contextmanager
+def global_hooks_off() -> Iterator[None]:
+    saved = [hooks.copy() for hooks in _GLOBAL_HOOKS]
+    try:
+        for hooks in _GLOBAL_HOOKS:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, contents in zip(_GLOBAL_HOOKS, saved, strict=True):
+            hooks.update(contents)
+
+
+def uncompiled(value: Any) -> Any:
+    """Return what `torch.compile` was given, or `value` itself."""
+    while True:
+        if isinstance(value, OptimizedModule):
+            value = value._orig_mod
+        elif "_torchdynamo_orig_callable" in getattr(value, "__dict__", ()):
+            value = value._torchdynamo_orig_callable
+        elif getattr(value, "__globals__", None) is vars(external_utils):
+            value = inspect.getclosurevars(value).nonlocals["fn"]
+        else:
+            return value
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    """Return the device, dtype and memory format that `Module.to` would read."""
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format

@@ -1,0 +1,102 @@
+"""Private tensor operations, and the switches that choose kernels."""
+
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often `tensor` has been written in place. Inference tensors keep no count."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
+
+
+class WeakData:
+    """Where a tensor's data is, without keeping it alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._storage = StorageWeakRef(tensor.untyped_storage())
+        self._dtype = tensor.dtype
+        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def __call__(self) -> torch.Tensor | None:
+        storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        return (
+            None
+            if storage is None
+            else torch.empty(0, dtype=self._dtype).set_(storage, *self._geometry)
+        )
+
+
+def can_set_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    return torch._has_compatible_shallow_copy_type(tensor, data)
+
+
+def wrapper_tensor(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has no storage of its own."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def int8_product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    return torch._int_mm(rows, columns)
+
+
+def float8_product(rows: torch.Tensor, columns: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    # Scales for whole tensors select the fastest kernel. Ours are applied to its result.
+    one = torch.ones((), dtype=torch.float32, device=rows.device)
+    return torch._scaled_mm(rows, columns, one, one, out_dtype=dtype, use_fast_accum=True)
+
+
+FUSED_ATTENTION = [
+    getattr(torch.ops.aten, f"_scaled_dot_product_{name}")
+    for name in (
+        "cudnn_attention",
+        "efficient_attention",
+        "flash_attention",
+        "flash_attention_for_cpu",
+    )
+]
+FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm
+CAST, UNTRACKED_VIEW = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view
+
+
+def has_int8_instructions() -> bool:
+    """Without AVX-512 VNNI, `int8_product` falls back to a plain loop."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+
+
+def numerics(device_type: str) -> tuple[Any, ...]:
+    """The process-wide switches that choose kernels or precision while a block is traced."""
+    c = torch._C
+    return (
+        torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
+        torch.get_default_dtype(),
+        c._len_torch_function_stack() and torch.get_default_device(),
+        c._get_deterministic_algorithms(),
+        c._get_flash_sdp_enabled(),
+        c._get_mem_efficient_sdp_enabled(),
+        c._get_cudnn_sdp_enabled(),
+        c._get_math_sdp_enabled(),
+        c._get_cudnn_enabled(),
+        c._get_mkldnn_enabled(),
+    )
+
+
+def library_numerics() -> tuple[Any, ...]:
+    """The switches that libraries read as they run, which only a captured graph freezes."""
+    cuda = torch.backends.cuda.matmul
+    return (
+        cuda.fp32_precision,
+        torch._C._get_fp32_precision_getter("cuda", "conv"),
+        cuda.allow_fp16_reduced_precision_reduction,
+        cuda.allow_bf16_reduced_precision_reduction,
+        cuda.allow_fp16_accumulation,
+        torch.backends.cudnn.benchmark,
+        torch.backends.cudnn.deterministic,
+    )
