@@ -3,9 +3,11 @@
 Everything else is real: tracing, guards, keys, the store and its checksums.
 """
 
+import functools
 import pickle
 from concurrent.futures import Future
 
+import numpy as np
 import torch
 
 from hotplate.torch_private import PROGRAM_FILES
@@ -56,3 +58,41 @@ def load_program(folder, device):
             return list(graph(*inputs))
 
     return run
+
+
+def interpret_triton(monkeypatch):
+    """Run kernels on the CPU, in a process that has imported Triton to compile them too."""
+    import triton.language as tl
+    from triton.runtime import JITFunction
+    from triton.runtime import interpreter as triton_interpreter
+
+    interpreted = functools.cache(triton_interpreter.InterpretedFunction)
+
+    class Launcher:
+        def __init__(self, kernel):
+            self.kernel = interpreted(kernel.fn)
+
+        def __getitem__(self, grid):
+            return functools.partial(self.run, grid)
+
+        def run(self, grid, *args, **kwargs):
+            library = triton_interpreter._patch_lang(tl.sum.fn)  # for Triton's own functions
+            try:
+                with np.errstate(all="ignore"):
+                    self.kernel[grid](*args, **kwargs)
+            finally:
+                library.restore()
+
+    def convert(data, source, target, rounding):
+        """Triton's own conversion truncates to bf16, and loses the carry when it rounds to fp8."""
+        dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
+        values = torch.frombuffer(bytearray(data.tobytes()), dtype=dtypes[source.name])
+        bits = values.to(dtypes[target.name]).view(torch.uint8).numpy()
+        return bits.view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+    def call(function, *args, **kwargs):
+        return interpreted(function.fn).rewrite()(*args, **kwargs)
+
+    monkeypatch.setattr(torch.library, "wrap_triton", Launcher)
+    monkeypatch.setattr(triton_interpreter, "_convert_float", convert)
+    monkeypatch.setattr(JITFunction, "__call__", call)

@@ -151,6 +151,7 @@ def test_three_processes_one_killed_then_a_warm_start_and_a_cut_library(tmp_path
     assert {output_of(process) for process in others} <= {"1 0 0", "0 1 0"}
 
     warm = STACK + '    assert "torch._inductor.compile_fx" not in sys.modules'
+    warm += ' and "hotplate.programs.kernels.jit" not in sys.modules'
     assert output_of(python(warm, tmp_path, PATH="")) == "0 1 0"
     os.truncate(code_of(*entries(tmp_path)), 20_000)
     assert output_of(python(STACK, tmp_path)) == "1 0 0"

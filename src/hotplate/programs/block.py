@@ -43,7 +43,7 @@ class Runner:
     @property
     def rewrites(self) -> Rewrites | None:
         """What the program that ran last has and lacks. None before one has run."""
-        return self._latest and Rewrites.of(self._latest.interface)
+        return Rewrites.of(self._latest.interface) if self._latest else None
 
     def state(self, is_inert: Callable[[Any], bool]) -> State:
         """The block's current state. Raises if it holds something that a program would drop."""

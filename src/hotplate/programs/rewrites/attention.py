@@ -125,10 +125,10 @@ def fastest_backend(device: torch.device, forms: Any, options: Any) -> str | Non
     # Each backend that cannot take the call warns of its reasons before torch raises.
     with contextlib.suppress(torch.OutOfMemoryError), warnings.catch_warnings(action="ignore"):
         generator = torch.Generator(device).manual_seed(0)
-        tensors = [_random(*form, generator) for form in forms[:3]]
+        query, key, values = (_random(shape, dtype, generator) for shape, dtype in forms[:3])
         mask = forms[3] and torch.ones(forms[3][0], dtype=forms[3][1], device=device)
         for backend in (*BACKENDS, None):
-            run = functools.partial(attend, *tensors, mask, dict(options), backend)
+            run = functools.partial(attend, query, key, values, mask, dict(options), backend)
             with contextlib.suppress(RuntimeError):
                 run()
                 runs[backend] = run

@@ -93,26 +93,26 @@ def _fuse(attention: Any, position: int) -> bool:
     if len(parts) < len(pieces) or not (has_work or joint_tables or len(parts) > 1):
         return False
 
-    emitted = [_emit_part(attention, part, joint_tables) for part in parts]
+    emitted = [_emit_part(attention, position, part, joint_tables) for part in parts]
     fused = emit(attention, join_heads, emitted, heads, value(given).dtype)
     attention.update_arg(position, emit(attention, aten.transpose.int, fused, 1, 2, like=given))
     return True
 
 
-def _emit_part(before: fx.Node, part: _Part, joint_tables: _Tables | None) -> fx.Node:
-    rotation = None
+def _emit_part(before: Any, position: int, part: _Part, joint_tables: _Tables | None) -> fx.Node:
+    rotation, size = None, width(before.args[position])
     if tables := joint_tables or part.tables:
-        cos, sin = (emit(before, table_rows, table, tables.axis) for table in tables[:2])
+        cos, sin = (emit(before, table_rows, table, tables.axis, size) for table in tables[:2])
         rotation = emit(before, Rotation, cos, sin, tables.paired, joint_tables is not None)
     eps, weight = (part.norm.eps, part.norm.weight) if part.norm else (0.0, None)
     return emit(before, Part, emit_product(before, part.source), part.over, eps, weight, rotation)
 
 
-def table_rows(table: torch.Tensor, head_axis: int) -> torch.Tensor:
+def table_rows(table: torch.Tensor, head_axis: int, size: int) -> torch.Tensor:
     """A table that broadcasts over heads as (batch or 1, tokens, head size)."""
     if table.is_complex():
         table = torch.view_as_real(table).flatten(-2)
-    return table[(None,) * (4 - table.ndim)].squeeze(head_axis)
+    return table[(None,) * (4 - table.ndim)].squeeze(head_axis).expand(-1, -1, size)
 
 
 def _part(piece: _Heads, may_rotate: bool) -> _Part | None:
@@ -158,7 +158,7 @@ def _unrotated(heads: _Heads) -> tuple[_Heads, _Tables | None]:
     pairs = (*shape[:3], width(heads.node) // 2, 2)
     for pattern in _ROTATIONS:
         for found in matches(pattern, heads.node):
-            cos, sin = (found.get(name, found.get("turns")) for name in ("cos", "sin"))
+            cos, sin = (found.get(name) or found["turns"] for name in ("cos", "sin"))
             shapes = {"x": shape, "turned": shape, "pairs": pairs, "product": pairs}
             if (
                 all(sizes(found[name]) == shapes[name] for name in shapes.keys() & found.keys())
@@ -178,4 +178,6 @@ def _is_table(table: Any, heads: _Heads, is_complex: bool) -> bool:
     if not isinstance(tensor, torch.Tensor) or tensor.is_complex() != is_complex or tensor.ndim > 4:
         return False
     shape = (1,) * (4 - tensor.ndim) + sizes(table)
-    return shape[heads.axis] == 1 and shape[3] * (1 + is_complex) == width(heads.node)
+    # Taking every second element leaves a table's width open. `table_rows` settles it.
+    is_wide = not width(table) or width(table) * (1 + is_complex) == width(heads.node)
+    return tensor.ndim > 0 and shape[heads.axis] == 1 and is_wide

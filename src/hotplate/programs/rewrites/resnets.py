@@ -37,7 +37,7 @@ def fuse_group_norms(draft: Draft) -> bool:
 def _fuse(node: fx.Node, given: dict[str, Any]) -> bool:
     # On CUDA torch first copies the input into the layout that its own kernel needs.
     x, image_offset = _without_embedding(origin(given["input"]))
-    if not is_float(x) or value(x).ndim < 3 or size_expression(value(x).stride(1)) != 1:
+    if not is_float(x) or value(x).ndim < 3 or not _has_channels_last(x):
         return False
     if not 1 < fixed(sizes(x)[1]) <= WIDEST_ROW:
         return False
@@ -53,6 +53,13 @@ def _fuse(node: fx.Node, given: dict[str, Any]) -> bool:
     norm = emit(end, GroupNorm, *settings, channel_offset, image_offset)
     replace(end, normalize_groups, x, norm, value(end).dtype)
     return True
+
+
+def _has_channels_last(x: Any) -> bool:
+    """A convolution follows its input, whose layout an earlier fusion may have changed."""
+    if is_call(x, aten.convolution) and is_call(origin(x.args[0]), normalize_groups):
+        return True
+    return bool(size_expression(value(x).stride(1)) == 1)
 
 
 def _without_embedding(total: fx.Node) -> tuple[Any, Any]:

@@ -18,6 +18,7 @@ from hotplate.programs.rewrites.patterns import (
     emit,
     is_call,
     is_last,
+    matches,
     origin,
     replace,
     sizes,
@@ -38,6 +39,7 @@ def tidy(graph: fx.Graph) -> None:
     _remove_writes(graph)
     _free_layouts(graph)
     _name_linears(graph)
+    _name_batched_linears(graph)
     _round_once(graph)
     graph.eliminate_dead_code()
 
@@ -190,6 +192,19 @@ def _name_linears(graph: fx.Graph) -> None:
             if leading and unfolded == (*leading, sizes(x)[1]):
                 x, result = x.args[0], readers[0]
         replace(result, linear, x, columns.args[0], biases[0] if biases else None)
+
+
+def _name_batched_linears(graph: fx.Graph) -> None:
+    """torch multiplies a strided input batch by batch. Layers that share it can share a copy."""
+    sharing: dict[fx.Node, list[tuple[fx.Node, fx.Node]]] = {}
+    for node in calls(graph, aten.bmm):
+        for found in matches((aten.bmm, "x", (aten.expand, (aten.t, "weight"), ...)), node):
+            x, weight = found["x"], found["weight"]
+            if value(x).dtype == value(weight).dtype == value(node).dtype:
+                sharing.setdefault(x, []).append((node, weight))
+    for x, layers in sharing.items():
+        for node, weight in layers if len(layers) > 1 else ():
+            replace(node, linear, x, weight, None)
 
 
 def identity(node: fx.Node) -> Any:

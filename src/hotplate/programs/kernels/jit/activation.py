@@ -25,7 +25,7 @@ def write_values(
     ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     if ROUNDS:  # a scale of 0 is not known yet
-        write_codes(OUT, values, scale, zero, mask & (scale > 0))
+        write_codes(OUT, values, scale, zero, tl.where(mask, scale, 0.0) > 0)
     else:
         tl.store(OUT, values.to(OUT.dtype.element_ty), mask)
 
@@ -78,7 +78,8 @@ def activation_kernel(
                 write_values(target + PREFIX_WIDTH + columns, x, scale, zero, mask, ROUNDS)
             if ROUNDS and sweep == 0:
                 own, zero = scale_of(low, high, OUT)
-                is_due = (own > scale) | (own * (HEADROOM * HEADROOM) < scale)
+                fits = (own <= scale) & (own * (HEADROOM * HEADROOM) >= scale)
+                is_due = fits == 0
                 scale = tl.where(is_due, own, scale)
                 tl.debug_barrier()  # the second sweep writes over the first
 

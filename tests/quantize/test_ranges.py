@@ -1,0 +1,37 @@
+"""Calibrated ranges reach fp8 weights as data, and files without them still serve."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Stack, rows
+
+import hotplate
+from hotplate.quantize import calibration_file, formats
+
+
+def test_ranges_are_measured_stored_and_optional(monkeypatch, tmp_path):
+    monkeypatch.setattr(formats, "has_products", lambda format, device: True)
+
+    def run():
+        model, seen = Stack(depth=1), []
+        model.layers[0].register_forward_pre_hook(
+            lambda m, _: seen.append(m.up.weight.typical.item())
+        )
+        wanted = hotplate.Quantize("fp8", quality_level=0, cache_dir=tmp_path)
+        output = hotplate.accelerate(model, quantize=wanted, compile=False)(rows())
+        (calibration,) = hotplate.report(model).calibration.values()
+        return output, seen[-1], calibration
+
+    expected, typical, calibration = run()
+    assert typical == pytest.approx(Stack(depth=1).first(rows()).abs().amax(-1).median().item())
+    assert run()[1] == typical
+
+    file = Path(calibration.file)
+    content = {
+        k: v for k, v in json.loads(file.read_text()).items() if k not in ("ranges", "checksum")
+    }
+    file.write_text(json.dumps({"checksum": calibration_file._checksum(file, content), **content}))
+    output, typical, calibration = run()
+    assert (typical, calibration.seconds) == (0, None) and torch.equal(output, expected)
