@@ -16,7 +16,7 @@ from kernel_cases import (
     resnet_norm,
 )
 
-from hotplate.programs.kernels import activation, epilogue, group_norm
+from hotplate.programs.kernels import activation, epilogue, group_norm, heads, norm
 from hotplate.programs.kernels.operands import Product
 
 triton = pytest.importorskip("triton")
@@ -69,37 +69,59 @@ def compiled(kernel, args, constants, capability):
     signature = {
         n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names
     }
-    aligned = {(i,): [["tt.divisibility", 16]] for i, a in enumerate(args) if torch.is_tensor(a)}
+    is_aligned = lambda a: torch.is_tensor(a) or (a is not None and a % 16 == 0)  # noqa: E731
+    aligned = {(i,): [["tt.divisibility", 16]] for i, a in enumerate(args) if is_aligned(a)}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
-@pytest.mark.parametrize(
-    ("capability", "codes"), [(80, torch.int8), (89, FLOAT8), (90, FLOAT8), (90, None)]
-)
-def test_every_kernel_compiles(monkeypatch, tmp_path, capability, codes):
+@pytest.fixture
+def compile_for(monkeypatch, tmp_path):
+    """Launching a kernel then compiles it. Return the latest binary of each, by name."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(epilogue, "block_depth", lambda device: 64 if capability == 90 else 32)
-    built = {}
 
-    class Compiler:
-        def __init__(self, kernel):
-            self.kernel = kernel
+    def start(capability):
+        built = {}
 
-        def __getitem__(self, grid):
-            return self.build
+        class Compiler:
+            def __init__(self, kernel):
+                self.kernel = kernel
 
-        def build(self, *args, **constants):
-            binary = built[self.kernel.__name__] = compiled(
-                self.kernel, args, constants, capability
-            )
-            assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_MEMORY[capability]
+            def __getitem__(self, grid):
+                return self.build
 
-    monkeypatch.setattr(torch.library, "wrap_triton", Compiler)
+            def build(self, *args, **constants):
+                binary = compiled(self.kernel, args, constants, capability)
+                assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_MEMORY[capability]
+                built[self.kernel.__name__] = binary
+
+        monkeypatch.setattr(epilogue, "block_depth", lambda device: 64 if capability == 90 else 32)
+        monkeypatch.setattr(torch.library, "wrap_triton", Compiler)
+        return built
+
+    return start
+
+
+@pytest.mark.parametrize(("capability", "codes"), [(80, torch.int8), (89, FLOAT8), (90, FLOAT8)])
+def test_every_kernel_compiles(compile_for, capability, codes):
+    built = compile_for(capability)
     for case in dict.fromkeys(case for case, _ in CASES):
-        if capability != 90 or codes is None or (case, codes) in CASES:
-            kernel, _, arguments = case(Maker(2, 3, torch.bfloat16), codes)
-            kernel(*arguments)
-    assert len(built) == (3 if (capability, codes) == (90, FLOAT8) else 7)
+        kernel, _, arguments = case(Maker(2, 3, torch.bfloat16), codes)
+        kernel(*arguments)
+    assert len(built) == 7
     for binary in built.values():
         assert re.search(r"tt\.addptr .*i64", binary.asm["ttir"])
+
+
+@pytest.mark.parametrize("codes", [None, FLOAT8])
+def test_rows_of_a_real_width_move_in_vectors(compile_for, codes):
+    built, make = compile_for(90), Maker(1, 2, torch.bfloat16)
+    x, table = make(1, 2, 3072), make(1, 2, 128, dtype=torch.float32)
+    given = activation.Activation("gelu_tanh", Product(x), prefix=x)
+    activation.activate(given, codes or x.dtype, torch.ones(1))
+    norm.normalize(x, norm.Residual(Product(x), x, x.dtype), norm.Norm(True, 1e-6), x.dtype, codes)
+    rotation = heads.Rotation(table, table, paired=False, joint=False)
+    heads.join_heads([heads.Part(Product(x), "head", 1e-6, None, rotation)], 24, x.dtype)
+    assert len(built) == 3
+    for binary in built.values():
+        assert not re.search(r"(ld|st)\.global\.b(8|16)\b", binary.asm["ptx"])

@@ -1,18 +1,14 @@
 """The GPU's passes on real blocks, with their kernels under Triton's interpreter."""
 
 import copy
-import functools
 from collections import Counter
 
-import diffusers.models.attention
-import diffusers.models.attention_processor
-import diffusers.models.resnet
 import interpreter
 import pytest
 import torch
 import torch.nn.functional as F
-from diffusers.models.transformers import transformer_flux, transformer_qwenimage, transformer_wan
 from helpers import rows
+from real_blocks import BLOCKS, TRANSFORMERS, arguments_of, block_of
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -22,8 +18,7 @@ from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.kernels import group_norm
 from hotplate.programs.rewrites import attention
 from hotplate.programs.trace import trace
-from hotplate.quantize.formats import Scheme
-from hotplate.quantize.tensor import QuantizedWeight
+from hotplate.programs.trial import hold_trial
 from hotplate.weights.layout import conform
 
 pytest.importorskip("triton")
@@ -38,86 +33,6 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(group_norm, "_PROGRAMS", 2)
     interpreter.interpret_triton(monkeypatch)
     attention.fastest_backend.cache_clear()
-
-
-def streams(new, batch, image, text):
-    return {"hidden_states": new(batch, image, 32), "encoder_hidden_states": new(batch, text, 32)}
-
-
-def joint(new, batch, image, text):
-    return streams(new, batch, image, text) | {"temb": new(batch, 32)}
-
-
-def flux(new, batch, image, text):
-    tables = tuple(new(image + text, 16).float() for _ in range(2))
-    return joint(new, batch, image, text) | {"image_rotary_emb": tables}
-
-
-def qwen(new, batch, image, text):
-    turns = tuple(torch.view_as_complex(new(n, 8, 2).float()) for n in (image, text))
-    mask = (torch.arange(text) < text - 1).repeat(batch, 1).to(turns[0].device)
-    return joint(new, batch, image, text) | {
-        "image_rotary_emb": turns,
-        "encoder_hidden_states_mask": mask,
-    }
-
-
-def wan(new, batch, image, text):
-    tables = tuple(new(1, image, 1, 16).float() for _ in range(2))
-    return streams(new, batch, image, text) | {"temb": new(batch, 6, 32), "rotary_emb": tables}
-
-
-def image(new, batch, height, width):
-    return {"input_tensor": new(batch, 16, height, width), "temb": new(batch, 32)}
-
-
-def picture(new, *sizes):
-    return image(new, *sizes) | {"temb": None}
-
-
-def attended(new, *sizes):
-    return {"hidden_states": image(new, *sizes)["input_tensor"]}
-
-
-def vae_attention():
-    settings = {"norm_num_groups": 4, "bias": True, "residual_connection": True}
-    return diffusers.models.attention_processor.Attention(16, heads=1, dim_head=16, **settings)
-
-
-layers, Resnet = diffusers.models.attention, diffusers.models.resnet.ResnetBlock2D
-part = functools.partial
-# A block, its arguments, the sizes of its stacks, and its norm, heads, activation and group kernels.
-BLOCKS = {
-    "flux": (part(transformer_flux.FluxTransformerBlock, 32, 2, 16), flux, [2, 3, 3], (4, 3, 2, 0)),
-    "flux single": (part(transformer_flux.FluxSingleTransformerBlock, 32, 2, 16), flux, [4], (1, 2, 1, 0)),
-    "sd3": (part(layers.JointTransformerBlock, 32, 2, 16, qk_norm="rms_norm"), joint, [2, 3, 3], (4, 3, 2, 0)),
-    "qwen": (part(transformer_qwenimage.QwenImageTransformerBlock, 32, 2, 16), qwen, [3, 3], (4, 3, 2, 0)),
-    "wan": (part(transformer_wan.WanTransformerBlock, 32, 64, 2, cross_attn_norm=True), wan, [2, 3], (3, 4, 1, 0)),
-    "unet": (part(layers.BasicTransformerBlock, 32, 2, 16, cross_attention_dim=32), streams, [2, 3], (3, 0, 1, 0)),
-    "resnet": (part(Resnet, in_channels=16, out_channels=32, temb_channels=32, groups=4), image, [], (0, 0, 0, 2)),
-    "vae": (part(Resnet, in_channels=16, temb_channels=None, groups=4), picture, [], (0, 0, 0, 2)),
-    "vae attention": (vae_attention, attended, [3], (0, 3, 0, 1)),
-}  # fmt: skip
-TRANSFORMERS = list(BLOCKS)[:6]
-
-
-def block_of(name, dtype=torch.float32, format=None):
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        block = BLOCKS[name][0]().eval().requires_grad_(False)
-        for weight in block.parameters():
-            weight += 0.3 * torch.randn_like(weight) * (weight.ndim == 1)
-    block.to(dtype).to(memory_format=torch.channels_last)
-    for layer in block.modules():
-        if format and isinstance(layer, nn.Linear | nn.Conv2d):
-            weight = QuantizedWeight.of(layer.weight, Scheme(format, True), typical=1.0)
-            layer.weight = nn.Parameter(weight, requires_grad=False)
-    return block
-
-
-def arguments_of(name, sizes, dtype=torch.float32):
-    seeds = iter(range(100))
-    return BLOCKS[name][1](lambda *shape: rows(*shape, seed=next(seeds)).to(dtype), *sizes)
 
 
 class Rewritten:
@@ -138,7 +53,10 @@ class Rewritten:
         inputs = self.runner._inputs(leaves, tensors, call.strides(), interface)
         expected = self.block(**copy.copy(arguments))
         expected = expected if isinstance(expected, tuple) else [expected]
-        for result, wanted in zip(candidate.job.graph()(*inputs), expected, strict=True):
+        results = candidate.job.graph()(*inputs)
+        runs = lambda: expected, [lambda: results]
+        assert "not faster" in hold_trial(*runs, tensors, interface["tolerance"], CPU).reasons[0]
+        for result, wanted in zip(results, expected, strict=True):
             assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
             assert (result - wanted).float().norm() < tolerance * wanted.float().norm()
 
@@ -238,6 +156,14 @@ def test_the_fastest_attention_is_taken_unless_the_user_chose(monkeypatch):
     assert any("bmm" in node.name for node in candidate.job.lowered()[0].graph.nodes)
     rewritten.check(candidate, arguments, 1e-5)
     assert not Rewritten(Attending(chooses=True), arguments).candidates
+
+
+def test_kernels_are_fused_around_a_backend_that_the_user_chose():
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        rewritten = Rewritten(block_of("qwen"), arguments_of("qwen", (2, 2, 3)))
+    found = kernels_in(rewritten.candidates[-1])
+    assert (found["attend"], found["join_heads"]) == (0, 3)
+    rewritten.check(rewritten.candidates[-1], arguments_of("qwen", (1, 3, 2)), 1e-5)
 
 
 def test_a_mask_is_aligned_at_any_length():

@@ -25,7 +25,8 @@ def write_values(
     ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     if ROUNDS:  # a scale of 0 is not known yet
-        write_codes(OUT, values, scale, zero, tl.where(mask, scale, 0.0) > 0)
+        # Triton's interpreter cannot combine a mask with a comparison of scalars.
+        write_codes(OUT, values, scale, zero, mask & (tl.zeros_like(values) + scale > 0))
     else:
         tl.store(OUT, values.to(OUT.dtype.element_ty), mask)
 
