@@ -42,7 +42,7 @@ def wan(new, batch, image, text):
 
 
 def image(new, batch, height, width):
-    return {"input_tensor": new(batch, 16, height, width), "temb": new(batch, 32)}
+    return {"input_tensor": new(batch, height, width, 16).movedim(-1, 1), "temb": new(batch, 32)}
 
 
 def picture(new, *sizes):

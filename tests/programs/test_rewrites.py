@@ -146,9 +146,11 @@ class Attending(nn.Module):
 
 def test_the_fastest_attention_is_taken_unless_the_user_chose(monkeypatch):
     monkeypatch.setitem(attention.BACKENDS, "math", SDPBackend.MATH)
-    monkeypatch.setattr(
-        timing, "seconds", lambda runs, _: [1 if r.args[-1] == "math" else 2 for r in runs]
-    )
+
+    def seconds(runs, device):
+        return [1 if getattr(run, "args", [None])[-1] == "math" else 2 for run in runs]
+
+    monkeypatch.setattr(timing, "seconds", seconds)
     arguments = {"x": rows(2, 3, 5, 8)}
     rewritten = Rewritten(Attending(), arguments)
     (candidate,) = rewritten.candidates
