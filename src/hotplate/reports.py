@@ -71,6 +71,7 @@ class Report:
     build_seconds: float
     compiled_blocks: int
     eager_blocks: dict[str, str]
+    rewrites: dict[str, int]  # that won their trial on this device, and the blocks that have each
     cuda_graphs: int
     weight_bytes: int
     peak_device_bytes: int
@@ -87,6 +88,7 @@ class Report:
             ("memory", "what is free" if self.memory is None else format_bytes(self.memory)),
             ("programs", f"{built}, {self.programs_loaded} loaded"),
             ("blocks", f"{self.compiled_blocks} compiled, {len(self.eager_blocks)} eager"),
+            *(("rewrite", f"{name} in {count} blocks") for name, count in self.rewrites.items()),
             ("CUDA graphs", str(self.cuda_graphs)),
             ("weights", format_bytes(self.weight_bytes)),
             ("peak on device", format_bytes(self.peak_device_bytes)),

@@ -1,20 +1,21 @@
 """A block's `forward`: its program where there is one, and its own code otherwise."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from hotplate.pipeline import conventions, shells
+from hotplate.pipeline import conditioning, conventions, shells, views
 from hotplate.pipeline.structure import STACK
+from hotplate.programs import tape
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import Runner
 from hotplate.programs.call import Call
 from hotplate.programs.replica import weight_tables
+from hotplate.programs.state import State
 from hotplate.programs.watch import Watch
-from hotplate.torch_private import CHILDREN
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
@@ -64,12 +65,13 @@ class Block:
         with self._arguments(args, kwargs) as own:
             return self._launch(self.runner, *own)
 
-    def _launch(self, runner: Runner, args: Any, kwargs: Any) -> Any:
+    def _launch(self, runner: Runner, args: Any, kwargs: Any, state: State | None = None) -> Any:
         current = self.component.current
         assert current is not None
         runner.may_pack = self.component.executor.in_place
-        state = runner.state(conventions.is_inert)
-        return runner.run(state, args, kwargs, conventions.switches(), current.obtain)
+        with tape.paused():
+            state = state or runner.state(conventions.is_inert)
+            return runner.run(state, args, kwargs, conventions.switches(), current.obtain)
 
     def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
         """The programs that this call of the module's twin would need."""
@@ -93,32 +95,67 @@ class Joint(Block):
         return super()._arguments(args, kwargs)
 
 
-class Shell(Block):
+class _Viewed(Block):
+    """Runs modules of ours that hold a view of the user's."""
+
+    _wrappers: tuple[Callable[[nn.Module], nn.Module], ...]
+    _watch: Watch | None = None
+
+    def _runners(self) -> list[Runner]:
+        if self._watch is None or self._watch.changed():
+            self._watch = views.watch_for_views(self.module)
+            self._viewers = [self._runner(wrap(self.module)) for wrap in self._wrappers]
+            self.runner = self._viewers[0]
+        return self._viewers
+
+
+class ConditionedBlock(_Viewed):
+    _wrappers = (conditioning.Conditioned,)
+    _state: State | None = None
+
+    @staticmethod
+    def applies_to(module: nn.Module) -> bool:
+        return bool(conditioning.prompt_layers(module) or conditioning.image_prompters(module))
+
+    def _compiled(self, args: Any, kwargs: Any) -> Any:
+        (runner,) = self._runners()
+        with tape.paused():
+            if (state := runner.state(conventions.is_inert)) is not self._state:
+                self._layers, self._scales = self._read(self.module)
+                self._state = state
+        steady = self.component.graphs.steady
+        projections = _projections(self._layers, kwargs, steady.project)
+        return self._launch(runner, (args, kwargs, projections, self._scales), {}, state)
+
+    def _read(self, module: nn.Module) -> tuple[dict[str, Any], Any]:
+        numbers, nesting = conditioning.scales_of(conditioning.image_prompters(module))
+        with torch.inference_mode(False):
+            scales = numbers and torch.tensor(numbers, dtype=torch.float32).to(
+                self.component.device
+            )
+        return conditioning.prompt_layers(module), (scales, nesting) if numbers else None
+
+    def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
+        layers, scales = self._read(twin)
+        projections = _projections(layers, kwargs, lambda layer, prompt: layer(prompt))
+        viewer = conditioning.Conditioned(twin)
+        yield _described(self._runners()[0], viewer, (args, kwargs, projections, scales), {})
+
+
+def _projections(layers: dict[str, Any], kwargs: Any, project: Any) -> dict[str, torch.Tensor]:
+    if (prompt := conditioning.prompt_of(kwargs)) is None:
+        return {}
+    return {n: project(m, prompt) for n, m in layers.items() if m.in_features == prompt.shape[-1]}
+
+
+class Shell(_Viewed):
     """A module around a stack of blocks, with a program before them and one after."""
 
     is_joint = True
-
-    def __init__(self, component: "Component", name: str, module: nn.Module) -> None:
-        super().__init__(component, name, module)
-        self._watch: Watch | None = None
-
-    def _halves(self) -> tuple[Runner, Runner]:
-        if self._watch is None or self._watch.changed():
-            attributes, self._watch = vars(self.module), Watch()
-            for table in (
-                attributes,
-                attributes[CHILDREN],
-                vars(getattr(self.module, STACK))[CHILDREN],
-            ):
-                self._watch.table(table)
-            self._watch.start()
-            self.runner, self._after = (
-                self._runner(half(self.module)) for half in (shells.Before, shells.After)
-            )
-        return self.runner, self._after
+    _wrappers = (shells.Before, shells.After)
 
     def _compiled(self, args: Any, kwargs: Any) -> Any:
-        before, after = self._halves()
+        before, after = self._runners()
         (hidden, *rest), named = self._launch(before, (args, kwargs), {})
         for block in getattr(self.module, STACK):
             hidden = block(hidden, *rest, **named)
@@ -129,7 +166,7 @@ class Shell(Block):
             return after.block(args, kwargs, hidden)
 
     def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
-        before, after = self._halves()
+        before, after = self._runners()
         first = shells.Before(twin)
         yield _described(before, first, (args, kwargs), {})
         (hidden, *_), _ = first(args, kwargs)

@@ -14,7 +14,7 @@ from hotplate.errors import HotplateWarning
 from hotplate.options import Options
 from hotplate.pipeline import calibrating, conventions, gates, methods
 from hotplate.pipeline.adapters import Adapters
-from hotplate.pipeline.blocks import Block, Joint, Shell
+from hotplate.pipeline.blocks import Block, ConditionedBlock, Joint, Shell
 from hotplate.pipeline.calls import Call, Ledger, boundary
 from hotplate.pipeline.casts import Casts
 from hotplate.pipeline.gates import Gate
@@ -25,6 +25,7 @@ from hotplate.pipeline.reuse import Reuse
 from hotplate.pipeline.structure import REST, Structure, survey, unsupported_weight
 from hotplate.programs.graphs import Graphs
 from hotplate.programs.library import Library, Tally, library_for
+from hotplate.programs.tape import Recorder
 from hotplate.programs.watch import Watch
 from hotplate.residency.device import resolve_device
 from hotplate.residency.executor import Executor
@@ -106,7 +107,7 @@ class Component:
         if options.compile and driver.compiles:
             self.library = library_for(options.cache_folder(), self.device)
         self._host = Host(options.cache_folder())
-        self.graphs = Graphs(driver)
+        self.graphs = Graphs(Recorder(self.device) if driver.is_host else driver)
         with self.manager.lock:
             self.executor = Executor(driver)
             self.executor.on_move = self.graphs.clear
@@ -175,6 +176,11 @@ class Component:
             module = self.structure.modules[name]
             is_same = type(kept.get(name)) is kind and kept[name].module is module
             self.blocks[name] = kept[name] if is_same else kind(self, name, module)
+        is_convolutional = any(
+            isinstance(m, nn.Conv2d) and self.structure.unit_of[name] != REST
+            for name, m in self.structure.modules.items()
+        )
+        self.convolves_on_host = channels_last and is_convolutional and self.manager.device.is_host
         self.architecture = digest(
             type(root), [unit.places for unit in self.units.values()], recipe
         )
@@ -186,7 +192,12 @@ class Component:
 
     def _compiled_modules(self) -> dict[str, type[Block]]:
         structure = self.structure
-        kinds = dict.fromkeys(structure.blocks, Block)
+        kinds = {
+            name: ConditionedBlock
+            if ConditionedBlock.applies_to(structure.modules[name])
+            else Block
+            for name in structure.blocks
+        }
         if kinds and self.library and not conventions.is_encoder(self.root):
             # A CPU's own group norm takes channels last, and a GPU's turns them around twice.
             is_host = self.manager.device.is_host
@@ -349,7 +360,8 @@ class Component:
 
     def graphs_for(self, gate: Gate) -> Graphs | None:
         moves = self.executor.offload or self._borrows
-        can = self.library and self.manager.device.captures and not moves
+        driver = self.manager.device
+        can = self.library and (driver.captures or driver.is_host) and not moves
         return (
             self.graphs
             if gate.is_step and can and not conventions.is_encoder(gate.module)
@@ -358,7 +370,7 @@ class Component:
 
     @property
     def graph_count(self) -> int:
-        return len(self.graphs)
+        return 0 if self.manager.device.is_host else len(self.graphs)
 
     # Telling the user
 

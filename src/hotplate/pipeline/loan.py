@@ -28,6 +28,7 @@ class Loan:
         self._component, self.device = component, component.device
         self._around: Around | None = None
         self.on_call: Callable[[Any, Any], None] = lambda args, kwargs: None
+        component.executor.adapt({})
         twins: dict[nn.Module, nn.Module] = {}
         self.module = replicate(component.root, twins=twins, keep_hook=conventions.captures_outputs)
         for original, twin in twins.items():

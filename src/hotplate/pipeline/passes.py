@@ -19,6 +19,7 @@ from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.rehearsal import Rehearsal, rehearse
 from hotplate.programs.arguments import Uncompilable, refill
 from hotplate.programs.library import Program, Request, Tally
+from hotplate.programs.rewrites import holds_trials
 from hotplate.residency.device import Memory
 from hotplate.residency.manager import Activations
 from hotplate.torch_private import (
@@ -122,6 +123,10 @@ class Pass:
     def _prepare(self, shortages: int) -> None:
         self._activations, memory = Activations(), self._read_memory()
         if shortages or self.manager.is_crowded(self.executor, memory):
+            if self.component.library and holds_trials(self.component.device):
+                # Merged products would take a second copy of weights that lie apart.
+                self.executor.leave_home()
+                self._read_memory()
             shape = self._shape()
             self._activations = (
                 footprints.exactly(shape) or footprints.roughly(shape) or self._estimate()
@@ -224,6 +229,12 @@ class Pass:
             self.branch = branches.Branch(
                 branches.Cut(frozenset(skipped), frozenset(deepest)), recorded
             )
+        # What is kept holds on to weights, and takes memory that streaming has better use for.
+        is_kept = self.executor.is_resident and self.gate.is_step
+        self.component.graphs.steady.begin(_tensors((args, kwargs)) if is_kept else ())
+        if self.component.convolves_on_host and args and getattr(args[0], "ndim", 0) == 4:
+            # On a CPU the input decides the layout of every convolution outside the programs.
+            args = args[0].contiguous(memory_format=torch.channels_last), *args[1:]
         self.acquire(rest)
         result = self.gate(*args, **kwargs)
         self.executor.release(rest)
@@ -236,6 +247,8 @@ class Pass:
         reasons = {block.reason for block in self.component.blocks.values()}
         if not self.executor.is_settled or reasons - {None, "", GIVEN_A_SIZE}:
             return False
+        if self.manager.device.is_host:
+            return True
         # Each graph keeps its own activations for as long as it lives.
         memory = self.manager.device.memory()
         each = self.executor.reserve or (memory.total // 16 if memory else 0)

@@ -1,9 +1,12 @@
 """Gathering a report from components."""
 
+from collections import Counter
+
 from hotplate.pipeline import conventions
 from hotplate.pipeline.calls import Ledger
 from hotplate.pipeline.component import Component
 from hotplate.programs.state import has_own_forward
+from hotplate.programs.verdicts import Rewrites
 from hotplate.reports import Placement, Report, grouped
 from hotplate.residency.manager import Manager
 
@@ -39,6 +42,9 @@ def report_on(components: dict[str, Component], ledger: Ledger, manager: Manager
         build_seconds=ledger.build_seconds,
         compiled_blocks=sum(reason == "" for reason in reasons.values()),
         eager_blocks={name: reason for name, reason in reasons.items() if reason},
+        rewrites=dict(
+            Counter(n for c in distinct for each in _rewrites(c).values() for n in each.kept)
+        ),
         cuda_graphs=sum(component.graph_count for component in distinct),
         weight_bytes=sum(
             unit.nbytes for component in distinct for unit in component.units.values()
@@ -65,6 +71,11 @@ def _reasons(component: Component) -> dict[str, str | None]:
     return reasons
 
 
+def _rewrites(component: Component) -> dict[str, Rewrites]:
+    blocks = component.blocks.items()
+    return {name: found for name, b in blocks if not b.reason and (found := b.runner.rewrites)}
+
+
 def _device_notes(manager: Manager) -> list[str]:
     if manager.device.streams:
         return []
@@ -78,12 +89,19 @@ def _notes(component: Component) -> list[str]:
     joints = {name: b.reason for name, b in component.blocks.items() if b.is_joint and b.reason}
     notes += [f"runs layers between its blocks eagerly: {line}" for line in grouped(joints)]
     notes += [f"runs adapters unmerged: {line}" for line in grouped(component.adapters.unmerged)]
+    lost = {
+        name: ", ".join(f"{rewrite} ({reason})" for rewrite, reason in each.lost.items())
+        for name, each in _rewrites(component).items()
+        if each.lost
+    }
+    notes += [f"runs without rewrites: {line}" for line in grouped(lost)]
     if component.quantizer:
         notes += component.quantizer.notes()
     if component.executor.offload:
         notes.append(f"is offloaded: {component.executor.offload.value}")
     if component.graphs.failure:
-        notes.append(f"runs without a CUDA graph: {component.graphs.failure}")
+        lacks = "a recorded pass" if component.manager.device.is_host else "a CUDA graph"
+        notes.append(f"runs without {lacks}: {component.graphs.failure}")
     packs = [unit.pack for unit in component.units.values() if unit.pack]
     if not component.manager.device.is_host and any(pack.pinned is False for pack in packs):
         notes.append("could not be page-locked, so its copies are slower")

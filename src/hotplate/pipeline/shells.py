@@ -6,7 +6,6 @@ drops whatever a half does not return.
 """
 
 import contextvars
-from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -14,11 +13,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hotplate.pipeline.structure import STACK
+from hotplate.pipeline.views import view_of
 from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.replica import WAYS_IN
 from hotplate.programs.rewrites.layouts import is_channels_last
-from hotplate.torch_private import CHILDREN, FORWARD_HOOKS
 
 _on_block: contextvars.ContextVar[Any] = contextvars.ContextVar("on_block")
 
@@ -40,13 +38,8 @@ class _KeepingLayout(TorchFunctionMode):
 class _Half(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        shell = object.__new__(type(module))
-        attributes = vars(shell)
-        attributes |= {name: value for name, value in vars(module).items() if name not in WAYS_IN}
-        attributes |= {kind: OrderedDict() for kind in FORWARD_HOOKS}
-        probes = nn.ModuleList(_Probe() for _ in attributes[CHILDREN][STACK])
-        attributes[CHILDREN] = attributes[CHILDREN] | {STACK: probes}
-        self.shell = shell
+        self.shell = view_of(module)
+        setattr(self.shell, STACK, nn.ModuleList(_Probe() for _ in getattr(module, STACK)))
 
     def _run(self, args: Any, kwargs: Any, hidden: torch.Tensor | None) -> tuple[Any, Any]:
         """Return the first block's arguments, and the module's result if the last gave `hidden`."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hotplate.programs import arguments
+from hotplate.programs import arguments, tape
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.call import Call, Form, Weights
 from hotplate.programs.library import Program, Request
@@ -69,7 +69,8 @@ class Runner:
         structure = arguments.flatten((args, kwargs), tensors)
         leaves: list[torch.Tensor] = []
         slots = [w for table in tables.values() if table for w in table.values()]
-        wrappers = [w is not None and flatten(w, leaves) for w in slots]
+        # A LoRA's factors beside a quantized weight follow the arguments, so any rank will do.
+        wrappers = [w is not None and flatten(w, leaves, tensors) for w in slots]
         forms = [(leaf.dtype, leaf.shape, leaf.stride()) for leaf in leaves]
         if self._weights is None or self._weights[0] != [wrappers, forms]:
             paths = [f"{at}:{k}" for at, t in tables.items() for k, w in t.items() if w is not None]
@@ -117,10 +118,11 @@ class Runner:
         if program.run is None:
             raise Uncompilable(program.reason)
         self._latest = program
-        inputs = self._inputs(leaves, tensors, choice.strides, program.interface)
-        result, changed = arguments.unflatten(
-            program.interface["outputs"], tensors + program.run(inputs)
+        weights = self._program_weights(leaves, program.interface)
+        outputs = tape.launch(
+            functools.partial(_launch, program.run, weights, choice.strides), tensors
         )
+        result, changed = arguments.unflatten(program.interface["outputs"], tensors + outputs)
         for where, contents in changed:
             arguments.refill(args[where] if isinstance(where, int) else kwargs[where], contents)
         return result
@@ -132,11 +134,24 @@ class Runner:
         strides: list[tuple[int, ...]],
         interface: dict[str, Any],
     ) -> list[torch.Tensor]:
+        return _conformed(self._program_weights(leaves, interface), strides, tensors)
+
+    def _program_weights(
+        self, leaves: list[torch.Tensor], interface: dict[str, Any]
+    ) -> list[torch.Tensor]:
         weights = dict(enumerate(leaves))
         if self.may_pack:
             for position, *geometry in interface["packings"]:
                 weights[position] = packed(leaves[position], geometry)
         for first, *others in interface["stacks"]:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
-        # A program trusts strides and alignment blindly, and would give wrong numbers.
-        return [*weights.values(), *map(conform, tensors, strides)]
+        return list(weights.values())
+
+
+def _conformed(weights: Any, strides: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    # A program trusts strides and alignment blindly, and would give wrong numbers.
+    return [*weights, *map(conform, tensors, strides)]
+
+
+def _launch(run: Any, weights: Any, strides: Any, tensors: list[torch.Tensor]) -> Any:
+    return run(_conformed(weights, strides, tensors))

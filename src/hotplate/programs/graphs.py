@@ -12,6 +12,7 @@ from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.replica import named_modules
 from hotplate.programs.state import State, has_own_forward
+from hotplate.programs.steady import Prelude, Steady
 from hotplate.torch_private import (
     FORWARD_HOOKS,
     is_observed,
@@ -24,12 +25,15 @@ MAX_GRAPHS = 4
 _MAX_SIGHTINGS = 64
 # The share of a pass for which the host must be busy launching, for a graph to help.
 _LAUNCH_BOUND = 0.5
+# In a longer pass on a CPU, Python takes too little to repay the pass that records it.
+_LONGEST_HOST_PASS = 0.5
 # A capture costs about as much as this many replays save.
 _REPLAYS_TO_REPAY = 40
 
 
 class Capturer(Protocol):
     torch_device: torch.device
+    is_host: bool
 
     def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]: ...
 
@@ -41,11 +45,14 @@ class _Graph:
     replay: Callable[[], None]
     inputs: list[torch.Tensor]
     outputs: Any
+    preludes: dict[int, Prelude]  # by the position of their input
     replays: int = 0
 
     def launch(self, tensors: list[torch.Tensor]) -> None:
         for frozen, tensor in zip(self.inputs, tensors, strict=True):
             frozen.copy_(tensor)
+        for position, prelude in self.preludes.items():
+            prelude.follow(tensors[position])
         self.replay()
 
 
@@ -61,6 +68,7 @@ class Graphs:
         self._state: State | None = None
         self._early: _Graph | None = None
         self.failure = ""
+        self.steady = Steady()
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -69,6 +77,7 @@ class Graphs:
         while self._graphs:
             self._drop_oldest()
         self._sightings.clear()
+        self.steady.clear()
         self._state = self._early = None
 
     def _drop_oldest(self) -> None:
@@ -94,7 +103,7 @@ class Graphs:
         If there are any, `run` finds the graph gone. The replay has written only its own memory.
         """
         self._early = None
-        if self._graphs and not torch.is_grad_enabled():
+        if self._graphs and not self._device.is_host and not torch.is_grad_enabled():
             key, tensors = self._describe(args, kwargs, switches)
             if graph := self._graphs.get(key):
                 graph.launch(tensors)
@@ -143,6 +152,10 @@ class Graphs:
     ) -> Any:
         """In place of `run`, for a pass that changes the weights at the addresses graphs read."""
         self._early = None
+        for prelude in (
+            each for graph in self._graphs.values() for each in graph.preludes.values()
+        ):
+            prelude.sighting = None
         return forward(*args, **kwargs)
 
     def _timed(self, key: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -152,7 +165,9 @@ class Graphs:
         launching = perf_counter() - start
         self._device.synchronize()
         changes_arguments = arguments.flatten((args, kwargs), []) != key[0]
-        if changes_arguments or launching < _LAUNCH_BOUND * (perf_counter() - start):
+        total = perf_counter() - start
+        is_long = self._device.is_host and total > _LONGEST_HOST_PASS
+        if changes_arguments or is_long or launching < _LAUNCH_BOUND * total:
             self._refused.add(key)
         return result
 
@@ -173,7 +188,8 @@ class Graphs:
             self._refused.add(key)
             self.failure = str(error).strip().splitlines()[0][:200]
         else:
-            self._graphs[key] = _Graph(replay, inputs, outputs)
+            preludes = {i: p for i, each in enumerate(inputs) if (p := self.steady.prelude(each))}
+            self._graphs[key] = _Graph(replay, inputs, outputs, preludes)
 
 
 def _runs_other_code(module: nn.Module, state: State) -> bool:

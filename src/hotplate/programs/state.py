@@ -51,6 +51,7 @@ class State:
         tree = [(name, self._module(name, module)) for name, module in modules.items()]
         # Models reach these through registries too, which no scan of their code can follow.
         tree.append(("", self._library(nn.functional)))
+        self.values |= dict.fromkeys(vars(block).get("swept", ()), "an input")
         self.code = digest(tree)
         self.has_opaque_code = OPAQUE in "".join(description for _, description in tree)
         self._instances = [each for each in self._instances if keep_alive or each is not block]

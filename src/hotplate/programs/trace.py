@@ -153,18 +153,21 @@ class _Run:
         self.outputs: Any = None
 
     def __call__(self, *flat: torch.Tensor) -> list[torch.Tensor]:
-        call, leaves = self._call, iter(flat)
+        call, count = self._call, len(self._call.weights.forms)
+        leaves, tensors = iter(flat[:count]), list(flat[count:])
+        args, kwargs = arguments.unflatten(call.structure, tensors)
+        own: list[torch.Tensor] = []
+        arguments.flatten((args, kwargs), own)
+        opened = iter(tensors[len(own) :])
         tables = weight_tables(self._twin)
         slots = [
             (tables[table], name)
             for table, _, name in (p.rpartition(":") for p in call.weights.paths)
         ]
-        weights = [rebuild(wrapper, leaves) for wrapper in call.weights.wrappers]
+        weights = [rebuild(wrapper, leaves, opened) for wrapper in call.weights.wrappers]
         for (table, name), weight in zip(slots, weights, strict=True):
             table[name] = weight
-        tensors = list(leaves)
         given, versions = len(tensors), list(map(version, flat))
-        args, kwargs = arguments.unflatten(call.structure, tensors)
         containers = dict(enumerate(args)) | kwargs
         before = {key: arguments.flatten(value, tensors) for key, value in containers.items()}
 

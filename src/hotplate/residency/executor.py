@@ -157,6 +157,12 @@ class Executor:
                 nbytes -= before - self.held_by(unit)
         return nbytes
 
+    def leave_home(self) -> None:
+        """Move sources that are on the device to the host, from where they return in one piece."""
+        for unit in filter(self._is_home, self.units):
+            self.forget_plan()
+            self.evict(unit)
+
     def park(self) -> None:
         self.forget_plan()
         for unit in self.units:
@@ -199,6 +205,10 @@ class Executor:
     @property
     def has_current_copies(self) -> bool:
         return not self._outdated
+
+    @property
+    def is_resident(self) -> bool:
+        return not self._ring and not self.offload
 
     @property
     def is_settled(self) -> bool:

@@ -25,6 +25,7 @@ from hotplate.torch_private.modules import (
     is_observed,
     parse_to,
     uncompiled,
+    without_our_modes,
 )
 from hotplate.torch_private.tensors import (
     CAST,
@@ -36,6 +37,7 @@ from hotplate.torch_private.tensors import (
     float8_product,
     has_int8_instructions,
     int8_product,
+    is_mutating,
     library_numerics,
     numerics,
     version,
@@ -82,6 +84,7 @@ __all__ = [
     "has_int8_instructions",
     "import_compiler",
     "int8_product",
+    "is_mutating",
     "is_observed",
     "library_numerics",
     "load_program",
@@ -97,6 +100,7 @@ __all__ = [
     "uncompiled",
     "version",
     "whole",
+    "without_our_modes",
     "without_torch_function",
     "wrapper_tensor",
     "writes_in_place",

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch._dynamo import external_utils
 from torch._dynamo.eval_frame import OptimizedModule
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 # The slot that `Module.compile` fills. It runs outside hooks, and copies and pickles omit it.
 CALL_SLOT = "_compiled_call_impl"
@@ -29,6 +30,13 @@ def is_observed() -> bool:
     if any(_GLOBAL_HOOKS) or torch._C._len_torch_dispatch_stack():
         return True
     return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+@contextlib.contextmanager
+def without_our_modes() -> Iterator[None]:
+    """Leave the dispatch mode and the function mode that were entered last."""
+    with _disable_current_modes(), _pop_mode_temporarily():
+        yield
 
 
 @contextlib.contextmanager

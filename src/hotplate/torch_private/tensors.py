@@ -66,6 +66,10 @@ FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm
 CAST, UNTRACKED_VIEW = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view
 
 
+def is_mutating(operation: Any) -> bool:
+    return operation._schema.is_mutable
+
+
 def has_int8_instructions() -> bool:
     """Without AVX-512 VNNI, `int8_product` falls back to a plain loop."""
     return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()

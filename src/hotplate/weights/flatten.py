@@ -18,19 +18,38 @@ class Wrapper:
     stride: tuple[int, ...]
 
 
-def flatten(tensor: Any, leaves: list[torch.Tensor]) -> Wrapper | None:
-    """Append the plain tensors that hold `tensor`'s data to `leaves`."""
+def flatten(
+    tensor: Any, leaves: list[torch.Tensor], opened: list[torch.Tensor] | None = None
+) -> Wrapper | None:
+    """Append the plain tensors that hold `tensor`'s data to `leaves`.
+
+    Those that its class lists as `open_parts`, whose sizes vary, go to `opened` if that is given.
+    """
     if not hasattr(tensor, "__tensor_flatten__"):
         leaves.append(tensor)
         return None
     names, context = tensor.__tensor_flatten__()
-    parts = tuple((name, flatten(getattr(tensor, name), leaves)) for name in names)
+    parts = tuple(
+        (name, flatten(getattr(tensor, name), _home(type(tensor), name, leaves, opened)))
+        for name in names
+    )
     return Wrapper(type(tensor), parts, context, tensor.shape, tensor.stride())
 
 
-def rebuild(wrapper: Wrapper | None, leaves: Iterator[torch.Tensor]) -> torch.Tensor:
+def _home(cls: type, part: str, leaves: Any, opened: Any) -> Any:
+    return opened if opened is not None and part in getattr(cls, "open_parts", ()) else leaves
+
+
+def rebuild(
+    wrapper: Wrapper | None,
+    leaves: Iterator[torch.Tensor],
+    opened: Iterator[torch.Tensor] | None = None,
+) -> torch.Tensor:
     if wrapper is None:
         return next(leaves)
-    parts = {name: rebuild(part, leaves) for name, part in wrapper.parts}
+    parts = {
+        name: rebuild(part, _home(wrapper.cls, name, leaves, opened))
+        for name, part in wrapper.parts
+    }
     cls: Any = wrapper.cls
     return cls.__tensor_unflatten__(parts, wrapper.context, wrapper.shape, wrapper.stride)
