@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from hotplate.pipeline import conditioning, conventions, shells, views
-from hotplate.pipeline.structure import STACK
+from hotplate.pipeline import conditioning, conventions, views
 from hotplate.programs import tape
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import Runner
@@ -19,9 +18,6 @@ from hotplate.programs.watch import Watch
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
-
-# Nothing is wrong with such a layer, so a graph may hold it.
-GIVEN_A_SIZE = "the image's sides do not halve evenly, and each size would need a build"
 
 Rehearsed = Iterator[tuple[Runner, Any, Call]]
 
@@ -76,26 +72,15 @@ class Block:
     def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
         """The programs that this call of the module's twin would need."""
         with self._arguments(args, kwargs) as own:
-            yield _described(self.runner, twin, *own)
+            yield described(self.runner, twin, *own)
 
 
-def _described(runner: Runner, twin: nn.Module, args: Any, kwargs: Any) -> tuple[Runner, Any, Call]:
+def described(runner: Runner, twin: nn.Module, args: Any, kwargs: Any) -> tuple[Runner, Any, Call]:
     key, _, _ = runner.describe(weight_tables(twin), args, kwargs, conventions.switches())
     return runner, key, runner.call(key)
 
 
-class Joint(Block):
-    """A layer between blocks that is more than one library call, such as an upsampler."""
-
-    is_joint = True
-
-    def _arguments(self, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[Any]:
-        if any(isinstance(value, torch.Size) for value in (*args, *kwargs.values())):
-            raise Uncompilable(GIVEN_A_SIZE)
-        return super()._arguments(args, kwargs)
-
-
-class _Viewed(Block):
+class Viewed(Block):
     """Runs modules of ours that hold a view of the user's."""
 
     _wrappers: tuple[Callable[[nn.Module], nn.Module], ...]
@@ -109,7 +94,7 @@ class _Viewed(Block):
         return self._viewers
 
 
-class ConditionedBlock(_Viewed):
+class ConditionedBlock(Viewed):
     _wrappers = (conditioning.Conditioned,)
     _state: State | None = None
 
@@ -139,35 +124,10 @@ class ConditionedBlock(_Viewed):
         layers, scales = self._read(twin)
         projections = _projections(layers, kwargs, lambda layer, prompt: layer(prompt))
         viewer = conditioning.Conditioned(twin)
-        yield _described(self._runners()[0], viewer, (args, kwargs, projections, scales), {})
+        yield described(self._runners()[0], viewer, (args, kwargs, projections, scales), {})
 
 
 def _projections(layers: dict[str, Any], kwargs: Any, project: Any) -> dict[str, torch.Tensor]:
     if (prompt := conditioning.prompt_of(kwargs)) is None:
         return {}
     return {n: project(m, prompt) for n, m in layers.items() if m.in_features == prompt.shape[-1]}
-
-
-class Shell(_Viewed):
-    """A module around a stack of blocks, with a program before them and one after."""
-
-    is_joint = True
-    _wrappers = (shells.Before, shells.After)
-
-    def _compiled(self, args: Any, kwargs: Any) -> Any:
-        before, after = self._runners()
-        (hidden, *rest), named = self._launch(before, (args, kwargs), {})
-        for block in getattr(self.module, STACK):
-            hidden = block(hidden, *rest, **named)
-        try:
-            return self._launch(after, (args, kwargs, hidden), {})
-        except Uncompilable as error:  # too late for the module's own code: the blocks have run
-            self.component.note("joints", f"runs the end of {self.name} eagerly: {error}")
-            return after.block(args, kwargs, hidden)
-
-    def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
-        before, after = self._runners()
-        first = shells.Before(twin)
-        yield _described(before, first, (args, kwargs), {})
-        (hidden, *_), _ = first(args, kwargs)
-        yield _described(after, shells.After(twin), (args, kwargs, hidden), {})

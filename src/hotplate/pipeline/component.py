@@ -14,10 +14,11 @@ from hotplate.errors import HotplateWarning
 from hotplate.options import Options
 from hotplate.pipeline import calibrating, conventions, gates, methods
 from hotplate.pipeline.adapters import Adapters
-from hotplate.pipeline.blocks import Block, ConditionedBlock, Joint, Shell
+from hotplate.pipeline.blocks import Block, ConditionedBlock
 from hotplate.pipeline.calls import Call, Ledger, boundary
 from hotplate.pipeline.casts import Casts
 from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.joints import Joint, Shell
 from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
 from hotplate.pipeline.passes import Pass, on_device
 from hotplate.pipeline.quantizer import Quantizer

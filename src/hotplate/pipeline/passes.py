@@ -13,9 +13,9 @@ import torch
 
 from hotplate.errors import BudgetError
 from hotplate.pipeline import branches, conventions, footprints, tiling
-from hotplate.pipeline.blocks import GIVEN_A_SIZE
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.joints import HARMLESS
 from hotplate.pipeline.rehearsal import Rehearsal, rehearse
 from hotplate.programs.arguments import Uncompilable, refill
 from hotplate.programs.library import Program, Request, Tally
@@ -245,7 +245,7 @@ class Pass:
 
     def _may_capture(self) -> bool:
         reasons = {block.reason for block in self.component.blocks.values()}
-        if not self.executor.is_settled or reasons - {None, "", GIVEN_A_SIZE}:
+        if not self.executor.is_settled or reasons - {None, "", *HARMLESS}:
             return False
         if self.manager.device.is_host:
             return True

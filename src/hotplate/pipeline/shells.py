@@ -17,6 +17,7 @@ from hotplate.pipeline.views import view_of
 from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.rewrites.layouts import is_channels_last
+from hotplate.weights.layout import dense_strides
 
 _on_block: contextvars.ContextVar[Any] = contextvars.ContextVar("on_block")
 
@@ -50,7 +51,7 @@ class _Half(nn.Module):
             calls.append((args, kwargs))
             if not args or (outputs and not _continues(calls[0], calls[-1], outputs[-1])):
                 raise Uncompilable("it does more between its blocks than pass one's output on")
-            outputs.append(torch.empty_like(args[0]) if hidden is None else hidden.view_as(hidden))
+            outputs.append(_in_place_of(args[0], hidden))
             return outputs[-1]
 
         token = _on_block.set(on_block)
@@ -62,6 +63,15 @@ class _Half(nn.Module):
         if len(calls) != len(getattr(self.shell, STACK)):
             raise Uncompilable("it does not run each of its blocks once")
         return calls[0], result
+
+
+def _in_place_of(given: torch.Tensor, hidden: torch.Tensor | None) -> torch.Tensor:
+    if hidden is None:
+        return torch.empty_like(given)
+    if hidden.shape != given.shape:
+        raise Uncompilable("its blocks change the shape of what they are given")
+    # In terms of the image's sides, so that the compiler need not divide to find those.
+    return hidden.contiguous().as_strided(given.shape, dense_strides(given.shape))
 
 
 def _continues(first: Any, call: Any, output: torch.Tensor) -> bool:
