@@ -10,14 +10,16 @@ from hotplate import HotplateError, HotplateWarning
 from hotplate.cli import doctor
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["calibrate"], ["doctor"], ["bench"]])
+@pytest.mark.parametrize(
+    "command", [[], ["generate"], ["calibrate"], ["serve"], ["doctor"], ["bench"]]
+)
 def test_help_imports_no_heavy_library(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "hotplate", *command, "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.stdout.startswith("usage: hotplate")
     assert "hotplate.cli" in imported
-    assert not imported & {"torch", "diffusers", "transformers", "numpy"}
+    assert not imported & {"torch", "diffusers", "transformers", "numpy", "fastapi", "pydantic"}
 
 
 def test_the_installed_script_returns_the_status():

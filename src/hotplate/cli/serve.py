@@ -1,0 +1,110 @@
+"""`hotplate serve`: the OpenAI images API over many checkpoints and LoRAs."""
+
+import argparse
+import dataclasses
+import importlib.util
+import math
+from pathlib import Path
+from typing import Any
+
+from hotplate.cli import flags
+from hotplate.errors import HotplateError, OptionError
+from hotplate.options import Options
+
+_EXTRA = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
+
+
+def require_extra() -> None:
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise HotplateError(
+            f"serving needs {', '.join(missing)}; run `pip install '.[serve]'` in hotplate's clone"
+        )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("models").add_argument
+    add("--config", metavar="FILE", help="settings and limits in TOML; flags override them")
+    add(
+        "--model",
+        nargs="+",
+        action="extend",
+        metavar="NAME=PATH",
+        help="a Hub id, folder or checkpoint file, and the name that requests know it by",
+    )
+    add("--lora-dir", metavar="FOLDER", help="its .safetensors files are the LoRAs on offer")
+    add("--variant", help="which weight files to load, such as fp16")
+    add("--dtype", metavar="{fp32,bf16,fp16}", help="default: fp32 on a CPU, 16 bits on a GPU")
+
+    add = parser.add_argument_group("access").add_argument
+    add("--host", help="default: 127.0.0.1; any other needs a key or --no-auth")
+    add("--port", type=flags.number(int, 0, 65536, "a port"), help="default: 8000; 0 is any")
+    add("--api-key", metavar="KEY", help="default: $HOTPLATE_API_KEY, which `ps` does not show")
+    add("--no-auth", action="store_true", default=None, help="serve any address without a key")
+    add(
+        "--allowed-hosts",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="host names by which a server without a key may be reached",
+    )
+
+    add = parser.add_argument_group("scheduling").add_argument
+    add("--max-batch", type=flags.count, metavar="N", help="images in one call (default: 4)")
+    add(
+        "--max-wait",
+        type=flags.number(float, 0, math.inf, "a number of seconds"),
+        metavar="SECONDS",
+        help="how long a request may be passed over to save a swap (default: 10)",
+    )
+    add(
+        "--no-warm-up",
+        dest="warm_up",
+        action="store_false",
+        default=None,
+        help="leave building programs to the first requests",
+    )
+    _add_option_flags(parser)
+
+
+def _add_option_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_accelerate_flags(parser)
+    # The flags that set no field write a calibration's files, which is `calibrate`'s job.
+    refining = [flag for flag, (fields, _) in flags._QUANTIZE_FLAGS.items() if fields]
+    flags.add_quantize_flags(parser, *refining)
+
+
+def run(args: argparse.Namespace) -> int:
+    require_extra()
+    from hotplate.serve.config import Config, make_config
+    from hotplate.serve.server import serve
+
+    given = {n: v for n in Config.model_fields if (v := getattr(args, n, None)) is not None}
+    if args.model:
+        given["models"] = _named_models(args.model)
+    serve(make_config(args.config, given | _given_options(args)))
+    return 0
+
+
+def _named_models(values: list[str]) -> dict[str, str]:
+    models: dict[str, str] = {}
+    for value in values:
+        name, has_name, path = (part.strip() for part in value.partition("="))
+        if not has_name or Path(value).expanduser().exists():
+            name, path = Path(value).absolute().name.removesuffix(".safetensors"), value
+        if name in models:
+            raise OptionError(f"two models are named {name!r}; give each its own, as NAME=PATH")
+        models[name] = path
+    return models
+
+
+def _given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The options of `accelerate` that flags name. The file and a bundle decide the others."""
+    parser = argparse.ArgumentParser()
+    _add_option_flags(parser)
+    names = [field.name for field in dataclasses.fields(Options)]
+    given = {n: v for n in names if (v := getattr(args, n, None)) != parser.get_default(n)}
+    if args.device is not None and args.device.isdecimal():
+        given["device"] = int(args.device)
+    if quantize := flags.chosen_quantize(args, args.quantize):
+        given["quantize"] = quantize
+    return given

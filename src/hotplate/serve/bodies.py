@@ -1,0 +1,87 @@
+"""Reading a request's fields from JSON or from a form."""
+
+import codecs
+from typing import Any
+
+from fastapi import Request
+from pydantic_core import from_json
+from starlette.datastructures import FormData
+from starlette.types import Message
+
+from hotplate.serve.errors import ApiError
+from hotplate.sizes import format_bytes
+
+_FILES = ("image", "mask")
+
+
+def limited(request: Request, limit: int) -> Request:
+    """The same request, whose body cannot be read past `limit`."""
+    # Starlette's own limit answers in plain text, which OpenAI's clients cannot explain.
+    message = f"the request is larger than {format_bytes(limit)}; send a smaller file"
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise ApiError(413, message, code="request_too_large")
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        event = await request.receive()
+        received += len(event.get("body", b""))
+        if received > limit:
+            raise ApiError(413, message, code="request_too_large")
+        return event
+
+    return Request(request.scope, receive)
+
+
+async def generation_fields(request: Request) -> dict[str, Any]:
+    fields = _json(await request.body(), "the body")
+    if not isinstance(fields, dict):
+        raise ApiError(400, 'the body is not a JSON object; send {"prompt": "..."}')
+    for name in (*_FILES, "strength"):
+        if fields.get(name) is not None:
+            raise ApiError(400, f"{name} belongs to an edit; post it to /v1/images/edits", name)
+    return fields
+
+
+async def edit_fields(request: Request) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    async with request.form(max_files=17, max_fields=100) as form:
+        for key, value in form.multi_items():
+            name = key.removesuffix("[]")
+            if name.startswith("lora["):
+                continue
+            if name in fields:
+                raise ApiError(400, "a field or an image is given twice; send one", name[:100])
+            if isinstance(value, str):
+                if name in _FILES:
+                    raise ApiError(400, f"{name} is text; upload the file itself", name)
+                fields[name] = value
+            else:
+                fields[name] = await value.read()
+        if isinstance(fields.get("lora"), str):
+            fields["lora"] = _json(fields["lora"].encode(), "lora")
+        if loras := _bracketed_loras(form):
+            fields["lora"] = loras
+    if "image" not in fields:
+        raise ApiError(400, "image is missing; upload a file as multipart/form-data", "image")
+    return fields
+
+
+def _bracketed_loras(form: FormData) -> list[dict[str, Any]]:
+    """OpenAI's client writes one LoRA as `lora[name]`, and a list as repeated `lora[][name]`."""
+    columns = {
+        key.rpartition("[")[2].removesuffix("]"): form.getlist(key)
+        for key in form
+        if key.startswith("lora[")
+    }
+    if len(set(map(len, columns.values()))) > 1:
+        message = "a form does not say which LoRA a scale belongs to; give each of them one"
+        raise ApiError(400, message, "lora")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _json(text: bytes, name: str) -> Any:
+    try:
+        return from_json(text.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise ApiError(400, f"{name} is not JSON in UTF-8: {error}") from error

@@ -1,0 +1,155 @@
+"""A served model: its pipelines for each task, which share their weights and LoRAs."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+
+import hotplate
+from hotplate import loading
+from hotplate.errors import HotplateError
+from hotplate.residency.device import best_device, resolve_device
+from hotplate.serve import images
+from hotplate.serve.config import Config
+from hotplate.serve.errors import ApiError
+from hotplate.serve.images import Canvas
+from hotplate.serve.loras import Adapters
+from hotplate.serve.request import ImageRequest, check_pixels
+from hotplate.serve.tasks import Drawing, Task
+
+GENERATE, EDIT, INPAINT = "text to image", "image to image", "inpainting"
+_DERIVED = {EDIT: "AutoPipelineForImage2Image", INPAINT: "AutoPipelineForInpainting"}
+_USUAL_SIDE, _WARM_UP_SIDE = 1024, 256
+
+
+def load_checkpoint(name: str, config: Config) -> "Checkpoint":
+    """For the device's thread: loading changes torch's default dtype for the whole process."""
+    model, named = config.models[name], config.options.get("device")
+    device = best_device() if named is None else resolve_device(named)
+    dtype = model.dtype or config.dtype
+    pipe = loading.load_pipeline(
+        model.path,
+        dtype=getattr(torch, dtype) if dtype else loading.default_dtype(device),
+        variant=model.variant or config.variant,
+    )
+    if loading.makes_video(pipe) or not loading.takes(pipe, "prompt"):
+        raise HotplateError(
+            f"the model {name!r} is a {type(pipe).__name__}, which does not draw images from "
+            "prompts; serve another, and run this one with `hotplate generate`"
+        )
+    hotplate.accelerate(pipe, **config.options | {"device": device})
+    checkpoint = Checkpoint(name, pipe, config)
+    if config.warm_up:
+        checkpoint.warm_up()
+    return checkpoint
+
+
+class Checkpoint:
+    def __init__(self, name: str, pipe: Any, config: Config) -> None:
+        self.name, self._pipe, self._config = name, pipe, config
+        self._model = config.models[name]
+        self.device: torch.device = pipe.device
+        self.adapters = Adapters(pipe, config.limits.loras)
+        self.takes_loras = hasattr(pipe, "load_lora_weights")
+        self.tasks = {task: Task(each) for task, each in _pipelines(pipe).items()}
+        self._multiple = _size_multiple(pipe)
+        self._size = self._model.size or _default_size(pipe)
+        self._check_size(self._size)
+
+    def prepare(self, request: ImageRequest) -> tuple[Task, Drawing, tuple[int, int]]:
+        """Turn a request into arguments and a size. This touches no device."""
+        limits, canvas, size = self._config.limits, None, request.size
+        if size is not None:
+            self._check_size(size)
+        if request.image is not None:
+            canvas = images.read_canvas(request.image, request.mask, limits.upload_pixels)
+            most_pixels = min(limits.pixels, max(_USUAL_SIDE**2, self._size[0] * self._size[1]))
+            size = size or images.nearest_size(canvas.image.size, self._multiple, most_pixels)
+        size = size or self._size
+        check_pixels(size, limits)
+        kind = GENERATE if canvas is None else EDIT if canvas.mask is None else INPAINT
+        if kind not in self.tasks:
+            message = f"{self.name!r} cannot do {kind}; it does {' and '.join(self.tasks)}"
+            raise ApiError(400, message, "model")
+        if request.lora and not self.takes_loras:
+            raise ApiError(400, f"{self.name!r} takes no LoRAs; drop lora", "lora")
+        task = self.tasks[kind]
+        return task, task.drawing(request, self._model, size, canvas and canvas.fitted(size)), size
+
+    def _check_size(self, size: tuple[int, int]) -> None:
+        step = self._multiple
+        if any(side % step for side in size):
+            near = "x".join(str(max(1, round(side / step)) * step) for side in size)
+            message = f"{self.name!r} draws sides that are multiples of {step}; use size {near}"
+            raise ApiError(400, message, "size")
+
+    def warm_up(self) -> None:
+        """Build or load every program, and pack the weights, before anyone waits for that."""
+        # Programs serve every size, but calibration measures at that of the first call.
+        side = _WARM_UP_SIDE // self._multiple * self._multiple
+        is_whole = self._config.options.get("quantize") or min(self._size) <= side
+        size = self._size if is_whole else (side, side)
+        for kind, task in self.tasks.items():
+            mask = Image.new("L", size, 255) if kind == INPAINT else None
+            canvas = None if kind == GENERATE else Canvas(Image.new("RGB", size, "grey"), mask)
+            fields = {"prompt": "a red fox", "model": self.name, "num_inference_steps": 2}
+            fields |= {"strength": 1} if "strength" in task.defaults else {}
+            drawing = task.drawing(ImageRequest.model_validate(fields), self._model, size, canvas)
+            is_first = task.pipe is self._pipe
+            batches = (1, 2) if self._config.max_batch > 1 and task.can_batch(drawing) else (1,)
+            with loading.explaining_refusals(task.pipe):
+                for count in batches if is_first else (1,):
+                    task.draw([drawing] * count, lambda done: None)
+            if kind == EDIT:  # inpainting runs the same blocks
+                break
+
+    def bring_in(self) -> bool:
+        """Start copying the weights to the device, and say whether there was room for all."""
+        self._pipe.to(self.device)
+        plan = hotplate.report(self._pipe).plan
+        return all(part.device_bytes >= part.weight_bytes for part in plan.values())
+
+    def park(self) -> None:
+        for task in self.tasks.values():  # shared weights stay until all their pipelines are parked
+            task.pipe.to("cpu")
+
+    def reports(self) -> Sequence[hotplate.Report]:
+        """Each pipeline counts the programs that its own calls built. The loaded one is first."""
+        return [hotplate.report(task.pipe) for task in self.tasks.values()]
+
+
+def _pipelines(pipe: Any) -> dict[str, Any]:
+    if loading.takes(pipe, "mask_image"):  # its denoiser may take the mask as input
+        found = {INPAINT: pipe}
+    else:
+        found = {EDIT if loading.takes(pipe, "strength") else GENERATE: pipe}
+        for task, auto in _DERIVED.items():
+            with contextlib.suppress(ValueError):  # diffusers has no such pipeline for the family
+                if task not in found:
+                    # Unlike `DiffusionPipeline.from_pipe`, these leave the modules' dtypes alone.
+                    found[task] = getattr(diffusers, auto).from_pipe(pipe)
+    for each in found.values():
+        each.set_progress_bar_config(disable=True)
+        if each is not pipe:
+            hotplate.accelerate(each)
+    return found
+
+
+def _size_multiple(pipe: Any) -> int:
+    """FLUX and Qwen-Image would round other sizes down without an error."""
+    patch = getattr(pipe, "vae_scale_factor", 8) * getattr(pipe, "patch_size", 1)
+    processor = getattr(getattr(pipe, "image_processor", None), "config", {})
+    return max(patch, processor.get("vae_scale_factor", 1))
+
+
+def _default_size(pipe: Any) -> tuple[int, int]:
+    denoiser = getattr(pipe, loading.denoiser_name(pipe))
+    latent = getattr(pipe, "default_sample_size", None) or denoiser.config.get("sample_size")
+    if latent is None or not hasattr(pipe, "vae_scale_factor"):
+        return _USUAL_SIDE, _USUAL_SIDE
+    height, width = np.broadcast_to(latent, 2) * pipe.vae_scale_factor
+    return int(width), int(height)

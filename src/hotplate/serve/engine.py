@@ -1,0 +1,100 @@
+"""One device's backend: prepares requests, queues their images, and encodes what comes back."""
+
+import asyncio
+import dataclasses
+import time
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any
+
+from prometheus_client import Metric
+
+from hotplate.serve import images
+from hotplate.serve.checkpoint import Checkpoint, load_checkpoint
+from hotplate.serve.config import Config
+from hotplate.serve.loras import LoraFolder
+from hotplate.serve.metrics import DeviceMetrics
+from hotplate.serve.policy import Ticket
+from hotplate.serve.request import SEEDS, ImageRequest
+from hotplate.serve.worker import Drawn, Job, Worker
+
+# A scrape waits this long for a busy device, and then gives the previous reading of its memory.
+_READING_SECONDS = 0.25
+
+
+class Engine:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._loras = LoraFolder(config.lora_dir)
+        self._metrics = DeviceMetrics()
+        self._reading: Future[None] | None = None
+        self.worker = Worker(config.max_wait, self._metrics)
+
+    def load(self, name: str) -> Checkpoint:
+        """For the worker's thread. The checkpoint stays for as long as the caller holds it."""
+        checkpoint = load_checkpoint(name, self._config)
+        self.worker.last_used[checkpoint] = monotonic()
+        return checkpoint
+
+    async def generate(self, checkpoint: Checkpoint, request: ImageRequest) -> dict[str, Any]:
+        """Return the response's body. Cancelling this withdraws the images, running or not."""
+        arrived = monotonic()
+        if request.image is None and not request.lora:  # nothing to read, so spare the thread hop
+            jobs = self._jobs(checkpoint, request)
+        else:
+            jobs = await asyncio.to_thread(self._jobs, checkpoint, request)
+        self.worker.submit(jobs)
+        try:
+            results = await asyncio.gather(*(_finished(job, request) for job in jobs))
+        finally:
+            for job in jobs:
+                job.future.cancel()
+        drawn = [each for each, _ in results]
+        began, ended = min(each.began for each in drawn), max(each.ended for each in drawn)
+        height, width, _ = drawn[0].pixels.shape
+        now = monotonic()
+        return {
+            "created": int(time.time()),
+            "model": request.model,
+            "size": f"{width}x{height}",
+            "output_format": request.output_format,
+            "seed": request.seed,
+            "batch_size": max(each.batch_size for each in drawn),
+            "timings": {
+                "queue_s": began - arrived,
+                "run_s": ended - began,
+                "encode_s": now - ended,
+                "total_s": now - arrived,
+            },
+            "data": [item for _, item in results],
+        }
+
+    def _jobs(self, checkpoint: Checkpoint, request: ImageRequest) -> list[Job]:
+        chosen = sorted(request.lora, key=lambda lora: lora.name)
+        loras = tuple((self._loras.find(lora.name), lora.scale) for lora in chosen)
+        task, drawing, (width, height) = checkpoint.prepare(request)
+        # A batch is never more work than the largest image that is allowed.
+        largest = min(self._config.max_batch, self._config.limits.pixels // (width * height))
+        call = (id(task), width, height, drawing.shared, tuple(drawing.own))
+        largest = largest if task.can_batch(drawing) else 1
+        ticket = Ticket(monotonic(), checkpoint.name, loras, call, largest)
+        seeds = [(request.seed + offset) % SEEDS for offset in range(request.n)]
+        drawings = [dataclasses.replace(drawing, seed=seed) for seed in seeds]
+        return [Job(checkpoint, task, each, loras, ticket) for each in drawings]
+
+    async def metrics(self) -> list[Metric]:
+        if self._reading is None or self._reading.done():
+            self._reading = self.worker.between_batches(
+                lambda: self._metrics.read(self.worker.last_used)
+            )
+        await asyncio.wait([asyncio.wrap_future(self._reading)], timeout=_READING_SECONDS)
+        return self._metrics.collect()
+
+
+async def _finished(job: Job, request: ImageRequest) -> tuple[Drawn, dict[str, Any]]:
+    drawn = await asyncio.wrap_future(job.future)
+    format = request.output_format
+    text = await asyncio.to_thread(images.encode, drawn.pixels, format, request.output_compression)
+    # Nothing is stored, so a URL holds the image itself.
+    value = f"data:image/{format};base64,{text}" if request.response_format == "url" else text
+    return drawn, {request.response_format: value, "seed": job.drawing.seed}

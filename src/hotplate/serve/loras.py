@@ -1,0 +1,99 @@
+"""The LoRAs that requests may name, and those that a checkpoint has loaded."""
+
+import contextlib
+import itertools
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotplate.errors import BudgetError
+from hotplate.serve.errors import ApiError, quoted, suggestion
+
+
+@dataclass(frozen=True)
+class LoraFile:
+    name: str
+    path: Path
+    version: tuple[int, int]  # a file that is replaced is another LoRA
+
+
+Loras = tuple[tuple[LoraFile, float], ...]
+
+
+class LoraFolder:
+    """A request's name is only ever looked up in the listing, and never joined to a path."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._paths: dict[str, Path] = {}
+
+    def names(self) -> list[str]:
+        """List the folder afresh."""
+        if self._folder is not None:
+            self._paths = {
+                path.relative_to(self._folder).with_suffix("").as_posix(): path
+                for path in self._folder.rglob("[!.]*.safetensors")
+            }
+        return sorted(self._paths)
+
+    def find(self, name: str) -> LoraFile:
+        if name in self._paths or name in self.names():
+            with contextlib.suppress(OSError, KeyError):  # deleted since the listing
+                path = self._paths[name]
+                status = path.stat()
+                return LoraFile(name, path, (status.st_mtime_ns, status.st_size))
+        others = [other for other in self._paths if other != name]
+        advice = suggestion(name, others, "/v1/loras lists those that are")
+        raise ApiError(404, f"{quoted(name)} is not served; {advice}", "lora", "lora_not_found")
+
+
+class Adapters:
+    """Keeps the most recently used LoRAs loaded in one pipeline. For the device's thread alone."""
+
+    def __init__(self, pipe: Any, capacity: int) -> None:
+        self._pipe, self._capacity = pipe, capacity
+        self._loaded: OrderedDict[LoraFile, str] = OrderedDict()
+        self._active: Loras | None = ()
+        self._numbers = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._loaded)
+
+    def activate(self, loras: Loras) -> None:
+        if loras == self._active:
+            return
+        self._active = None  # unknown, should any of this fail
+        files = [file for file, _ in loras]
+        for file in filter(self._loaded.__contains__, files):
+            self._loaded.move_to_end(file)
+        for file in files:
+            if file not in self._loaded:
+                self._load(file)
+        if loras:
+            self._pipe.enable_lora()
+            self._pipe.set_adapters([self._loaded[f] for f in files], [s for _, s in loras])
+        elif self._loaded:
+            self._pipe.disable_lora()
+        self._active = loras
+
+    def _load(self, file: LoraFile) -> None:
+        if len(self._loaded) >= self._capacity:
+            self._pipe.delete_adapters(self._loaded.popitem(last=False)[1])
+        adapter = f"served_{next(self._numbers)}"  # peft refuses names with dots
+        try:
+            self._pipe.load_lora_weights(
+                str(file.path.parent), weight_name=file.path.name, adapter_name=adapter
+            )
+            # diffusers only warns about a file that was made for another family.
+            if not any(adapter in names for names in self._pipe.get_list_adapters().values()):
+                raise ValueError("it names no layer of this model")
+        except BudgetError:
+            raise
+        except Exception as error:  # safetensors, diffusers and peft each have their own
+            with contextlib.suppress(Exception):
+                self._pipe.delete_adapters(adapter)
+            cause = str(error).strip().partition("\n")[0].replace(str(file.path.parent), "lora_dir")
+            message = f"the LoRA {file.name!r} does not load into this model: {cause}"
+            raise ApiError(400, message, "lora", "invalid_lora") from error
+        self._loaded[file] = adapter

@@ -1,0 +1,116 @@
+"""Settings from a file and from flags, as people write them."""
+
+import socket
+from pathlib import Path
+
+import pytest
+
+from hotplate import OptionError, Quantize
+from hotplate.cli import main
+from hotplate.serve.config import make_config
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("HOTPLATE_API_KEY", raising=False)
+
+
+@pytest.fixture
+def config_from(monkeypatch):
+    def run(*flags):
+        configs = []
+        monkeypatch.setattr("hotplate.serve.server.serve", configs.append)
+        assert main(["serve", *map(str, flags)]) == 0
+        return configs[0]
+
+    return run
+
+
+def test_the_example_with_flags_on_top(config_from):
+    file = EXAMPLES / "serve.toml"
+    config = config_from("--config", file)
+    assert (config.host, config.options.keys()) == ("127.0.0.1", {"memory"})
+    assert (config.models["turbo"].size, config.models["turbo"].guidance_scale) == ((512, 512), 0)
+    flags = ["--model", "x=~/x", "m/y.safetensors", "--memory", "8gb", "--port=0", "--no-compile"]
+    flags += ["--device=cpu", "--dtype=BF16", "--quantize=int8", "--quality-level=5"]
+    config = config_from("--config", file, *flags)
+    assert (list(config.models), config.port) == (["sdxl", "turbo", "x", "y"], 0)
+    assert config.dtype == "bfloat16"
+    named = {"memory": 8 * 10**9, "compile": False, "device": "cpu"}
+    assert config.options == named | {"quantize": Quantize("int8", 5)}
+
+
+def test_paths_are_relative_to_the_file(tmp_path):
+    for folder in ("my loras", "etc/near"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "etc/serve.toml").write_text(
+        'lora_dir = "~/my loras"\ncache-dir = "cache"\n[quantize]\nquality-level = 2\n'
+        '[models]\na = "near"\nb = "org/name"\nc.path = "near"'
+    )
+    config = make_config("~/etc/serve.toml", {})
+    near = str(tmp_path / "etc/near")
+    assert [model.path for model in config.models.values()] == [near, "org/name", near]
+    assert config.lora_dir == tmp_path / "my loras"
+    assert config.options == {"cache_dir": tmp_path / "etc/cache", "quantize": Quantize("int8", 2)}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "no model to serve"),
+        ('models.a = "x"\nprot = 1', "did you mean 'port'"),
+        ('models.a = "x"\nmemroy = 1', "did you mean 'memory'"),
+        ('models.a = "x"\nmemory = "lots"', "not an amount of memory"),
+        ('models.a = "x"\nport = 70000', "port=70000"),
+        ('models.a = "x"\ndtype = "half"', "fp32, bf16, fp16"),
+        ('models.a = "x"\nlora_dir = "nowhere"', "does not exist"),
+        ('models.a = "x"\napi_key = ""', "api_key cannot be sent"),
+        ('models.a = "x"\nlimits.step = 1', "did you mean 'steps'"),
+        ('models.a = "x"\nlimits.body = "5%"', "64MiB"),
+        ('models.a = "x"\nquantize.level = 1', "quantize.level is not known"),
+        ('models.a = "x"\n[limits]\nport = 1', "above the first"),
+        ('[models]\na = "x"\nport = 1', "above the first"),
+        ('[models]\na = "x"\napi_key = "sesame"', "above the first"),
+        ('[models]\nsd1.5 = "x"', '"sd1.5"'),
+        ('[models]\n"a\\nb" = "x"', "cannot name a model"),
+        ('[[models]]\npath = "x"', 'NAME = "PATH"'),
+        ('[models.a]\npath = "x"\nsize = 512', "WIDTHxHEIGHT"),
+        ('models.a = "C:\\models"', "line 1"),
+        ('models.a = "é"'.encode("cp1252"), "save it as UTF-8"),
+        ('models.a = "x"'.encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+def test_a_bad_file_names_its_cause(tmp_path, text, words):
+    (tmp_path / "serve.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    with pytest.raises(OptionError) as caught:
+        make_config(tmp_path / "serve.toml", {})
+    assert words in str(caught.value) and "sesame" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        (["--model=a=x", "--host=0.0.0.0"], 2, "--no-auth"),
+        (["--model=a=x", "--model=a=y"], 2, "two models are named 'a'"),
+        (["--config=missing.toml"], 2, "cannot read missing.toml"),
+        (["--model=a=/no/such", "--port=0", "--device=cpu"], 1, "'/no/such' does not exist"),
+    ],
+)
+def test_a_bad_start_ends_with_one_message(capsys, flags, status, words):
+    assert main(["serve", *flags]) == status
+    assert words in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_port_in_use(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "--model=a=x", f"--port={taken.getsockname()[1]}"]) == 1
+    assert "choose another --port" in capsys.readouterr().err
+
+
+def test_a_missing_extra(capsys, monkeypatch):
+    monkeypatch.setattr("hotplate.cli.serve._EXTRA", ("fastapi", "not_installed"))
+    assert main(["serve", "--model=a=x"]) == 1
+    assert "needs not_installed; run `pip install '.[serve]'`" in capsys.readouterr().err

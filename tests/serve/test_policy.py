@@ -1,0 +1,65 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hotplate.serve.policy import Ticket, next_batch
+
+
+def ticket(arrived, model, loras="", call=1):
+    return Ticket(arrived, model, loras, call, largest_batch=call)
+
+
+def kind(each):
+    return each.model, each.loras, each.call
+
+
+rows = st.tuples(
+    st.integers(0, 30), st.sampled_from("abc"), st.sampled_from("xy"), st.integers(1, 3)
+)
+# The fraction gives each ticket a time of its own.
+arrivals = st.lists(rows, max_size=40).map(
+    lambda rows: [ticket(row[0] + n / 100, *row[1:]) for n, row in enumerate(sorted(rows))]
+)
+
+
+def schedule(tickets, max_wait):
+    """Each batch takes a second. Return their starts and their tickets."""
+    batches, left, now, latest = [], list(tickets), 0, None
+    while left:
+        now = max(now, left[0].arrived)
+        waiting = [each for each in left if each.arrived <= now]
+        batch = [waiting[position] for position in next_batch(waiting, latest, now, max_wait)]
+        batches.append((now, batch))
+        left, now, latest = [each for each in left if each not in batch], now + 1, batch[0]
+    return batches
+
+
+@given(arrivals, st.integers(0, 10))
+def test_each_ticket_runs_once_in_a_batch_of_its_kind(tickets, max_wait):
+    batches = [batch for _, batch in schedule(tickets, max_wait)]
+    ran = [each for batch in batches for each in batch]
+    assert sorted(ran, key=kind) == sorted(tickets, key=kind)  # so each kind keeps its order
+    assert all(len(set(map(kind, b))) == 1 and len(b) <= b[0].largest_batch for b in batches)
+
+
+@given(arrivals, st.integers(0, 10))
+def test_after_max_wait_only_older_tickets_go_first(tickets, max_wait):
+    batches = schedule(tickets, max_wait)
+    for number, (_, batch) in enumerate(batches):
+        for each in batch:
+            late = [b for start, b in batches[:number] if start - each.arrived >= max_wait]
+            assert all(b[0].arrived < each.arrived for b in late)
+
+
+@given(arrivals)
+def test_with_time_to_spare_a_queue_visits_each_checkpoint_and_lora_once(tickets):
+    at_once = [ticket(-1 / (1 + each.arrived), *kind(each)) for each in tickets]
+    visits = [kind(batch[0]) for _, batch in schedule([ticket(-2, "z"), *at_once], 1e9)][1:]
+    for depth in (1, 2):
+        names = [visit[:depth] for visit in visits]
+        assert sum(a != b for a, b in zip([None, *names], names, strict=False)) == len(set(names))
+
+
+def test_a_busy_checkpoint_does_not_starve_another():
+    busy = [ticket(number / 2, "a") for number in range(40)]
+    batches = schedule([busy[0], ticket(0.25, "b"), *busy[1:]], max_wait=5)
+    assert [start for start, batch in batches if batch[0].model == "b"] == [6]
