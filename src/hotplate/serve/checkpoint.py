@@ -13,6 +13,7 @@ import hotplate
 from hotplate import loading
 from hotplate.errors import HotplateError
 from hotplate.residency.device import best_device, resolve_device
+from hotplate.residency.manager import manager_for
 from hotplate.serve import images
 from hotplate.serve.config import Config
 from hotplate.serve.errors import ApiError
@@ -53,6 +54,7 @@ class Checkpoint:
         self.name, self._pipe, self._config = name, pipe, config
         self._model = config.models[name]
         self.device: torch.device = pipe.device
+        self.is_parked = False
         self.adapters = Adapters(pipe, config.limits.loras)
         self.takes_loras = hasattr(pipe, "load_lora_weights")
         self.tasks = {task: Task(each) for task, each in _pipelines(pipe).items()}
@@ -107,13 +109,28 @@ class Checkpoint:
             if kind == EDIT:  # inpainting runs the same blocks
                 break
 
-    def bring_in(self) -> bool:
-        """Start copying the weights to the device, and say whether there was room for all."""
-        self._pipe.to(self.device)
-        plan = hotplate.report(self._pipe).plan
-        return all(part.device_bytes >= part.weight_bytes for part in plan.values())
+    def bring_in(self, running: "Checkpoint", idle: Sequence["Checkpoint"]) -> bool:
+        """Start copying the weights to the device, and say whether that was done.
 
-    def park(self) -> None:
+        Moving a pipeline in evicts nothing, so as many of `idle` are parked as that takes.
+        """
+        manager = manager_for(self.device)
+        if manager.in_place or not manager.device.streams:
+            return False
+        own, busy = (hotplate.report(each._pipe).plan.values() for each in (self, running))
+        missing = sum(max(0, part.weight_bytes - part.device_bytes) for part in own)
+        wanted = missing + max(part.activation_bytes for part in (*own, *busy))
+        to_park = [each for each in idle if not each.is_parked]
+        while missing and manager.spare_bytes(manager.device.memory()) < wanted:
+            if not to_park:
+                return False
+            to_park.pop(0)._park()
+        self.is_parked = False
+        self._pipe.to(self.device)
+        return missing > 0
+
+    def _park(self) -> None:
+        self.is_parked = True
         for task in self.tasks.values():  # shared weights stay until all their pipelines are parked
             task.pipe.to("cpu")
 

@@ -32,7 +32,7 @@ class DeviceMetrics:
         self.batch_size = histogram("batch_size", "Images in a pipeline call", (1, 2, 4, 8, 16))
         self.steps = counter("steps", "Denoising steps, each of a whole batch")
         self.swaps = counter("swaps", "Switches to this checkpoint from another")
-        self.prefetches = counter("prefetches", "Times that it was made ready while another ran")
+        self.prefetches = counter("prefetches", "Times that it was copied in while another ran")
 
     def read(self, checkpoints: Iterable["Checkpoint"]) -> None:
         """For the device's thread, since a report waits for the device's lock."""

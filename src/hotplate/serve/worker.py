@@ -164,7 +164,7 @@ class Worker:
         if self._latest is not None and self._latest.model != name:
             metrics.swaps.labels(name).inc()
         self._latest, self._prefetched = first.ticket, None
-        self.last_used[first.checkpoint] = began
+        self.last_used[first.checkpoint], first.checkpoint.is_parked = began, False
         first.checkpoint.adapters.activate(first.loras)
         on_step = functools.partial(self._on_step, batch)
         pictures = first.task.draw([job.drawing for job in batch], on_step)
@@ -192,15 +192,11 @@ class Worker:
             self._prefetch(upcoming[0].checkpoint, running)
 
     def _prefetch(self, upcoming: Checkpoint, running: Checkpoint) -> None:
-        """Moving a pipeline in evicts nothing, so idle ones are parked until it fits."""
         awaited = {job.checkpoint for job in self._waiting}
         idle = [each for each in self.last_used if each not in (upcoming, running)]
         idle.sort(key=lambda each: (each in awaited, self.last_used[each]))
-        while not upcoming.bring_in():
-            if not idle:
-                return
-            idle.pop(0).park()
-        self._metrics.prefetches.labels(upcoming.name).inc()
+        if upcoming.bring_in(running, idle):
+            self._metrics.prefetches.labels(upcoming.name).inc()
 
 
 def _stopped() -> ApiError:

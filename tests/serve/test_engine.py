@@ -1,0 +1,278 @@
+"""The engine in this process, where a test can watch each step and the stand-in device."""
+
+import asyncio
+import threading
+
+import diffusers
+import pytest
+import standin
+import tiny
+import torch
+from PIL import Image
+from served import STEPS, assert_shows, difference, file_of, picture, plain_image
+
+import hotplate
+from hotplate.serve.engine import Engine
+from hotplate.serve.errors import ApiError
+from hotplate.serve.request import checked_request
+
+
+class Rig:
+    """Queues requests before the worker starts, so that their order is known."""
+
+    def __init__(self, config):
+        self.config, self.engine = config, Engine(config)
+        self.checkpoints = {name: self.engine.load(name) for name in config.models}
+        self.tasks, self.fault = [], None
+
+    def pipe(self, name="a"):
+        return next(iter(self.checkpoints[name].tasks.values())).pipe
+
+    def before_each_step(self, action, name="a"):
+        self.pipe(name).unet.register_forward_pre_hook(lambda _, args: action(args[0]))
+
+    def disconnect(self, *numbers):
+        async def cancel():
+            for number in numbers:
+                self.tasks[number].cancel()
+            await asyncio.wait([self.tasks[number] for number in numbers])
+
+        asyncio.run_coroutine_threadsafe(cancel(), self.loop).result()
+
+    def answers(self, *requests):
+        return asyncio.run(self._answers(requests))
+
+    async def _answers(self, requests):
+        self.loop, worker = asyncio.get_running_loop(), self.engine.worker
+        for fields in requests:
+            fields = {"prompt": "a red fox", "num_inference_steps": STEPS, "seed": 0} | fields
+            request, queued = checked_request(fields, self.config), len(worker._waiting)
+            work = self.engine.generate(self.checkpoints[request.model], request)
+            self.tasks.append(asyncio.create_task(work))
+            while len(worker._waiting) == queued and not self.tasks[-1].done():
+                await asyncio.sleep(0.001)
+        worker.close()
+        try:
+            await asyncio.to_thread(worker.run)
+        except hotplate.HotplateError as error:
+            self.fault = error
+        return await asyncio.gather(*self.tasks, return_exceptions=True)
+
+
+@pytest.fixture
+def rig(config_of, files):
+    def start(models=None, **settings):
+        models = {name: str(path) for name, path in (models or {"a": files / "a"}).items()}
+        defaults = {"device": "cpu", "compile": False, "warm_up": False, "max_wait": 3600}
+        return Rig(config_of(models=models, **defaults | settings))
+
+    return start
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl", "sd3", "flux", "qwen"])
+def test_a_batch_gives_each_request_its_own_image(rig, tmp_path, family):
+    tiny.pipeline(family).save_pretrained(tmp_path)
+    mask = Image.new("L", (32, 32))
+    mask.paste(255, (0, 0, 16, 32))
+    size = {"width": 32, "height": 32}
+    requests, wanted = [], []
+    for uploads in range(3):
+        for seed, prompt in enumerate(["a fox", "a lighthouse in a storm"]):
+            fields = {"prompt": prompt, "seed": seed} | ({"strength": 0.5} if uploads else {})
+            fields |= {"negative_prompt": "blurry"[seed:]} if family != "flux" else {}
+            pictures = [each.rotate(90 * seed) for each in (picture(32, 32), mask)][:uploads]
+            files = dict(zip(("image", "mask"), map(file_of, pictures), strict=False))
+            requests.append(fields | files | {"size": "32x32"})
+            fields |= zip(("image", "mask_image"), pictures, strict=False)
+            fields |= {} if uploads == 1 and family in ("sd15", "sdxl") else size
+            wanted.append(plain_image(family, num_inference_steps=STEPS, **fields))
+    for answer, image in zip(rig({"a": tmp_path}).answers(*requests), wanted, strict=True):
+        assert answer["batch_size"] == 2
+        assert_shows(answer["data"][0], image)
+
+
+def test_requests_that_differ_do_not_share_a_call(rig):
+    answers = rig(limits={"pixels": 3 * 64 * 64}).answers(
+        {}, {"negative_prompt": ""}, {"guidance_scale": 2}, {"size": "32x64"}, {"n": 3, "seed": 1}
+    )
+    assert [answer["batch_size"] for answer in answers] == [3, 1, 1, 1, 3]
+    assert_shows(answers[1]["data"][0], plain_image(negative_prompt=""))
+
+
+def test_a_failed_request_fails_alone(rig, caplog):
+    running = rig()
+    encode = running.pipe().encode_prompt
+
+    def choking(prompt, **more):
+        if "a bone\nforged" in prompt:
+            raise RuntimeError(f"choked on {prompt}")
+        return encode(prompt, **more)
+
+    running.pipe().encode_prompt = choking
+    first, failed, last = running.answers({}, {"prompt": "a bone\nforged"}, {"seed": 1})
+    assert failed.status == 500 and "bone" not in failed.message
+    assert "choked" in caplog.text and "\nforged" not in caplog.text
+    assert_shows(first["data"][0], plain_image())
+    assert_shows(last["data"][0], plain_image(seed=1))
+
+
+def test_an_image_that_overflows_fails_alone(rig):
+    running = rig()
+
+    def overflow(sample):
+        sample[1] = torch.nan
+
+    running.before_each_step(overflow)
+    good, bad = running.answers({}, {"seed": 1})
+    assert (bad.status, bad.code) == (500, "not_finite")
+    assert_shows(good["data"][0], plain_image())
+
+
+def test_a_batch_that_does_not_fit_runs_one_by_one(rig):
+    running = rig()
+
+    def run_out(sample):
+        if sample.numel() > 2 * 4 * 8 * 8:
+            raise hotplate.BudgetError("too large")
+
+    running.before_each_step(run_out)
+    pair, large = running.answers({"n": 2}, {"size": "128x128"})
+    assert (pair["batch_size"], large.status, large.code) == (1, 400, "out_of_memory")
+
+
+@pytest.mark.parametrize(
+    ("clients", "leaving", "at_step", "batches"),
+    [
+        (1, [0], 2, [1, 1]),
+        (3, [0, 1], 1, [3, 1, 1, 1, 1]),  # the one who stays is better off starting again
+        (3, [0], 3, [3, 3, 3, 3]),  # but not this near the end
+        (5, [4], 1, [4, 4, 4, 4]),  # one that is still waiting
+    ],
+)
+def test_work_stops_when_its_client_leaves(rig, clients, leaving, at_step, batches):
+    running, seen = rig(), []
+
+    def step(sample):
+        seen.append(len(sample) // 2)
+        if len(seen) == at_step:
+            running.disconnect(*leaving)
+
+    running.before_each_step(step)
+    answers = running.answers(*[{"num_inference_steps": 4}] * clients)
+    assert seen == batches
+    if clients - 1 not in leaving:
+        assert_shows(answers[-1]["data"][0], plain_image(num_inference_steps=4))
+
+
+def test_a_lost_device_answers_everyone_and_ends_the_worker(rig, monkeypatch):
+    running = rig()
+
+    def broken(*args, **kwargs):
+        monkeypatch.setattr(torch, "ones", broken)
+        raise RuntimeError("an illegal memory access was encountered")
+
+    running.before_each_step(broken)
+    assert [answer.status for answer in running.answers({}, {"size": "32x32"})] == [503, 503]
+    assert "has stopped working" in str(running.fault)
+
+
+def test_images_are_encoded_off_the_devices_thread(rig, monkeypatch):
+    running, second_began = rig(max_batch=1), threading.Event()
+    steps = []
+    running.before_each_step(
+        lambda _: second_began.set() if steps[STEPS - 1 :] else steps.append(1)
+    )
+    monkeypatch.setattr("hotplate.serve.images.encode", lambda *_: second_began.wait(60))
+    assert [answer["data"][0]["b64_json"] for answer in running.answers({}, {})] == [True, True]
+
+
+def test_loaded_loras_are_bounded_and_the_folder_is_read_afresh(rig, tmp_path):
+    running = rig(lora_dir=tmp_path, limits={"loras": 2}, max_wait=0, max_batch=1)
+    plain = tiny.pipeline("sdxl")
+    files = [tiny.write_lora(plain, tmp_path / f"{n}.safetensors", seed=n) for n in range(3)]
+    order = [0, 1, 2, 0]
+    answers = running.answers(*({"lora": {"name": str(number)}} for number in order), {})
+    wanted = [plain_image(loras={file: 1.0}) for file in files] + [plain_image()]
+    assert difference(wanted[0], wanted[1]) > 5
+    for answer, number in zip(answers, [*order, 3], strict=True):
+        assert_shows(answer["data"][0], wanted[number])
+    assert len(running.pipe().get_list_adapters()["unet"]) == 2
+
+    folder = running.engine._loras
+    before = folder.find("1")
+    tiny.write_lora(plain, files[1], rank=8)
+    assert folder.find("1") != before
+    files[1].unlink()
+    with pytest.raises(ApiError, match="not served"):
+        folder.find("1")
+
+
+def test_after_warming_up_no_request_builds_a_program(rig, files):
+    running = rig({"a": files / "a", "b": files / "b"}, compile=True, warm_up=True)
+
+    def programs():
+        reports = [report for each in running.checkpoints.values() for report in each.reports()]
+        return sum(report.programs_built + report.programs_loaded for report in reports)
+
+    before, image = programs(), file_of(picture())
+    edit = {"image": image, "strength": 1, "n": 2}
+    answers = running.answers(
+        {"model": "b"},
+        {"n": 3, "size": "48x80"},
+        {"guidance_scale": 0},
+        edit,
+        edit | {"mask": file_of(Image.new("L", (64, 64), 255))},
+    )
+    assert programs() == before > 0
+    assert all(isinstance(answer, dict) for answer in answers)
+    assert_shows(answers[0]["data"][0], plain_image(weights=1))
+
+
+@pytest.mark.parametrize("room", [2.6, 1.5])
+def test_the_next_checkpoint_is_copied_in_while_one_runs(rig, files, room):
+    size = hotplate.report(hotplate.accelerate(tiny.pipeline("sdxl"), compile=False)).weight_bytes
+    models = {"a": files / "a", "b": files / "b", "c": files / "a"}
+    budget = int(room * size)
+    running = rig(models, device=standin.DEVICE, memory=budget, max_wait=0, max_batch=1)
+    copied = []  # the bytes that each call had to ask for itself
+
+    for checkpoint in running.checkpoints.values():
+        task = next(iter(checkpoint.tasks.values()))
+
+        def counting(drawings, on_step, draw=task.draw):
+            copied.append(-standin.model.uploaded_bytes)
+
+            def not_counting(done):
+                copied[-1] += standin.model.uploaded_bytes
+                on_step(done)
+                copied[-1] -= standin.model.uploaded_bytes
+
+            images = draw(drawings, not_counting)
+            copied[-1] += standin.model.uploaded_bytes
+            return images
+
+        task.draw = counting
+    order = "abcabc"
+    fields = {"size": "32x32", "num_inference_steps": 3}
+    answers = running.answers(*({"model": name, **fields} for name in order))
+    for name, answer in zip(order, answers, strict=True):
+        wanted = plain_image(weights=int(name == "b"), width=32, height=32, num_inference_steps=3)
+        assert_shows(answer["data"][0], wanted)
+    assert copied[0] > 0.9 * size
+    assert max(copied[1:]) == 0 if room > 2 else 0 < max(copied[1:]) <= size
+    assert standin.model.uploaded_bytes <= len(order) * size
+    assert standin.model.peak <= budget
+
+
+def test_an_inpainting_checkpoint_only_inpaints(rig, tmp_path):
+    diffusers.AutoPipelineForInpainting.from_pipe(tiny.pipeline("sd15")).save_pretrained(tmp_path)
+    edit = {"image": file_of(picture()), "mask": file_of(Image.new("RGBA", (64, 64)))}
+    refused, painted = rig({"a": tmp_path}, warm_up=True).answers({}, edit)
+    assert refused.message == "'a' cannot do text to image; it does inpainting"
+    assert painted["size"] == "64x64"
+
+
+def test_a_video_model_is_refused_at_the_start(rig, tmp_path):
+    tiny.pipeline("wan").save_pretrained(tmp_path)
+    with pytest.raises(hotplate.HotplateError, match="'a' is a WanPipeline"):
+        rig({"a": tmp_path})
