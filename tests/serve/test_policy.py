@@ -51,9 +51,14 @@ def test_after_max_wait_only_older_tickets_go_first(tickets, max_wait):
 
 
 @given(arrivals)
-def test_with_time_to_spare_a_queue_visits_each_checkpoint_and_lora_once(tickets):
-    at_once = [ticket(-1 / (1 + each.arrived), *kind(each)) for each in tickets]
-    visits = [kind(batch[0]) for _, batch in schedule([ticket(-2, "z"), *at_once], 1e9)][1:]
+def test_with_time_to_spare_full_batches_visit_each_checkpoint_and_lora_once(tickets):
+    left = [ticket(0, *kind(each)) for each in tickets for _ in range(each.largest_batch)]
+    visits, latest = [], None
+    while left:
+        chosen = next_batch(left, latest, now=0, max_wait=1)
+        latest = left[chosen[0]]
+        left = [each for position, each in enumerate(left) if position not in chosen]
+        visits.append(kind(latest))
     for depth in (1, 2):
         names = [visit[:depth] for visit in visits]
         assert sum(a != b for a, b in zip([None, *names], names, strict=False)) == len(set(names))
@@ -63,3 +68,9 @@ def test_a_busy_checkpoint_does_not_starve_another():
     busy = [ticket(number / 2, "a") for number in range(40)]
     batches = schedule([busy[0], ticket(0.25, "b"), *busy[1:]], max_wait=5)
     assert [start for start, batch in batches if batch[0].model == "b"] == [6]
+
+
+def test_a_full_batch_goes_before_one_that_can_still_grow():
+    waiting = [ticket(0, "a", call=2), ticket(1, "b", call=2), ticket(2, "b", call=2)]
+    assert next_batch(waiting, waiting[0], now=3, max_wait=10) == [1, 2]
+    assert next_batch(waiting, waiting[1], now=10, max_wait=10) == [0]

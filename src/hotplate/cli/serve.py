@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-wait",
         type=flags.number(float, 0, math.inf, "a number of seconds"),
         metavar="SECONDS",
-        help="how long a request may be passed over to save a swap (default: 10)",
+        help="how long a request may be passed over by later ones (default: 10)",
     )
     add(
         "--no-warm-up",

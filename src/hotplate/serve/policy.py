@@ -20,21 +20,27 @@ def next_batch(
 ) -> list[int]:
     """The positions in `waiting`, which is in order of arrival, that run together after `latest`.
 
-    Staying with the same checkpoint, and then with the same LoRAs, saves a swap. That may pass a
-    ticket over for `max_wait` seconds; from then on only older ones begin a batch before it.
+    A full batch goes before one that can still grow, since the next checkpoint's copy hides behind
+    the running call. Among equals, the same checkpoint and then the same LoRAs go first. That may
+    pass a ticket over for `max_wait` seconds; from then on only older ones begin a batch before it.
     """
-    if not waiting:
+    groups: dict[Hashable, list[int]] = {}
+    for position, ticket in enumerate(waiting):
+        groups.setdefault((ticket.model, ticket.loras, ticket.call), []).append(position)
+    batches = [group[: waiting[group[0]].largest_batch] for group in groups.values()]
+    if not batches:
         return []
-    leader = waiting[0]
-    if latest is not None and now - leader.arrived < max_wait:
-        leader = min(waiting, key=lambda ticket: _switching_cost(latest, ticket))
-    alike = [i for i, ticket in enumerate(waiting) if _can_share_a_call(leader, ticket)]
-    return alike[: leader.largest_batch]
+    if now - waiting[0].arrived >= max_wait:
+        return batches[0]
+
+    def cost(batch: list[int]) -> tuple[bool, int]:
+        leader = waiting[batch[0]]
+        return len(batch) < leader.largest_batch, _switching_cost(latest, leader)
+
+    return min(batches, key=cost)
 
 
-def _switching_cost(latest: Ticket, ticket: Ticket) -> int:
-    return 2 if ticket.model != latest.model else int(ticket.loras != latest.loras)
-
-
-def _can_share_a_call(first: Ticket, second: Ticket) -> bool:
-    return (first.model, first.loras, first.call) == (second.model, second.loras, second.call)
+def _switching_cost(latest: Ticket | None, ticket: Ticket) -> int:
+    if latest is None or ticket.model != latest.model:
+        return 2
+    return int(ticket.loras != latest.loras)
