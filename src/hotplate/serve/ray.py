@@ -1,0 +1,152 @@
+"""The server as a Ray Serve application: `serve run hotplate.serve.ray:app config=serve.toml`.
+
+The gateway has the routes, and imports no torch. Each replica has an engine and one device.
+"""
+
+import asyncio
+import contextlib
+import threading
+from typing import TYPE_CHECKING, Any
+
+from hotplate.errors import HotplateError, OptionError
+
+try:
+    from fastapi import FastAPI
+    from prometheus_client import Metric
+    from ray import serve
+    from ray.exceptions import RayActorError
+    from ray.serve.exceptions import BackPressureError, RayServeException
+except ImportError as error:
+    raise HotplateError(
+        f"serving with Ray needs {error.name or 'more packages'}; run `pip install '.[ray]'` in "
+        "hotplate's clone"
+    ) from error
+
+from hotplate.serve.app import create_app
+from hotplate.serve.config import Config, make_config
+from hotplate.serve.errors import ApiError, log
+from hotplate.serve.request import ImageRequest
+
+if TYPE_CHECKING:
+    from hotplate.serve.checkpoint import Checkpoint
+
+_ATTEMPTS = 3  # a request that itself kills replicas must not go through all of them
+_SCRAPE_SECONDS = 5
+_DRAIN_SECONDS = 600
+
+
+class Replica:
+    def __init__(self, config: Config, capacity: int) -> None:
+        from hotplate.serve.engine import Engine
+
+        self._engine = engine = Engine(config)
+        self._thread = threading.Thread(target=engine.worker.run, name="hotplate", daemon=True)
+        self._thread.start()
+
+        async def load(name: str) -> "Checkpoint":
+            loaded = engine.worker.between_batches(lambda: engine.load(name))
+            return await asyncio.wrap_future(loaded)
+
+        # Ray tells its routers which names this holds, and drops the least recently used.
+        self._checkpoint = serve.multiplexed(max_num_models_per_replica=capacity)(load)
+        self._name = serve.get_replica_context().replica_id.unique_id
+
+    async def generate(self, request: ImageRequest) -> dict[str, Any] | ApiError:
+        """A refusal is returned: Ray would log one that is raised as the replica's own fault."""
+        try:
+            checkpoint = await self._checkpoint(request.model)
+        except HotplateError as error:
+            log.error("%r did not load: %s", request.model, error)
+            return ApiError(500, f"{request.model!r} did not load; the server's log has the cause")
+        try:
+            return await self._engine.generate(checkpoint, request) | {"replica": self._name}
+        except ApiError as error:
+            return error
+
+    async def metrics(self) -> tuple[str, list[Metric]]:
+        return self._name, await self._engine.metrics()
+
+    def check_health(self) -> None:
+        if not self._thread.is_alive():
+            raise HotplateError("the device has stopped working; Ray will start another replica")
+
+
+class _Cluster:
+    """The gateway's backend."""
+
+    def __init__(self, replicas: Any) -> None:
+        self._replicas = replicas
+
+    def require_ready(self) -> None:
+        """Always so: a request waits for a replica, and that is how Ray scales up from none."""
+
+    async def generate(self, request: ImageRequest) -> dict[str, Any]:
+        holders = self._replicas.options(multiplexed_model_id=request.model)
+        # The seed is chosen already, so another attempt draws the same image.
+        for _ in range(_ATTEMPTS):
+            response = holders.generate.remote(request)
+            try:
+                answer = await response
+            except asyncio.CancelledError:
+                response.cancel()
+                raise
+            except BackPressureError as error:
+                raise ApiError(429, "every replica is busy; try again shortly") from error
+            except (RayActorError, RayServeException):
+                continue
+            if not isinstance(answer, ApiError):
+                return answer
+            if answer.status != 503:
+                raise answer
+        raise ApiError(503, f"no replica answered in {_ATTEMPTS} attempts; try again shortly")
+
+    async def metrics(self) -> list[Metric]:
+        answers = []
+        with contextlib.suppress(TimeoutError, RayServeException):  # there may be no replica
+            answers = await self._replicas.broadcast("metrics").results_async(
+                timeout_s=_SCRAPE_SECONDS, return_exceptions=True
+            )
+        merged: dict[str, Metric] = {}
+        for name, families in (each for each in answers if not isinstance(each, BaseException)):
+            for family in families:
+                samples = [s._replace(labels=s.labels | {"replica": name}) for s in family.samples]
+                family.samples = []
+                merged.setdefault(family.name, family).samples += samples
+        return list(merged.values())
+
+
+class Gateway:
+    def __init__(self, config: Config, replicas: Any) -> None:
+        self._routes = create_app(config, _Cluster(replicas))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._routes
+
+
+def app(arguments: dict[str, Any]) -> Any:
+    """Takes the settings of the TOML file, or `config`, its path, and `models_per_replica`."""
+    settings = dict(arguments)
+    file, capacity = settings.pop("config", None), settings.pop("models_per_replica", 3)
+    if not str(capacity).isdecimal() or int(capacity) < 1:
+        raise OptionError(f"models_per_replica={capacity!r} is not a count; give 1 or more")
+    config = make_config(file, settings)
+    replicas = serve.deployment(
+        Replica,
+        ray_actor_options={"num_gpus": 0 if config.options.get("device") == "cpu" else 1},
+        # Enough waiting at a replica for it to batch, and to see which checkpoint comes next.
+        max_ongoing_requests=4 * config.max_batch,
+        autoscaling_config={
+            "min_replicas": 1,
+            "max_replicas": 8,
+            "target_ongoing_requests": 2 * config.max_batch,
+        },
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+    )
+    gateway = serve.deployment(
+        serve.ingress()(Gateway),
+        ray_actor_options={"num_cpus": 0},
+        # More than our own limit, so that the excess reaches the routes and gets its 429.
+        max_ongoing_requests=4 * config.limits.queue + 100,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+    )
+    return gateway.bind(config, replicas.bind(config, int(capacity)))
