@@ -22,7 +22,10 @@ SUITES = {
         "torchao-regional",
         "torchao-whole",
     ),
+    "serve": ("plain", "hotplate", "hotplate-unbatched"),
+    "soak": ("hotplate",),
 }
+SERVER_SUITES = ("serve", "soak")
 CONTENDERS = tuple(dict.fromkeys(name for names in SUITES.values() for name in names))
 RANDOM_MODELS = ("flux", "sdxl")
 ENCODERS = ("google/flan-t5-base", "facebook/dinov2-small")
@@ -50,6 +53,8 @@ class Settings:
     rounds: int
     round_steps: int
     swaps: int
+    requests: int | None  # None leaves it to the suite
+    clients: int
     timeout: int
     quantize: Quantize | None  # None unless the quantize suite runs
     samples: int

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hotplate.bench.settings import CONTENDERS, ENCODERS, SUITES, Settings
-from hotplate.cli import flags
+from hotplate.bench.settings import CONTENDERS, ENCODERS, SERVER_SUITES, SUITES, Settings
+from hotplate.cli import flags, serve
 from hotplate.errors import OptionError
 from hotplate.quantize_options import Quantize
 from hotplate.sizes import parse_size
@@ -51,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_count, default=5, help="timings behind each median (default: 5)")
     add("--round-steps", type=_count, default=5, help="steps in one timing (default: 5)")
     add("--swaps", type=_count, default=200, help="to watch host RAM over (default: 200)")
+    add("--requests", type=_count, help="default: 96 in each round of serve, 2000 in soak")
+    add("--clients", type=_count, default=16, help="requests in flight at once (default: 16)")
     add("--timeout", type=_count, default=1800, help="seconds for each process (default: 1800)")
     add("--work-dir", type=Path, help="keep the contenders' caches and workers.log here")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after every row")
@@ -115,7 +117,20 @@ def _settings(args: argparse.Namespace) -> Settings:
     for flag in unused + (["depth", "height", "width", "batch"] if settings.is_encoder else []):
         if getattr(args, flag) is not None:
             raise OptionError(f"--model {args.model} takes no --{flag}; drop it")
+    _check_server_suites(settings, [suite for suite in args.suites if suite in SERVER_SUITES])
     return settings
+
+
+def _check_server_suites(settings: Settings, suites: list[str]) -> None:
+    if not suites:
+        if settings.requests is not None:
+            raise OptionError("only serve and soak take --requests; add one to --suites")
+        return
+    serve.require_extra()
+    if not settings.is_pipeline and settings.model != "sdxl":
+        raise OptionError(f"the {suites[0]} suite needs a whole pipeline; give one, or sdxl")
+    if settings.batch is not None or settings.weights != "float":
+        raise OptionError(f"the {suites[0]} suite takes no --batch or --weights; drop them")
 
 
 def _quantize(args: argparse.Namespace, device: "torch.device") -> Quantize | None:

@@ -1,0 +1,82 @@
+"""A real `hotplate serve` in another process, and a client to put load on it."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
+from hotplate.bench.settings import Settings
+from hotplate.errors import HotplateError
+
+
+class Client:
+    def __init__(self, pid: int, port: int, key: str, connections: int) -> None:
+        self.process = psutil.Process(pid)
+        self._pool = urllib3.HTTPConnectionPool(
+            "127.0.0.1",
+            port,
+            maxsize=connections,
+            retries=False,
+            headers={"Authorization": f"Bearer {key}"},
+        )
+
+    def post(self, fields: dict[str, Any], **files: bytes) -> urllib3.BaseHTTPResponse:
+        if not files:
+            return self._pool.request("POST", "/v1/images/generations", json=fields)
+        form: dict[str, Any] = {name: (f"{name}.png", file) for name, file in files.items()}
+        form |= {name: v if isinstance(v, str) else json.dumps(v) for name, v in fields.items()}
+        return self._pool.request("POST", "/v1/images/edits", fields=form)
+
+    def generate(self, fields: dict[str, Any]) -> dict[str, Any]:
+        response = self.post(fields)
+        if response.status != 200:
+            raise HotplateError(response.json()["error"]["message"])
+        return response.json()
+
+    def is_ready(self) -> bool:
+        with contextlib.suppress(urllib3.exceptions.HTTPError):
+            return self._pool.request("GET", "/ready").status == 200
+        return False
+
+    def total(self, metric: str) -> float:
+        families = text_string_to_metric_families(
+            self._pool.request("GET", "/metrics").data.decode()
+        )
+        return sum(s.value for family in families for s in family.samples if s.name == metric)
+
+
+@contextlib.contextmanager
+def server(
+    settings: Settings, models: dict[str, Path], weight_bytes: int, *flags: str
+) -> Iterator[Client]:
+    """Serve `models` with room on the device for two of them."""
+    # On an accelerator the budget has to hold the activations too.
+    memory = int(weight_bytes * (2.1 if settings.device.type == "cpu" else 2.75))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "hotplate", "serve", f"--port={port}", f"--memory={memory}"]
+    command += [f"--device={settings.device}", f"--dtype={str(settings.dtype).split('.')[1]}"]
+    command += [f"--model={name}={folder}" for name, folder in models.items()]
+    command += [*flags, *([] if settings.compile else ["--no-compile"])]
+    key = secrets.token_hex()
+    with subprocess.Popen(command, env=os.environ | {"HOTPLATE_API_KEY": key}) as process:
+        try:
+            client = Client(process.pid, port, key, settings.clients)
+            while not client.is_ready():
+                if process.poll() is not None:
+                    raise HotplateError("the server did not start; see workers.log in --work-dir")
+                time.sleep(0.2)
+            yield client
+        finally:
+            process.terminate()

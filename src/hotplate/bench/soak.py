@@ -1,0 +1,173 @@
+"""Many mixed requests at one server, with each image compared to that of plain diffusers."""
+
+import base64
+import contextlib
+import io
+import itertools
+import math
+import random
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+import urllib3
+from PIL import Image
+from safetensors.torch import save_file
+
+from hotplate import loading
+from hotplate.bench import checkpoints, serving, workload
+from hotplate.bench.results import Figures, Row, Target, best
+from hotplate.bench.runner import Runner
+from hotplate.bench.settings import Job, Settings
+
+_REQUESTS, _KINDS = 2000, 60
+_EQUAL_DB = 100
+_LORAS = ("x", "y")
+_LORA_CHOICES: list[dict[str, float]] = [{}, {}, {"x": 1}, {"y": 0.5}, {"x": 0.5, "y": 1}]
+_PROMPTS = ("a red fox", "a lighthouse in a storm", "two pears on a blue plate")
+_BAD_FIELDS: list[dict[str, Any]] = [{"size": "13x13"}, {"model": "?"}, {"lora": {"name": "?"}}]
+
+
+@dataclass
+class _Case:
+    fields: dict[str, Any]
+    pictures: dict[str, Image.Image] = field(default_factory=dict)
+    wanted: list[Any] = field(default_factory=list)  # none for a request that must be refused
+
+
+def measure(job: Job) -> Iterator[Figures]:
+    settings, rng = job.settings, random.Random(0)
+    count = settings.requests or _REQUESTS
+    folders, weight_bytes = checkpoints.save_checkpoints(job)
+    cases = [_case(settings, rng, seed=2 * number) for number in range(min(count, _KINDS))]
+    for name, folder in folders.items():
+        _draw_plainly(job, folder, [case for case in cases if case.fields["model"] == name])
+    wanted = [image for case in cases for image in case.wanted]
+    pairs = [(a, b) for a, b in itertools.combinations(wanted, 2) if a.shape == b.shape]
+    yield {"nearest_other_image_db": max(itertools.starmap(_psnr, pairs), default=None)}
+    cases += [_Case(cases[0].fields | bad) for bad in _BAD_FIELDS]
+
+    lora_flag = f"--lora-dir={job.folder / 'loras'}"
+    with (
+        serving.server(settings, folders, weight_bytes, lora_flag) as client,
+        ThreadPoolExecutor(settings.clients) as clients,
+    ):
+        scores, memory = [], []
+        for score in clients.map(lambda case: _score(client, case), rng.choices(cases, k=count)):
+            scores.append(score)
+            memory.append(client.process.memory_info().rss)
+        swaps = client.total("hotplate_swaps_total")
+    # The first quarter is for every LoRA, size and batch to be met.
+    quarters = [statistics.median(part.tolist()) for part in np.array_split(memory, min(4, count))]
+    early, late = quarters[min(1, count - 1)], quarters[-1]
+    yield {
+        "note": f"{len(scores)} requests, {swaps:.0f} swaps",
+        "lost": scores.count(None),
+        "worst_image_db": min((score for score in scores if score is not None), default=None),
+        "host_bytes": int(late),
+        "host_growth_bytes": int(late - early),
+    }
+
+
+def _case(settings: Settings, rng: random.Random, seed: int) -> _Case:
+    width, height = settings.width or 64, settings.height or 64
+    width += rng.choice((0, 0, 16))
+    fields = {
+        "model": rng.choice(checkpoints.NAMES),
+        "prompt": rng.choice(_PROMPTS),
+        "seed": seed,
+        "n": rng.choice((1, 1, 1, 2)),
+        "size": f"{width}x{height}",
+        "num_inference_steps": settings.steps,
+        "lora": [{"name": n, "scale": scale} for n, scale in rng.choice(_LORA_CHOICES).items()],
+    }
+    case = _Case(fields)
+    if uploads := rng.choice((0, 0, 0, 1, 2)):
+        fields["strength"] = 1 if settings.steps == 1 else 0.75
+        case.pictures["image"] = Image.radial_gradient("L").resize((width, height)).convert("RGB")
+    if uploads == 2:
+        case.pictures["mask"] = Image.new("L", (width, height))
+        case.pictures["mask"].paste(255, (0, 0, width // 2, height))
+    return case
+
+
+def _draw_plainly(job: Job, folder: Path, cases: list[_Case]) -> None:
+    pipe = loading.load_pipeline(str(folder), dtype=job.settings.dtype).to(job.settings.device)
+    for name in _LORAS:
+        pipe.load_lora_weights(_write_lora(pipe, job.folder / "loras", name), adapter_name=name)
+    editors = (diffusers.AutoPipelineForImage2Image, diffusers.AutoPipelineForInpainting)
+    pipes = [pipe, *(editor.from_pipe(pipe) for editor in editors)]
+    for case in cases:
+        fields, chosen = case.fields, pipes[len(case.pictures)]
+        chosen.set_progress_bar_config(disable=True)
+        scales = {lora["name"]: lora["scale"] for lora in fields["lora"]}
+        pipe.set_adapters(list(_LORAS), [scales.get(name, 0) for name in _LORAS])
+        names = {"prompt", "num_inference_steps", "strength"} & fields.keys()
+        arguments = {name: fields[name] for name in names}
+        arguments |= zip(("image", "mask_image"), case.pictures.values(), strict=False)
+        if loading.takes(chosen, "width"):
+            arguments |= zip(("width", "height"), map(int, fields["size"].split("x")), strict=True)
+        for seed in range(fields["seed"], fields["seed"] + fields["n"]):
+            image = chosen(**arguments, generator=torch.Generator().manual_seed(seed)).images[0]
+            case.wanted.append(np.asarray(image))
+
+
+def _write_lora(pipe: Any, folder: Path, name: str, rank: int = 4) -> Path:
+    generator = torch.Generator().manual_seed(_LORAS.index(name))
+    tensors = {}
+    for path, layer in workload.denoiser_of(pipe).named_modules(prefix=loading.denoiser_name(pipe)):
+        if path.endswith(("to_q", "to_v")):
+            rows, columns = layer.weight.shape
+            for half, shape in (("A", (rank, columns)), ("B", (rows, rank))):
+                noise = torch.randn(shape, generator=generator)
+                tensors[f"{path}.lora_{half}.weight"] = 0.6 * noise / shape[1] ** 0.5
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / f"{name}.safetensors")
+    return folder / f"{name}.safetensors"
+
+
+def _score(client: serving.Client, case: _Case) -> float | None:
+    """The PSNR of the request's worst image. None if it did not get the answer that was due."""
+    files = {name: _png(picture) for name, picture in case.pictures.items()}
+    with contextlib.suppress(urllib3.exceptions.HTTPError):
+        response = client.post(case.fields, **files)
+        if not case.wanted:
+            return _EQUAL_DB if response.status in (400, 404) else None
+        if response.status == 200 and len(items := response.json()["data"]) == len(case.wanted):
+            images = (Image.open(io.BytesIO(base64.b64decode(item["b64_json"]))) for item in items)
+            return min(map(_psnr, map(np.asarray, images), case.wanted))
+    return None
+
+
+def _png(picture: Image.Image) -> bytes:
+    picture.copy().save(file := io.BytesIO(), "png")  # saving is not safe for threads
+    return file.getvalue()
+
+
+def _psnr(image: Any, wanted: Any) -> float:
+    if image.shape != wanted.shape:
+        return 0
+    error = np.square(image / 255 - wanted / 255).mean()
+    return -10 * math.log10(error) if error else _EQUAL_DB
+
+
+def run(runner: Runner) -> Iterator[Row]:
+    row = runner.measure("soak", "hotplate")
+    row.add_ratio("growth_to_host_ratio", "host_growth_bytes", row.figures.get("host_bytes"))
+    yield row
+
+
+def targets(rows: list[Row], settings: Settings) -> list[Target]:
+    # In 16 bits, another batch size rounds every product differently.
+    least = 50 if settings.dtype == torch.float32 else 25
+    return [
+        Target("requests lost", best(rows, "lost", "hotplate"), 0),
+        Target("worst image, in dB", best(rows, "worst_image_db", "hotplate"), least, True),
+        Target("growth / host RAM", best(rows, "growth_to_host_ratio", "hotplate"), 0.01),
+    ]

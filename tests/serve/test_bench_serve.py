@@ -1,0 +1,62 @@
+"""The suites that start a server. Structure and arithmetic are checked, never speed."""
+
+import pytest
+import torch
+
+from hotplate.bench import checkpoints, serve, soak
+from hotplate.bench.results import Row
+from hotplate.bench.settings import Job, Settings
+from hotplate.cli import main
+
+
+def settings(**given):
+    usual = {"device": torch.device("cpu"), "dtype": torch.float32, "compile": False}
+    return Settings(**dict.fromkeys(Settings.__annotations__) | usual | given)
+
+
+@pytest.fixture
+def measured(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def measure(suite, contender, **given):
+        chosen = settings(model=str(files / "a"), steps=2, clients=4, rounds=1, **given)
+        with torch.no_grad():
+            parts = list(suite.measure(Job(chosen, tmp_path, contender)))
+        return Row(contender, figures={name: v for part in parts for name, v in part.items()})
+
+    return measure
+
+
+def test_serve(measured):
+    rows = [measured(serve, contender, requests=4) for contender in ("plain", "hotplate")]
+    plain, ours = (row.figures for row in rows)
+    share = ours["single_image_s"] / ours["mixed_image_s"]
+    values = [target.value for target in serve.targets(rows, settings())]
+    assert values == [share, None, None, ours["overhead_s"]] and ours["overhead_s"] > 0
+    to_plain = serve.targets(rows, settings(device=torch.device("cuda")))[2].value
+    assert to_plain == plain["mixed_image_s"] / ours["mixed_image_s"]
+
+
+def test_soak(measured):
+    figures = measured(soak, "hotplate", requests=12).figures
+    assert figures["lost"] == 0
+    assert figures["worst_image_db"] > 50 > figures["nearest_other_image_db"]
+
+
+def test_the_random_sdxl_has_the_real_ones_parameters():
+    models = checkpoints.sdxl_skeletons(settings(model="sdxl"))
+    millions = {name: round(model.num_parameters() / 1e6) for name, model in models.items()}
+    assert millions == {"unet": 2567, "text_encoder": 123, "text_encoder_2": 695, "vae": 84}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--model=flux", "--suites=serve"], "needs a whole pipeline"),
+        (["--model=sdxl", "--suites=soak", "--batch=2"], "takes no --batch"),
+        (["--model=sdxl", "--requests=2"], "only serve and soak"),
+    ],
+)
+def test_flags_that_do_not_fit(capsys, flags, words):
+    assert main(["bench", *flags]) == 2
+    assert words in capsys.readouterr().err
