@@ -62,7 +62,7 @@ class Endpoint:
     @contextlib.contextmanager
     def occupied(self, model="a"):
         """A long request runs, and its client disconnects when the block ends."""
-        fields = {"prompt": "slow", "model": model, "num_inference_steps": 200, "size": "256x256"}
+        fields = {"prompt": "slow", "model": model, "num_inference_steps": 200, "size": "384x384"}
         body, steps = json.dumps(fields), self.metric("steps_total")
         head = f"POST /v1/images/generations HTTP/1.1\r\nHost: localhost:{self.port}\r\n"
         head += f"Authorization: Bearer {self.key}\r\nContent-Length: {len(body)}\r\n\r\n"

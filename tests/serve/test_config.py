@@ -79,6 +79,7 @@ def test_paths_are_relative_to_the_file(tmp_path):
         ('[[models]]\npath = "x"', 'NAME = "PATH"'),
         ('[models.a]\npath = "x"\nsize = 512', "WIDTHxHEIGHT"),
         ('models.a = "C:\\models"', "line 1"),
+        ('models.a =\u00a0"x"', "no-break spaces"),
         ('models.a = "é"'.encode("cp1252"), "save it as UTF-8"),
         ('models.a = "x"'.encode("utf-16"), "save it as UTF-8"),
     ],

@@ -110,7 +110,7 @@ class Checkpoint:
                 break
 
     def bring_in(self, running: "Checkpoint", idle: Sequence["Checkpoint"]) -> bool:
-        """Start copying the weights to the device, and say whether that was done.
+        """Start copying the weights to the device, and say whether any were copied.
 
         Moving a pipeline in evicts nothing, so as many of `idle` are parked as that takes.
         """
@@ -125,9 +125,9 @@ class Checkpoint:
             if not to_park:
                 return False
             to_park.pop(0)._park()
-        self.is_parked = False
+        self.is_parked, held = False, manager.held_bytes()
         self._pipe.to(self.device)
-        return missing > 0
+        return manager.held_bytes() > held
 
     def _park(self) -> None:
         self.is_parked = True

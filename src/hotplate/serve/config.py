@@ -186,16 +186,17 @@ def _snake_case(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        settings = _snake_case(tomllib.loads(file.read_text("utf-8-sig")))
+        text = file.read_text("utf-8-sig")
+        settings = _snake_case(tomllib.loads(text))
     except OSError as error:
         raise OptionError(f"cannot read {file}: {error.strerror}; give a TOML file") from error
     except UnicodeDecodeError as error:
         raise OptionError(f"{file} is not UTF-8 text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
-        raise OptionError(
-            f"{file} is not TOML: {error}; put text in quotes, and in 'single' ones if it has "
-            "backslashes"
-        ) from error
+        advice = "write NAME = VALUE, with text in quotes: 'single' ones if it has backslashes"
+        if re.search("[\u00a0\u2018\u201c]", text):
+            advice = "it has no-break spaces or curly quotes, so type those again"
+        raise OptionError(f"{file} is not TOML: {error}; {advice}") from error
     _anchor_paths(settings, file.absolute().parent)
     return settings
 

@@ -5,6 +5,7 @@ has another.
 """
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -101,6 +102,9 @@ def _load(config: Config, backend: _Local) -> "Engine":
     for name, model in config.models.items():
         _say(f"loading {name} from {model.path}")
         backend.checkpoints[name] = engine.load(name)
+    # Or a full collection would now and then hold every thread up to walk torch and the models.
+    gc.collect()
+    gc.freeze()
     return engine
 
 
