@@ -228,12 +228,23 @@ def test_after_warming_up_no_request_builds_a_program(rig, files):
     assert_shows(answers[0]["data"][0], plain_image(weights=1))
 
 
-@pytest.mark.parametrize("room", [2.6, 1.5])
-def test_the_next_checkpoint_is_copied_in_while_one_runs(rig, files, room):
+def test_step_reuse_reaches_edits_too(rig):
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"), compile=False, cache_interval=2)
+    editor = hotplate.accelerate(diffusers.AutoPipelineForImage2Image.from_pipe(pipe))
+    fields = {"prompt": "a red fox", "num_inference_steps": 4, "strength": 1}
+    wanted = editor(**fields, image=picture(), generator=torch.Generator().manual_seed(0)).images[0]
+    assert difference(wanted, plain_image(**fields, image=picture())) > 5
+    _, edited = rig(cache_interval=2).answers({}, fields | {"image": file_of(picture())})
+    assert_shows(edited["data"][0], wanted)
+
+
+@pytest.mark.parametrize(("room", "scales"), [(2.6, "000000"), (2.6, "011120"), (1.5, "000000")])
+def test_the_next_checkpoint_is_copied_in_while_one_runs(rig, files, room, scales):
     size = hotplate.report(hotplate.accelerate(tiny.pipeline("sdxl"), compile=False)).weight_bytes
     models = {"a": files / "a", "b": files / "b", "c": files / "a"}
     budget = int(room * size)
-    running = rig(models, device=standin.DEVICE, memory=budget, max_wait=0, max_batch=1)
+    in_order = {"max_wait": 0, "max_batch": 1, "lora_dir": files / "loras"}
+    running = rig(models, device=standin.DEVICE, memory=budget, **in_order)
     copied = []  # the bytes that each call had to ask for itself
 
     for checkpoint in running.checkpoints.values():
@@ -254,13 +265,16 @@ def test_the_next_checkpoint_is_copied_in_while_one_runs(rig, files, room):
         task.draw = counting
     order = "abcabc"
     fields = {"size": "32x32", "num_inference_steps": 3}
-    answers = running.answers(*({"model": name, **fields} for name in order))
-    for name, answer in zip(order, answers, strict=True):
-        wanted = plain_image(weights=int(name == "b"), width=32, height=32, num_inference_steps=3)
-        assert_shows(answer["data"][0], wanted)
+    loras = [[{"name": "styles/oil", "scale": int(s)}] if int(s) else [] for s in scales]
+    requests = [{"model": n, "lora": lora, **fields} for n, lora in zip(order, loras, strict=True)]
+    for name, scale, answer in zip(order, scales, running.answers(*requests), strict=True):
+        oil = {files / "loras/styles/oil.safetensors": float(scale)} if int(scale) else None
+        arguments = {"width": 32, "height": 32, "num_inference_steps": 3, "loras": oil}
+        assert_shows(answer["data"][0], plain_image(weights=int(name == "b"), **arguments))
     assert copied[0] > 0.9 * size
     assert max(copied[1:]) == 0 if room > 2 else 0 < max(copied[1:]) <= size
-    assert standin.model.uploaded_bytes <= len(order) * size
+    factors = sum(map(bool, loras)) * (files / "loras/styles/oil.safetensors").stat().st_size
+    assert standin.model.uploaded_bytes <= len(order) * size + factors
     assert standin.model.peak <= budget
 
 

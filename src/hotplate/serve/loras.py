@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotplate.errors import BudgetError
+from hotplate.errors import LoraError
 from hotplate.serve.errors import ApiError, quoted, suggestion
 
 
@@ -85,15 +85,7 @@ class Adapters:
             self._pipe.load_lora_weights(
                 str(file.path.parent), weight_name=file.path.name, adapter_name=adapter
             )
-            # diffusers only warns about a file that was made for another family.
-            if not any(adapter in names for names in self._pipe.get_list_adapters().values()):
-                raise ValueError("it names no layer of this model")
-        except BudgetError:
-            raise
-        except Exception as error:  # safetensors, diffusers and peft each have their own
-            with contextlib.suppress(Exception):
-                self._pipe.delete_adapters(adapter)
-            cause = str(error).strip().partition("\n")[0].replace(str(file.path.parent), "lora_dir")
-            message = f"the LoRA {file.name!r} does not load into this model: {cause}"
-            raise ApiError(400, message, "lora", "invalid_lora") from error
+        except LoraError as error:
+            cause = str(error).replace(str(file.path.parent), "lora_dir")
+            raise ApiError(400, cause, "lora", "invalid_lora") from error
         self._loaded[file] = adapter

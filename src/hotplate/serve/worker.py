@@ -65,7 +65,7 @@ class Worker:
         self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._is_open = True
         self._latest: Ticket | None = None
-        self._prefetched: str | None = None
+        self._prefetched: tuple[str, Loras] | None = None
         # Weak, so that a checkpoint that Ray drops is freed after its last image.
         self.last_used: weakref.WeakKeyDictionary[Checkpoint, float] = weakref.WeakKeyDictionary()
         metrics.queued.set_function(lambda: sum(not job.future.done() for job in self._waiting))
@@ -186,12 +186,16 @@ class Worker:
         # Those who remain start again only if that is less work than carrying the others along.
         if wanted == 0 or wanted < len(batch) * (1 - done):
             raise _Abandoned
-        upcoming = self._upcoming()
-        if upcoming and upcoming[0].checkpoint.name not in (running.name, self._prefetched):
-            self._prefetched = upcoming[0].checkpoint.name
-            self._prefetch(upcoming[0].checkpoint, running)
+        for job in self._upcoming()[:1]:
+            plan = (job.ticket.model, job.loras)
+            if job.ticket.model != running.name and plan != self._prefetched:
+                self._prefetched = plan
+                # A fault here is that job's, which will meet it again in its own turn.
+                with contextlib.suppress(HotplateError):
+                    self._prefetch(job.checkpoint, job.loras, running)
 
-    def _prefetch(self, upcoming: Checkpoint, running: Checkpoint) -> None:
+    def _prefetch(self, upcoming: Checkpoint, loras: Loras, running: Checkpoint) -> None:
+        upcoming.adapters.activate(loras)  # first, since they are merged into the copy
         awaited = {job.checkpoint for job in self._waiting}
         idle = [each for each in self.last_used if each not in (upcoming, running)]
         idle.sort(key=lambda each: (each in awaited, self.last_used[each]))
