@@ -37,6 +37,10 @@ class Workers:
 def load_program(folder, device):
     job = pickle.loads((folder / FILE).read_bytes())
     graph, weights, arguments = job.graph(), job.inputs.weights, job.inputs.arguments
+    for node in graph.graph.nodes:  # native code makes its tensors on the device it is loaded for
+        if getattr(node.kwargs.get("device"), "type", None) == device.type:
+            node.update_kwarg("device", device)
+    graph.recompile()
 
     def run(inputs):
         inputs = [

@@ -18,6 +18,8 @@ from hotplate.sizes import Share, parse_size
 if TYPE_CHECKING:
     import torch
 
+# As people type them, and torch's names.
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # Each with its lowest value, which is its default too.
 _WHOLE_NUMBERS = {"cache_interval": 1, "cache_layer_id": 0, "cache_block_id": 0}
 

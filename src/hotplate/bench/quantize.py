@@ -19,10 +19,14 @@ from hotplate.bench.runner import Runner
 from hotplate.bench.settings import RANDOM_MODELS, Job, Settings
 from hotplate.bench.workload import Workload
 from hotplate.errors import HotplateError
+from hotplate.quantize.formats import has_products
 from hotplate.reports import Calibration
 
 _FLOAT, _QUANTIZED, _RANDOM = "hotplate", "hotplate-quantized", "hotplate-random"
 _TORCHAO = ("torchao-regional", "torchao-whole")
+_PEERS = (*_TORCHAO, "compile-whole")
+# Shares of the best peer, from an H100's times in ms: the target's, and that peer's.
+_H100_STEPS = {"flux": 78 / 103.1, "sdxl": 24 / 33.9}
 _CALIBRATION_SECONDS = {"sdxl": 30, "flux": 60}
 _LEAST_SQUARED_ERROR = 1e-10  # equal images score 100 dB
 
@@ -30,7 +34,7 @@ _LEAST_SQUARED_ERROR = 1e-10  # equal images score 100 dB
 def measure(job: Job) -> Iterator[Figures]:
     work = workload.load(job, job.settings.device, keep_pipe=True)
     contenders = {_FLOAT: _measure_float, _QUANTIZED: _measure_quantized, _RANDOM: _measure_random}
-    yield from contenders.get(job.contender, _measure_torchao)(work)
+    yield from contenders.get(job.contender, _measure_peer)(work)
 
 
 def _measure_float(work: Workload) -> Iterator[Figures]:
@@ -88,10 +92,11 @@ def _measure_random(work: Workload) -> Iterator[Figures]:
     yield {"weight_bytes": round(statistics.mean(sizes)), "note": f"mean of {len(sizes)} draws"}
 
 
-def _measure_torchao(work: Workload) -> Iterator[Figures]:
+def _measure_peer(work: Workload) -> Iterator[Figures]:
     settings = work.job.settings
-    peers.torchao_quantize(work.denoiser, _options(work.job).format)
-    if work.job.contender == "torchao-whole":
+    if work.job.contender in _TORCHAO:
+        peers.torchao_quantize(work.denoiser, _options(work.job).format)
+    if work.job.contender.endswith("whole"):
         peers.compile_whole(work.denoiser, settings.device)
     else:
         peers.compile_regional(work.denoiser)
@@ -154,7 +159,7 @@ def run(runner: Runner) -> Iterator[Row]:
         # Random weights have no layers that matter more than others.
         if contender == _RANDOM and (settings.model in RANDOM_MODELS or reference is None):
             continue
-        if contender in _TORCHAO and (obstacle := _torchao_obstacle(settings)):
+        if obstacle := _obstacle(contender, settings):
             yield Row(contender, reason=obstacle)
             continue
         row = runner.measure("quantize", contender)
@@ -169,10 +174,10 @@ def run(runner: Runner) -> Iterator[Row]:
         yield row
 
 
-def _torchao_obstacle(settings: Settings) -> str | None:
-    if not settings.compile:
+def _obstacle(contender: str, settings: Settings) -> str | None:
+    if contender in _PEERS and not settings.compile:
         return "needs torch.compile; drop --no-compile"
-    if importlib.util.find_spec("torchao") is None:
+    if contender in _TORCHAO and importlib.util.find_spec("torchao") is None:
         return "needs torchao: pip install 'hotplate[bench]'"
     return None
 
@@ -202,9 +207,15 @@ def targets(rows: list[Row], settings: Settings) -> Iterator[Target]:
         yield Target("dB above a random choice", lead, 6, at_least=True)
         yield Target("bytes / fp32 bytes", share, 0.45)
     if limit := _CALIBRATION_SECONDS.get(settings.model):
-        is_full_size = settings.depth is None and {settings.height, settings.width} <= {None, 1024}
-        seconds = ours("calibration_s") if is_full_size else None
+        seconds = ours("calibration_s") if settings.is_full_size else None
         yield Target("seconds to calibrate at full size (set for an H100)", seconds, limit)
     else:
         yield Target("rank correlation", ours("rank_correlation"), 0.9, at_least=True)
     yield Target("step / best torchao", ratio(ours("step_s"), best(rows, "step_s", *_TORCHAO)), 1)
+    share = _H100_STEPS.get(settings.model) if settings.is_full_size else None
+    if settings.device == workload.HOST:
+        share = 0.5 if settings.is_pipeline and has_products("int8", settings.device) else None
+    if share:
+        yield Target(
+            "step / best peer", ratio(ours("step_s"), best(rows, "step_s", *_PEERS)), share
+        )

@@ -1,4 +1,4 @@
-"""FLUX.1-dev's transformer and SDXL's UNet with random weights, which time as the real ones do."""
+"""FLUX.1-dev's transformer, and SDXL's UNet and VAE, with random weights that time as real ones."""
 
 from typing import Any
 
@@ -9,6 +9,20 @@ from hotplate.bench.settings import Settings
 from hotplate.errors import OptionError
 
 
+class _Decoder(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.decoder = diffusers.AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * 4,
+            up_block_types=("UpDecoderBlock2D",) * 4,
+            block_out_channels=(128, 256, 512, 512),
+            layers_per_block=2,
+        ).decoder
+
+    def forward(self, latents: torch.Tensor) -> tuple[torch.Tensor]:
+        return (self.decoder(latents),)
+
+
 def skeleton(settings: Settings) -> torch.nn.Module:
     """The model on the meta device, with no stack of transformer blocks past `settings.depth`."""
 
@@ -16,6 +30,8 @@ def skeleton(settings: Settings) -> torch.nn.Module:
         return min(blocks, settings.depth or blocks)
 
     with torch.device("meta"):
+        if settings.model == "vae":
+            return _Decoder().to(settings.dtype)
         if settings.model == "flux":
             return diffusers.FluxTransformer2DModel(
                 num_layers=cut(19), num_single_layers=cut(38), guidance_embeds=True
@@ -49,12 +65,14 @@ def inputs(settings: Settings, seed: int = 0) -> dict[str, Any]:
     height, width = settings.height or 1024, settings.width or 1024
     if height % 16 or width % 16:
         raise OptionError(f"{settings.model} cannot draw {height}x{width}; give multiples of 16")
-    batch = settings.batch or (1 if settings.model == "flux" else 2)
+    batch = settings.batch or (2 if settings.model == "sdxl" else 1)
     dtype, generator = settings.dtype, torch.Generator().manual_seed(seed)
 
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(batch, *shape, generator=generator).to(dtype)
 
+    if settings.model == "vae":
+        return {"latents": noise(4, height // 8, width // 8)}
     if settings.model == "sdxl":
         return {
             "sample": noise(4, height // 8, width // 8),

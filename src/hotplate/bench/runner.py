@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -61,13 +62,22 @@ class Runner:
 
     def add_error(self, row: Row, name: str, reference: str) -> None:
         """Add the distance of the row's output from that of `reference`, relative to its norm."""
-        if reference not in self.settings.contenders or row.label == reference:
-            return
+        if outputs := self._outputs(row, reference):
+            got, wanted = outputs
+            row.figures[name] = float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
+
+    def add_strength(self, row: Row, name: str, reference: str) -> None:
+        """Add how much of `reference`'s output is in the row's. Unrelated noise does not count."""
+        if outputs := self._outputs(row, reference):
+            got, wanted = outputs
+            row.figures[name] = float(np.vdot(got, wanted) / np.vdot(wanted, wanted))
+
+    def _outputs(self, row: Row, reference: str) -> list[Any]:
+        if reference not in self.settings.contenders or row.label == reference or not row.figures:
+            return []
         jobs = [(row.contender, row.memory), (reference, None)]
         files = [Job(self.settings, self.folder, *job).output_file for job in jobs]
-        if row.figures and all(file.exists() for file in files):
-            got, wanted = map(np.load, files)
-            row.figures[name] = float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
+        return list(map(np.load, files)) if all(file.exists() for file in files) else []
 
     def _work(self, contender: str, title: str, *arguments: str | Path) -> str | None:
         caches = {name: self.caches(contender) / name.lower() for name in _CACHES}

@@ -21,13 +21,19 @@ SUITES = {
         "hotplate-random",
         "torchao-regional",
         "torchao-whole",
+        "compile-whole",
     ),
+    "image": ("plain", "hotplate", "compile-regional", "compile-whole"),
+    "profile": ("hotplate", "hotplate-quantized"),
+    "lora": ("plain", "hotplate", "hotplate-quantized", "compile-regional"),
+    "conditioning": ("plain", "hotplate", "compile-regional"),
+    "reuse": ("hotplate", "hotplate-cached"),
     "serve": ("plain", "hotplate", "hotplate-unbatched"),
     "soak": ("hotplate",),
 }
 SERVER_SUITES = ("serve", "soak")
 CONTENDERS = tuple(dict.fromkeys(name for names in SUITES.values() for name in names))
-RANDOM_MODELS = ("flux", "sdxl")
+RANDOM_MODELS = ("flux", "sdxl", "vae")
 ENCODERS = ("google/flan-t5-base", "facebook/dinov2-small")
 
 
@@ -53,6 +59,7 @@ class Settings:
     rounds: int
     round_steps: int
     swaps: int
+    cache_interval: int
     requests: int | None  # None leaves it to the suite
     clients: int
     timeout: int
@@ -66,6 +73,12 @@ class Settings:
         folder = Path(self.model).expanduser()
         is_saved = (folder / "config.json").is_file() and not (folder / "model_index.json").exists()
         return self.model not in RANDOM_MODELS and (self.model in ENCODERS or is_saved)
+
+    @property
+    def is_full_size(self) -> bool:
+        """Whether a random model has the size that the targets for an H100 were set at."""
+        sizes = {self.height, self.width}
+        return self.depth is None and self.batch is None and sizes <= {None, 1024}
 
     @property
     def is_pipeline(self) -> bool:

@@ -11,7 +11,12 @@ from hotplate.bench.settings import Job, Settings
 
 # The settings that leave compiled code as it is.
 _TIMING_ONLY = {"contenders", "skip_cold", "rounds", "round_steps", "swaps", "memory", "timeout"}
+_TIMING_ONLY |= {"cache_interval", "requests", "clients"}
 _TIMING_ONLY |= {"quantize", "samples", "draws", "rank_correlation"}  # another suite's
+
+# Shares of the best torch.compile, from an H100's times in ms: the target's, and that peer's.
+_H100_STEPS = {"flux": 118 / 129.5, "sdxl": 28 / 33.9, "vae": 28 / 38.2}
+_CPU_SPEEDUP = 1.15
 
 
 def measure(job: Job) -> Iterator[Figures]:
@@ -86,9 +91,13 @@ def targets(rows: list[Row], settings: Settings) -> list[Target]:
     def against(figure: str, *peers: str) -> float | None:
         return ratio(best(rows, figure, "hotplate"), best(rows, figure, *peers))
 
-    whole = "compile-whole"
+    whole, step = "compile-whole", 1.0
+    if settings.device == workload.HOST:
+        step = 1 / _CPU_SPEEDUP if settings.is_pipeline else step
+    elif settings.is_full_size:
+        step = _H100_STEPS.get(settings.model, step)
     return [
-        Target("step / best torch.compile", against("step_s", whole, "compile-regional"), 1),
+        Target("step / best torch.compile", against("step_s", whole, "compile-regional"), step),
         Target(f"first step / {whole}", against("first_step_s", whole), 0.1),
         Target(f"cold build / {whole}", against("cold_build_s", whole), 0.5),
     ]

@@ -36,8 +36,8 @@ class Workload:
         """The pipeline, or the lone model."""
         return self.denoiser if self.pipe is None else self.pipe
 
-    def save_output(self) -> None:
-        np.save(self.job.output_file, _finite(self.step()))
+    def save_output(self, output: torch.Tensor | None = None) -> None:
+        np.save(self.job.output_file, _finite(self.step() if output is None else output))
 
     def unseen_outputs(self) -> NDArray[np.float32]:
         """A row for each image, or each output, from seeds or inputs that no calibration had."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "--model flux and --model sdxl are full-size denoisers with random weights. "
+        "--model flux, sdxl and vae are full-size denoisers and a decoder with random weights. "
         f"{' and '.join(ENCODERS)} are trained encoders."
     )
     flags.add_model_flags(parser)
@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_count, default=5, help="timings behind each median (default: 5)")
     add("--round-steps", type=_count, default=5, help="steps in one timing (default: 5)")
     add("--swaps", type=_count, default=200, help="to watch host RAM over (default: 200)")
+    add("--cache-interval", type=_count, default=3, help="in the reuse suite (default: 3)")
     add("--requests", type=_count, help="default: 96 in each round of serve, 2000 in soak")
     add("--clients", type=_count, default=16, help="requests in flight at once (default: 16)")
     add("--timeout", type=_count, default=1800, help="seconds for each process (default: 1800)")
@@ -117,6 +118,9 @@ def _settings(args: argparse.Namespace) -> Settings:
     for flag in unused + (["depth", "height", "width", "batch"] if settings.is_encoder else []):
         if getattr(args, flag) is not None:
             raise OptionError(f"--model {args.model} takes no --{flag}; drop it")
+    for suite in ("image", "reuse"):
+        if suite in args.suites and not settings.is_pipeline:
+            raise OptionError(f"the {suite} suite needs a whole pipeline; give one as --model")
     _check_server_suites(settings, [suite for suite in args.suites if suite in SERVER_SUITES])
     return settings
 
@@ -134,7 +138,7 @@ def _check_server_suites(settings: Settings, suites: list[str]) -> None:
 
 
 def _quantize(args: argparse.Namespace, device: "torch.device") -> Quantize | None:
-    from hotplate.quantize.formats import has_products
+    from hotplate.quantize.formats import best_format
 
     if "quantize" not in args.suites:
         for flag in ("--quantize", "--quality-level", "--rank-correlation"):
@@ -143,8 +147,7 @@ def _quantize(args: argparse.Namespace, device: "torch.device") -> Quantize | No
         return None
     if args.weights != "float":
         raise OptionError("the quantize suite starts from float weights; drop --weights")
-    best = "fp8" if has_products("fp8", device) else "int8"
-    return flags.chosen_quantize(args, args.quantize or best)
+    return flags.chosen_quantize(args, args.quantize or best_format(device))
 
 
 def _count(text: str) -> int:

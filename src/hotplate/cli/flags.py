@@ -7,13 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from hotplate.errors import OptionError
-from hotplate.options import Options
+from hotplate.options import DTYPES, Options
 from hotplate.quantize_options import DEFAULT_LEVEL, FORMATS, HIGHEST_LEVEL, Quantize
 
 if TYPE_CHECKING:
     import torch
-
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def number(
@@ -40,7 +38,7 @@ def _flag(sets: str, help: str, **how: Any) -> tuple[list[str], dict[str, Any]]:
 _NUMBER = {"type": float, "metavar": "X"}
 _PATTERNS = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
 # Each flag, with the fields of `Quantize` that it sets. Of two that set one, the later row wins.
-_QUANTIZE_FLAGS = {
+QUANTIZE_FLAGS = {
     "--quality-level": _flag(
         "quality_level",
         f"0 quantizes everything, {HIGHEST_LEVEL} is the most careful (default: {DEFAULT_LEVEL})",
@@ -78,6 +76,13 @@ _QUANTIZE_FLAGS = {
 }
 
 
+_REUSE_FLAGS = (
+    ("--cache-interval", 1, "run the whole denoiser only every N steps (default: 1, always)"),
+    ("--cache-layer-id", 0, "the UNet's down block at which the steps between turn back"),
+    ("--cache-block-id", 0, "the layer in that block (default: 0 for both)"),
+)
+
+
 def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
@@ -89,7 +94,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
     group.add_argument(
         "--dtype",
         type=str.lower,
-        choices=[*_DTYPES, *_DTYPES.values()],
+        choices=[*DTYPES, *DTYPES.values()],
         metavar="{fp32,bf16,fp16}",
         help="default: fp32 on a CPU, 16 bits on a GPU",
     )
@@ -123,6 +128,9 @@ def add_accelerate_flags(parser: argparse.ArgumentParser, *, compiles: bool = Tr
     )
     add_cache_flag(group)
     if compiles:
+        for flag, lowest, help in _REUSE_FLAGS:
+            whole = number(int, lowest, math.inf, f"a whole number of at least {lowest}")
+            group.add_argument(flag, type=whole, metavar="N", help=help)
         group.add_argument(
             "--no-compile", dest="compile", action="store_false", help="run without a compiler"
         )
@@ -139,8 +147,8 @@ def add_quantize_flags(
     """Add `--quantize`, and the flags that refine it: all of them, or `only` some."""
     add = parser.add_argument_group("quantization").add_argument
     add("--quantize", type=str.lower, choices=FORMATS, required=required, help=help)
-    for flag in only or _QUANTIZE_FLAGS:
-        add(flag, **_QUANTIZE_FLAGS[flag][1])
+    for flag in only or QUANTIZE_FLAGS:
+        add(flag, **QUANTIZE_FLAGS[flag][1])
 
 
 def value_of(args: argparse.Namespace, flag: str) -> Any:
@@ -149,7 +157,7 @@ def value_of(args: argparse.Namespace, flag: str) -> Any:
 
 
 def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | None:
-    given = {flag: v for flag in _QUANTIZE_FLAGS if (v := value_of(args, flag)) is not None}
+    given = {flag: v for flag in QUANTIZE_FLAGS if (v := value_of(args, flag)) is not None}
     if format is None:
         if given:
             raise OptionError(
@@ -159,7 +167,7 @@ def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | 
         return None
     quantize = Quantize(format)
     for flag, value in given.items():
-        for field in _QUANTIZE_FLAGS[flag][0]:
+        for field in QUANTIZE_FLAGS[flag][0]:
             try:
                 quantize = dataclasses.replace(quantize, **{field: value})
             except OptionError as error:
@@ -174,6 +182,8 @@ def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | 
 def accelerate_options(args: argparse.Namespace) -> dict[str, Any]:
     """Check the flags, and return them as keyword arguments of `accelerate`."""
     options = Options().updated(memory=args.memory, cache_dir=args.cache_dir, compile=args.compile)
+    reuse = {flag[2:].replace("-", "_"): value_of(args, flag) for flag, _, _ in _REUSE_FLAGS}
+    options = options.updated(**reuse)
     options.cache_folder()  # checks $HOTPLATE_CACHE
     quantize = chosen_quantize(args, args.quantize)
     return {**vars(options), "quantize": quantize, "device": chosen_device(args)}
@@ -194,7 +204,7 @@ def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dty
 
     if args.dtype is None:
         return default_dtype(device)
-    return getattr(torch, _DTYPES.get(args.dtype, args.dtype))
+    return getattr(torch, DTYPES.get(args.dtype, args.dtype))
 
 
 def load_model(args: argparse.Namespace, device: "torch.device") -> Any:

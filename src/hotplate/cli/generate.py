@@ -3,12 +3,13 @@
 import argparse
 import math
 import secrets
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hotplate
 from hotplate.cli import flags, output
 from hotplate.cli.calibration_output import CalibrationOutput
-from hotplate.errors import HotplateError
+from hotplate.errors import HotplateError, OptionError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,6 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--steps", type=flags.count, metavar="N", help="denoising steps")
     flags.add_size_flags(group)
     group.add_argument("--guidance-scale", type=scale, metavar="SCALE")
+    group.add_argument(
+        "--lora",
+        type=_lora,
+        action="append",
+        default=[],
+        metavar="FILE[:SCALE]",
+        help="a LoRA's file, folder or Hub id, and its scale (default: 1); may be repeated",
+    )
     group = parser.add_argument_group("output")
     group.add_argument(
         "--output",
@@ -35,6 +44,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--fps", type=rate, default=16, help="frame rate of a video (default: 16)")
     flags.add_accelerate_flags(parser)
     flags.add_quantize_flags(parser)
+
+
+def _lora(text: str) -> tuple[str, float]:
+    """A path may hold colons of its own, so one that exists is taken whole."""
+    source, colon, scale = text.rpartition(":")
+    if not colon or Path(text).expanduser().exists():
+        source, scale = text, "1"
+    if not source.strip() or (
+        source.endswith(".safetensors") and not Path(source).expanduser().is_file()
+    ):
+        raise argparse.ArgumentTypeError(f"{source!r} does not exist")
+    return source, flags.number(float, -1e6, 1e6, "a scale, such as the 0.8 of FILE:0.8")(scale)
+
+
+def _load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
+    if not hasattr(pipe, "load_lora_weights"):
+        raise OptionError(f"{type(pipe).__name__} takes no --lora; drop it")
+    names = [f"lora_{index}" for index in range(len(loras))]
+    for name, (source, _) in zip(names, loras, strict=True):
+        pipe.load_lora_weights(source, adapter_name=name)
+    pipe.set_adapters(names, [scale for _, scale in loras])
 
 
 def run(args: argparse.Namespace) -> int:
@@ -63,6 +93,8 @@ def run(args: argparse.Namespace) -> int:
     output.require_format(path, video=video)
 
     pipe = hotplate.accelerate(pipe, **options)
+    if args.lora:
+        _load_loras(pipe, args.lora)
     pipe.set_progress_bar_config(desc="generating", unit="step")
     frames = _generate(pipe, arguments)
     output.write(frames, path, args.fps)

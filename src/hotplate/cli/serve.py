@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_option_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_accelerate_flags(parser)
     # The flags that set no field write a calibration's files, which is `calibrate`'s job.
-    refining = [flag for flag, (fields, _) in flags._QUANTIZE_FLAGS.items() if fields]
+    refining = [flag for flag, (fields, _) in flags.QUANTIZE_FLAGS.items() if fields]
     flags.add_quantize_flags(parser, *refining)
 
 

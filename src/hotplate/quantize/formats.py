@@ -43,6 +43,10 @@ def has_products(format: str, device: torch.device) -> bool:
     return {"fp8": capability >= (8, 9), "int8": (8, 0) <= capability < (9, 0)}.get(format, False)
 
 
+def best_format(device: torch.device) -> str:
+    return "fp8" if has_products("fp8", device) else "int8"
+
+
 def scheme_for(format: str, device: torch.device, shape: torch.Size) -> Scheme:
     product = has_products(format, device)
     if device.type != "cpu":

@@ -239,10 +239,12 @@ class Manager:
         """Start copying `units` if they fit without disturbing anything."""
         if self.in_place or executor.offload or not self.device.streams:
             return
-        executor.last_used, executor.in_place = next(self._clock), False
+        executor.in_place = False
         missing = sum(executor.cost_of(unit) - executor.held_by(unit) for unit in units)
         reserve = max(other.reserve for other in self.executors)
         if missing + reserve <= self.spare_bytes(self.device.memory()):
+            # No later than the latest call's start, which would take it for a partner otherwise.
+            executor.last_used = max(executor.last_used, self._call_began)
             with contextlib.suppress(torch.OutOfMemoryError):  # the call itself will make room
                 executor.preload(units)
 

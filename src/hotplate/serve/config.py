@@ -19,12 +19,11 @@ from pydantic import (
 
 from hotplate.errors import OptionError
 from hotplate.folders import checked_folder
-from hotplate.options import Options
+from hotplate.options import DTYPES, Options
 from hotplate.quantize_options import Quantize
 from hotplate.serve.errors import first_fault, suggestion
 from hotplate.sizes import Share, parse_size
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _MODEL_NAME = re.compile(r"\w([\w ./:@+-]*[\w+])?")
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
 
@@ -41,9 +40,9 @@ def _size(value: object) -> object:
 
 
 def _dtype(value: object) -> str:
-    name = _DTYPES.get(str(value).lower(), str(value).lower())
-    if name not in _DTYPES.values():
-        raise ValueError(f"use {', '.join(_DTYPES)}")
+    name = DTYPES.get(str(value).lower(), str(value).lower())
+    if name not in DTYPES.values():
+        raise ValueError(f"use {', '.join(DTYPES)}")
     return name
 
 
