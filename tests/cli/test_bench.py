@@ -214,3 +214,17 @@ def test_offloading_and_swapping_run_on_cuda(model, tmp_path):
     assert all("switch_s" in row["figures"] for row in rows["swap"].values())
     assert 0 < rows["stream"]["hotplate", 1 << 30]["figures"]["peak_bytes"] <= 1 << 30
     assert rows["stream"]["group-offload", None]["figures"]["error"] < 0.05
+
+
+def test_the_suites_of_images_adapters_and_reuse(model, tmp_path):
+    flags = ["--device", "cpu", "--no-compile", "--samples", "1", "--cache-interval", "2"]
+    flags += ["--suites", "image", "profile", "lora", "conditioning", "reuse"]
+    status, _, rows = bench(model, tmp_path, *flags, "--contenders", "hotplate", "hotplate-cached")
+    assert status == 0
+    ours = {suite: table["hotplate", None]["figures"] for suite, table in rows.items()}
+    cached, profile = rows["reuse"]["hotplate-cached", None]["figures"], ours["profile"]
+    assert cached["speed_ratio"] == ours["reuse"]["image_s"] / cached["image_s"]
+    assert 10 < cached["psnr_db"] < 100 and ours["image"]["image_s"] > 0
+    assert min(profile[kind] for kind in ("products_s", "attention_s", "rest_s")) > 0
+    assert {"switch_s", "step_to_bare_ratio"} <= ours["lora"].keys()
+    assert {"controlnet_swept_s", "ip_adapter_swept_s"} <= ours["conditioning"].keys()

@@ -219,3 +219,27 @@ def test_a_write_that_fails_leaves_the_old_file(generate, monkeypatch):
     assert outcome.status == 1
     assert "cannot write fox.png (No space left on device)" in outcome.err
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"fox.png": b"old"}
+
+
+def test_loras_with_scales_equal_plain_diffusers(generate, tmp_path):
+    pipe = tiny.pipeline("sd15")
+    files = [tiny.write_lora(pipe, tmp_path / f"my: {s}.safetensors", seed=s) for s in range(2)]
+    assert (
+        generate("sd15", "--seed", 1, "--lora", files[0], "--lora", f"{files[1]}:-0.5").status == 0
+    )
+    for name, file in zip("ab", files, strict=True):
+        pipe.load_lora_weights(file, adapter_name=name)
+    pipe.set_adapters(["a", "b"], [1, -0.5])
+    call = {"num_inference_steps": 2, "height": 32, "width": 48}
+    expected = pipe("a red fox", generator=torch.Generator().manual_seed(1), **call).images[0]
+    assert same(read("output.png"), np.asarray(expected).astype(int))
+    assert not same(read("output.png"), plain("sd15", 1))
+    assert generate("sd15", "--lora", f"{files[0]}:strong").failed_with("'strong' is not a scale")
+    assert generate("sd15", "--lora", "absent.safetensors:1").failed_with("does not exist")
+    assert generate("flux", "--lora", files[0]).failed_with("my: 0.safetensors", "no layer")
+
+
+def test_a_cache_interval_shows_in_the_report(generate):
+    outcome = generate("sd15", "--seed", 1, "--cache-interval", 2, "--cache-block-id", 1)
+    assert "DeepCache" in outcome.out and not same(read("output.png"), plain("sd15", 1))
+    assert generate("sd15", "--cache-interval", 0).failed_with("at least 1")

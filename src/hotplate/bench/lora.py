@@ -22,7 +22,8 @@ _QUANTIZED = "hotplate-quantized"
 
 def random_lora(model: nn.Module, seed: int) -> dict[str, torch.Tensor]:
     """Weak, as trained ones are: it changes each weight by about a fiftieth."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors: dict[str, torch.Tensor] = {}
     for name, layer in model.named_modules():
         if name.endswith(_TARGETS) and isinstance(layer, nn.Linear):
             rows, columns = layer.out_features, layer.in_features

@@ -1,0 +1,70 @@
+"""The layers between blocks, and the work that is done once for a prompt."""
+
+import pytest
+import tiny
+import torch
+from helpers import assert_same_image, assert_takes_effect, pipelines, twins
+from standin import DEVICE
+
+import hotplate
+from hotplate.programs import block, steady
+
+
+def test_samplers_and_projections_are_compiled_and_nothing_is_laid_out_anew(monkeypatch):
+    plain, pipe = pipelines("sd15")
+    copies, conform = [], block.conform
+
+    def watched(tensor, stride):
+        result = conform(tensor, stride)
+        if tensor.ndim == 4 and result.data_ptr() != tensor.data_ptr():
+            copies.append(tensor.shape)
+        return result
+
+    monkeypatch.setattr(block, "conform", watched)
+    assert_same_image(plain, pipe, height=128, width=128, steps=1)
+    joints = {n: b.reason for n, b in pipe.unet._hotplate.blocks.items() if b.is_joint}
+    assert {"down_blocks.0.downsamplers.0", "up_blocks.1.upsamplers.0"} < joints.keys()
+    assert "mid_block.attentions.0" in joints and set(joints.values()) == {""}
+    assert copies == []
+
+
+def test_a_layer_between_blocks_that_runs_eagerly_is_in_the_report():
+    plain, pipe = pipelines("sdxl")
+
+    def hook(each):
+        each.unet.mid_block.attentions[0].proj_out.register_forward_hook(lambda *call: 3 * call[2])
+
+    assert_takes_effect(hook, plain, pipe, height=136, width=128, steps=1)
+    notes = " ".join(hotplate.report(pipe).notes)
+    assert "mid_block.attentions.0: a module inside it has a forward hook" in notes
+    assert "do not halve evenly" in notes
+
+
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+def test_keys_and_values_follow_the_prompt_and_the_weights(device, monkeypatch):
+    plain, fast = models = twins(tiny.pipeline("sd15").unet, device=device)
+    products, linear = [], steady.F.linear
+    counting = type("F", (), {"linear": lambda *args: products.append(1) or linear(*args)})
+    monkeypatch.setattr(steady, "F", counting)
+    prompt = torch.randn(2, 7, tiny.WIDTH).to(device)
+
+    def products_in_steps():
+        products.clear()
+        for step in range(4):
+            sample = torch.randn(2, 4, 8, 8)
+            with torch.no_grad():
+                expected = plain(sample, step, prompt.cpu(), return_dict=False)[0]
+                output = fast(sample, torch.tensor(step), prompt, return_dict=False)[0]
+            torch.testing.assert_close(output.cpu(), expected, atol=1e-4, rtol=1e-4)
+        return len(products)
+
+    layers = 2 * sum(name.endswith("attn2") for name, _ in plain.named_modules())
+    products_in_steps()
+    assert products_in_steps() == 0
+    prompt.mul_(-2)
+    assert products_in_steps() == layers
+    prompt = torch.randn(2, 7, tiny.WIDTH).to(device)
+    assert products_in_steps() == layers
+    for model in models:
+        model.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight.data *= 5
+    assert products_in_steps() >= layers
