@@ -32,7 +32,9 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def caches(tmp_path_factory):
     """Tests share programs. HOTPLATE_TEST_CACHE keeps them from one run to the next."""
-    folder = os.environ.get("HOTPLATE_TEST_CACHE") or tmp_path_factory.mktemp("caches")
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = os.environ.get("HOTPLATE_TEST_CACHE") or run / "caches"
     return {kind: f"{folder}/{kind}" for kind in ("native", "interpreted")}
 
 

@@ -3,11 +3,13 @@
 import pytest
 import tiny
 import torch
+from diffusers.models.upsampling import Upsample2D
 from helpers import assert_same_image, assert_takes_effect, pipelines, twins
 from standin import DEVICE
 
 import hotplate
-from hotplate.programs import block, steady
+from hotplate.programs import block, rewrites, steady
+from hotplate.programs.trace import trace
 
 
 def test_samplers_and_projections_are_compiled_and_nothing_is_laid_out_anew(monkeypatch):
@@ -68,3 +70,24 @@ def test_keys_and_values_follow_the_prompt_and_the_weights(device, monkeypatch):
     for model in models:
         model.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight.data *= 5
     assert products_in_steps() >= layers
+
+
+@pytest.mark.parametrize("on_trial", [False, True])
+def test_an_upsampler_convolves_the_small_image(on_trial, monkeypatch):
+    monkeypatch.setattr(rewrites, "TRIAL_DEVICES", {"cpu"} if on_trial else set())
+    upsampler = Upsample2D(8, use_conv=True, out_channels=4).requires_grad_(False)
+    runner = block.Runner(upsampler, torch.device("cpu"), channels_last=True)
+    runner.state(lambda hook: True)
+    traced = None
+    for size in [(2, 8, 4, 6), (1, 8, 7, 5)]:
+        x = torch.randn(size)
+        key, tensors, leaves = runner.describe(runner._tables, (x,), {}, ())
+        traced = traced or trace(upsampler, runner.call(key))
+        job = traced.candidates[-1].job if on_trial else traced.job
+        graph = job.lowered()[0] if on_trial else job.graph()
+        assert not any("index" in str(node.target) for node in graph.graph.nodes)
+        (output,) = graph(
+            *runner._inputs(leaves, tensors, runner.call(key).strides(), traced.interface)
+        )
+        torch.testing.assert_close(output, upsampler(x))
+        assert output.is_contiguous(memory_format=torch.channels_last)

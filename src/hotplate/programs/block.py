@@ -13,6 +13,7 @@ from hotplate.programs.call import Call, Form, Weights
 from hotplate.programs.library import Program, Request
 from hotplate.programs.replica import weight_tables
 from hotplate.programs.rewrites.onednn import packed
+from hotplate.programs.rewrites.upsampling import folded
 from hotplate.programs.state import State
 from hotplate.programs.verdicts import Evidence, Rewrites
 from hotplate.torch_private import is_observed, numerics
@@ -140,9 +141,10 @@ class Runner:
         self, leaves: list[torch.Tensor], interface: dict[str, Any]
     ) -> list[torch.Tensor]:
         weights = dict(enumerate(leaves))
-        if self.may_pack:
-            for position, *geometry in interface["packings"]:
-                weights[position] = packed(leaves[position], geometry)
+        to_fold = dict.fromkeys(interface["foldings"], folded)
+        for position, *geometry in interface["packings"] if self.may_pack else ():
+            weights[position] = packed(leaves[position], geometry, to_fold.pop(position, None))
+        weights |= {position: folded(leaves[position]) for position in to_fold}
         for first, *others in interface["stacks"]:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
         return list(weights.values())

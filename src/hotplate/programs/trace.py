@@ -1,6 +1,5 @@
 """Turning one call of a block into a graph whose weights are arguments, and its guards."""
 
-import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,8 +15,7 @@ from hotplate.programs.failures import reason_for
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.job import Argument, Inputs, Job
 from hotplate.programs.replica import replicate, weight_tables
-from hotplate.programs.rewrites import holds_trials, replacements, rewrite
-from hotplate.programs.rewrites.attention import KeepingAttention
+from hotplate.programs.rewrites import holds_trials, recognizing, replacements, rewrite
 from hotplate.programs.rewrites.candidates import Candidate, candidates
 from hotplate.programs.state import OPAQUE, State
 from hotplate.programs.trial import tolerance_of
@@ -40,6 +38,7 @@ class Traced:
     job: Job
     guards: Guards
     # "outputs": the structure of (result, changed arguments), over the inputs and then the outputs.
+    # "foldings": the weights of upsamplers, which are passed as their four small kernels.
     # "packings": the weights that may be passed in a library's own layout.
     # "stacks": runs of weights that are passed as one matrix, in the place of the first.
     # "rewrites", "lost": the rewrites that the program has, and why it lacks others.
@@ -103,7 +102,7 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
     try:
         with mode, torch.inference_mode(False), torch.no_grad():
             try:
-                with KeepingAttention() if on_trial else contextlib.nullcontext():
+                with recognizing(call.device):
                     graph = trace_operations(run, fakes, replacements(call.device), on_trial)
             finally:  # a clearer cause than the error that such a value leads to
                 _refuse_opaque(state, run.reads)
@@ -115,7 +114,8 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
         inputs = _narrowed(
             Inputs(call.device, call.weights.forms, tensors, examples), fakes, symbols
         )
-        interface = {"outputs": run.outputs, "packings": rewrite(graph, inputs)}
+        inputs, interface = rewrite(graph, inputs)
+        interface |= {"outputs": run.outputs}
         interface |= {"stacks": [], "rewrites": [], "lost": {}, "rivals": []}
         traced = Traced(Job.of(graph, inputs), Guards(run.reads, guards), interface)
         if on_trial and traced.guards.accept_sizes(call.sizes):

@@ -1,6 +1,7 @@
 """Passes over a traced graph. They match operations, so every family gains."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,8 +9,14 @@ from torch import fx
 
 from hotplate.programs.job import Inputs
 from hotplate.programs.rewrites import onednn
-from hotplate.programs.rewrites.group_norm import group_norm
-from hotplate.programs.rewrites.onednn import Packing
+from hotplate.programs.rewrites.attention import KeepingAttention
+from hotplate.programs.rewrites.group_norm import KeepingTokensInRows, group_norm
+from hotplate.programs.rewrites.upsampling import (
+    FindingUpsamplers,
+    convolve_doubled,
+    convolve_folded,
+    take_folded_weights,
+)
 
 # Here rewritten graphs are built beside the plain one, and the device decides which is kept.
 TRIAL_DEVICES = {"cuda"}
@@ -23,14 +30,32 @@ def _is_tuned_cpu(device: torch.device) -> bool:
     return device.type == "cpu" and not holds_trials(device)
 
 
+@contextlib.contextmanager
+def recognizing(device: torch.device) -> Iterator[None]:
+    """Around a trace: catches functions that would be hard to find once they are taken apart."""
+    modes: list[Any] = []
+    if holds_trials(device):
+        modes = [KeepingAttention(), FindingUpsamplers(convolve_doubled)]
+    elif _is_tuned_cpu(device):
+        modes = [KeepingTokensInRows(), FindingUpsamplers(convolve_folded)]
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode)
+        yield
+
+
 def replacements(device: torch.device) -> dict[Any, Callable[..., Any]]:
     """Operations to trace as other code. That code returns NotImplemented to decline."""
     return {torch.ops.aten.native_group_norm.default: group_norm} if _is_tuned_cpu(device) else {}
 
 
-def rewrite(module: fx.GraphModule, inputs: Inputs) -> list[Packing]:
-    """Apply what needs no trial, in place. Return the weights that can be passed packed."""
-    packings = onednn.rewrite(module.graph) if _is_tuned_cpu(inputs.device) else []
+def rewrite(module: fx.GraphModule, inputs: Inputs) -> tuple[Inputs, dict[str, Any]]:
+    """Apply what needs no trial, in place. Return the new inputs, and how to prepare weights."""
     # A write to a view has no users either, and is kept because it is marked as impure.
     module.graph.eliminate_dead_code()
-    return packings
+    if not _is_tuned_cpu(inputs.device):
+        return inputs, {"foldings": [], "packings": []}
+    foldings, inputs = take_folded_weights(module.graph, inputs)
+    packings = onednn.rewrite(module.graph)
+    module.graph.eliminate_dead_code()
+    return inputs, {"foldings": foldings, "packings": packings}

@@ -14,6 +14,7 @@ from hotplate.programs.rewrites.norms import fuse_norms
 from hotplate.programs.rewrites.resnets import fuse_group_norms
 from hotplate.programs.rewrites.stacking import stack_products
 from hotplate.programs.rewrites.tidying import tidy
+from hotplate.programs.rewrites.upsampling import fold_upsamplers
 
 
 class Pass(NamedTuple):
@@ -28,6 +29,7 @@ PASSES = (
     Pass("product epilogues", 2, fuse_epilogues),
     Pass("stacked products", 0, stack_products),
     Pass("attention backend", 0, choose_attention),
+    Pass("folded upsamplers", 0, fold_upsamplers),
     Pass("fused heads", 1, fuse_heads),
     Pass("fused norms", 1, fuse_norms),
     Pass("fused activations", 1, fuse_activations),

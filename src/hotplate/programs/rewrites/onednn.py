@@ -63,11 +63,15 @@ def _replace(node: fx.Node, target: Any, *args: Any) -> None:
     node.target, node.args, node.kwargs = target, (*args, *_NO_EPILOGUE), {}
 
 
-def packed(weight: torch.Tensor, geometry: list[Any]) -> torch.Tensor:
+def packed(weight: torch.Tensor, geometry: list[Any], prepare: Any = None) -> torch.Tensor:
     """`weight` in oneDNN's own layout. It gives the same bits, and lives as long as `weight`."""
     cache = vars(weight)
-    state = weight.data_ptr(), version(weight)  # a hook may edit it in mid-pass
+    state = weight.data_ptr(), version(weight), prepare  # a hook may edit it in mid-pass
     if _PACKED not in cache or cache[_PACKED][0] != state:
         data = weight.detach()  # kept, so that its address is not used again
-        cache[_PACKED] = state, data, onednn.pack_convolution(data, *geometry)
+        cache[_PACKED] = (
+            state,
+            data,
+            onednn.pack_convolution(prepare(data) if prepare else data, *geometry),
+        )
     return cache[_PACKED][2]
