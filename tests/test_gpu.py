@@ -199,3 +199,50 @@ def test_a_pipeline_calibrates_under_a_budget():
     assert 0 < distance(tiny.generate(pipe), expected) < 0.02
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
     assert torch.cuda.max_memory_allocated() <= budget
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_loras_switch_under_graphs_and_while_streaming(is_streamed, tmp_path):
+    plain, pipe = tiny.pipeline("sdxl").to("cuda"), hotplate.accelerate(tiny.pipeline("sdxl"))
+    if is_streamed:
+        pipe.enable_sequential_cpu_offload()
+    first = tiny.generate(pipe, steps=5)
+    built = hotplate.report(pipe).programs_built
+    for seed, name in enumerate("ab"):
+        file = tiny.write_lora(plain, tmp_path / f"{name}.safetensors", seed=seed, rank=3 + seed)
+        for each in (plain, pipe):
+            each.load_lora_weights(file, adapter_name=name)
+    for name, prompt in zip("aba", ("a fox", "a dog", "a cat"), strict=True):
+        for each in (plain, pipe):
+            each.set_adapters(name, 0.8)
+        images = (tiny.generate(each, prompt, steps=5) for each in (plain, pipe))
+        assert distance(*images) < FLOAT32_TOLERANCE
+    pipe.unload_lora_weights()
+    assert np.array_equal(tiny.generate(pipe, steps=5), first)
+    assert hotplate.report(pipe).programs_built == built
+
+
+def test_deep_cache_under_graphs_equals_the_cpus():
+    on_cpu = hotplate.accelerate(
+        tiny.pipeline("sdxl"), device="cpu", compile=False, cache_interval=3
+    )
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"), cache_interval=3)
+    for seed in range(3):
+        images = (tiny.generate(each, steps=7, seed=seed) for each in (on_cpu, pipe))
+        assert distance(*images) < FLOAT32_TOLERANCE
+    assert hotplate.report(pipe).cuda_graphs == 2
+
+
+def test_a_step_does_not_wait_for_the_gpu():
+    unet = hotplate.accelerate(tiny.pipeline("sdxl").unet)
+    shapes = {"text_embeds": (2, tiny.WIDTH), "time_ids": (2, 6)}
+    added = {name: rows(*shape).cuda() for name, shape in shapes.items()}
+    inputs = rows(2, 4, 16, 16).cuda(), torch.tensor(5.0).cuda(), rows(2, 7, 2 * tiny.WIDTH).cuda()
+    with torch.no_grad():
+        outputs = [unet(*inputs, added_cond_kwargs=added).sample for _ in range(4)]
+        try:
+            torch.cuda.set_sync_debug_mode("error")
+            outputs.append(unet(*inputs, added_cond_kwargs=added).sample)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(outputs[0], outputs[-1])
