@@ -9,6 +9,7 @@ import standin
 import tiny
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from served import STEPS, assert_shows, difference, file_of, picture, plain_image
 
 import hotplate
@@ -205,6 +206,32 @@ def test_loaded_loras_are_bounded_and_the_folder_is_read_afresh(rig, tmp_path):
     files[1].unlink()
     with pytest.raises(ApiError, match="not served"):
         folder.find("1")
+
+
+def test_a_lora_that_would_rewrite_the_model_is_refused(rig, files, tmp_path):
+    running = rig({"a": files / "flux"}, lora_dir=tmp_path, max_wait=0)
+    model, usual = running.pipe().transformer, load_file(files / "loras/for-flux.safetensors")
+    norm = next(name for name, _ in model.named_parameters() if "norm_q" in name)
+    rows, columns = model.x_embedder.weight.shape
+
+    def on_the_input(width):
+        down, up = torch.full((4, width), 0.1), torch.full((rows, 4), 0.1)
+        return {"x_embedder.lora_A.weight": down, "x_embedder.lora_B.weight": up}
+
+    extras = {
+        "fits": on_the_input(columns),
+        "wider": on_the_input(2 * columns),
+        "norms": {norm: 9 * model.get_parameter(norm).detach()},
+    }
+    for name, extra in extras.items():
+        tensors = usual | {f"transformer.{key}": tensor for key, tensor in extra.items()}
+        save_file(tensors, tmp_path / f"{name}.safetensors")
+    requests = [{"size": "32x32", "lora": {"name": name}} for name in extras]
+    fitting, *refused, without = running.answers(*requests, {"size": "32x32"})
+    flux = {"family": "flux", "width": 32, "height": 32}
+    assert_shows(without["data"][0], plain_image(**flux))
+    assert_shows(fitting["data"][0], plain_image(**flux, loras={tmp_path / "fits.safetensors": 1}))
+    assert all(error.status == 400 and "control LoRA" in error.message for error in refused)
 
 
 def test_after_warming_up_no_request_builds_a_program(rig, files):

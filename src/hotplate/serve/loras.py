@@ -78,6 +78,12 @@ class Adapters:
         self._active = loras
 
     def _load(self, file: LoraFile) -> None:
+        if _rewrites_model(self._pipe, file):
+            message = (
+                f"{quoted(file.name)} is a control LoRA, which would change the model for every "
+                "request; use it from Python, with FluxControlPipeline"
+            )
+            raise ApiError(400, message, "lora", "invalid_lora")
         if len(self._loaded) >= self._capacity:
             self._pipe.delete_adapters(self._loaded.popitem(last=False)[1])
         adapter = f"served_{next(self._numbers)}"  # peft refuses names with dots
@@ -89,3 +95,21 @@ class Adapters:
             cause = str(error).replace(str(file.path.parent), "lora_dir")
             raise ApiError(400, cause, "lora", "invalid_lora") from error
         self._loaded[file] = adapter
+
+
+def _rewrites_model(pipe: Any, file: LoraFile) -> bool:
+    """FLUX's loader overwrites norms and widens the input layer, and no switch turns that off."""
+    norms = getattr(pipe, "_control_lora_supported_norm_keys", None)
+    if norms is None:
+        return False
+    try:
+        tensors = pipe.lora_state_dict(str(file.path.parent), weight_name=file.path.name)
+    except Exception:  # loading it will say what is wrong
+        return False
+    layer = pipe.transformer.x_embedder
+    down, up = (tensors.get(f"transformer.x_embedder.lora_{factor}.weight") for factor in "AB")
+    return (
+        any(norm in key for key in tensors for norm in norms)
+        or (down is not None and down.shape[1:] > (layer.in_features,))
+        or (up is not None and up.shape[:1] > (layer.out_features,))
+    )
