@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import re
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from hotplate.serve.errors import ApiError, quoted, suggestion
 class LoraFile:
     name: str
     path: Path
-    version: tuple[int, int]  # a file that is replaced is another LoRA
+    version: tuple[int, ...]  # a file that is replaced is another LoRA
 
 
 Loras = tuple[tuple[LoraFile, float], ...]
@@ -33,7 +35,7 @@ class LoraFolder:
         if self._folder is not None:
             self._paths = {
                 path.relative_to(self._folder).with_suffix("").as_posix(): path
-                for path in self._folder.rglob("[!.]*.safetensors")
+                for path in _lora_files(self._folder)
             }
         return sorted(self._paths)
 
@@ -42,10 +44,32 @@ class LoraFolder:
             with contextlib.suppress(OSError, KeyError):  # deleted since the listing
                 path = self._paths[name]
                 status = path.stat()
-                return LoraFile(name, path, (status.st_mtime_ns, status.st_size))
+                # Archives and `cp -p` keep a file's date, and LoRAs of one rank have one size.
+                version = (status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size)
+                return LoraFile(name, path, version)
         others = [other for other in self._paths if other != name]
         advice = suggestion(name, others, "/v1/loras lists those that are")
         raise ApiError(404, f"{quoted(name)} is not served; {advice}", "lora", "lora_not_found")
+
+
+def _lora_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links, which is how collections are shared between programs."""
+    real = folder.resolve()
+    if real in above:
+        return
+    try:
+        paths = list(folder.iterdir())
+    except OSError:  # removed meanwhile, or not ours to read
+        return
+    for path in paths:
+        # A name that is not UTF-8 has surrogates in it, which JSON cannot carry.
+        if path.name.startswith(".") or re.search("[\ud800-\udfff]", path.name):
+            continue
+        with contextlib.suppress(OSError):
+            if path.is_dir():
+                yield from _lora_files(path, (*above, real))
+            elif path.suffix == ".safetensors" and path.is_file():
+                yield path
 
 
 class Adapters:
