@@ -117,6 +117,17 @@ def test_a_failed_request_fails_alone(rig, caplog):
     assert_shows(last["data"][0], plain_image(seed=1))
 
 
+def test_a_failed_copy_of_the_next_checkpoint_spares_the_running_one(rig, files):
+    running = rig({"a": files / "a", "b": files / "b"})
+
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    running.checkpoints["b"].bring_in = run_out
+    for weights, answer in enumerate(running.answers({}, {"model": "b"})):
+        assert_shows(answer["data"][0], plain_image(weights=weights))
+
+
 def test_an_image_that_overflows_fails_alone(rig):
     running = rig()
 

@@ -191,7 +191,7 @@ class Worker:
             if job.ticket.model != running.name and plan != self._prefetched:
                 self._prefetched = plan
                 # A fault here is that job's, which will meet it again in its own turn.
-                with contextlib.suppress(HotplateError):
+                with contextlib.suppress(Exception):
                     self._prefetch(job.checkpoint, job.loras, running)
 
     def _prefetch(self, upcoming: Checkpoint, loras: Loras, running: Checkpoint) -> None:
