@@ -1,5 +1,6 @@
 """Reading a request's fields from JSON or from a form."""
 
+import asyncio
 import codecs
 from typing import Any
 
@@ -12,10 +13,12 @@ from hotplate.serve.errors import ApiError
 from hotplate.sizes import format_bytes
 
 _FILES = ("image", "mask")
+# A client that has lost its network would keep its place in the queue, and hold up SIGTERM.
+STALL_SECONDS = 60.0
 
 
 def limited(request: Request, limit: int) -> Request:
-    """The same request, whose body cannot be read past `limit`."""
+    """The same request, whose body cannot be read past `limit`, nor waited for without end."""
     # Starlette's own limit answers in plain text, which OpenAI's clients cannot explain.
     message = f"the request is larger than {format_bytes(limit)}; send a smaller file"
     if int(request.headers.get("content-length", 0)) > limit:
@@ -24,7 +27,12 @@ def limited(request: Request, limit: int) -> Request:
 
     async def receive() -> Message:
         nonlocal received
-        event = await request.receive()
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                event = await request.receive()
+        except TimeoutError as error:
+            stalled = f"no more of the body came for {STALL_SECONDS:g} seconds; send it again"
+            raise ApiError(408, stalled, code="request_timeout") from error
         received += len(event.get("body", b""))
         if received > limit:
             raise ApiError(413, message, code="request_too_large")

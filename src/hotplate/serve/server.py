@@ -4,6 +4,7 @@ The device's worker has the main thread, so that Ctrl-C interrupts a load or a b
 has another.
 """
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -17,6 +18,7 @@ import uvicorn
 from prometheus_client import Metric
 
 from hotplate.errors import HotplateError, OptionError
+from hotplate.serve import bodies
 from hotplate.serve.access import is_loopback
 from hotplate.serve.app import create_app
 from hotplate.serve.config import Config
@@ -52,10 +54,19 @@ class _Local:
         return await self.engine.metrics() if self.engine else []
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn waits for ever for a client that does not read, or else cuts the work short."""
+        closing = asyncio.create_task(super().shutdown(sockets))
+        while self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks)
+        await asyncio.wait([closing], timeout=bodies.STALL_SECONDS)
+
+
 def serve(config: Config) -> None:
     """Return after SIGTERM or Ctrl-C, once every accepted request is answered."""
     backend = _Local()
-    server = uvicorn.Server(
+    server = _Server(
         uvicorn.Config(
             create_app(config, backend, _say),
             log_level="warning",
