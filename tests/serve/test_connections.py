@@ -65,3 +65,8 @@ def test_a_client_that_stops_reading_does_not_keep_the_server_alive(running):
     with posting(running.port, body, len(body)) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
         running.stop()
+
+
+def test_an_unforeseen_error_warns_that_the_connection_ends(running):
+    response = running.http("POST", GENERATIONS, json={"prompt": "fail"})
+    assert (response.status, response.headers.get("Connection")) == (500, "close")

@@ -177,6 +177,8 @@ async def _error_response(http: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}{hint}")
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"the server failed with {type(error).__name__}; its log has more")
+        # Starlette raises it again and uvicorn then hangs up, on the client's next request.
+        headers["Connection"] = "close"
     return JSONResponse(error.body(), error.status, headers | _HEADERS.get(error.status, {}))
 
 
