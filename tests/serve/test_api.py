@@ -133,6 +133,7 @@ def test_edits(server):
         ({"negative_prompt": "x", "model": "flux/0.1"}, 400, "negative_prompt", "true_cfg_scale"),
         ({"image": "fox.png"}, 400, "image", "/v1/images/edits"),
         ({"stream": True}, 400, "stream", "drop stream"),
+        ({"partial_images": 2}, 400, "partial_images", "not streamed"),
         ({"output_format": "svg"}, 400, "output_format", "'webp'"),
         ({"prompt": "\ud83e"}, 400, None, "not JSON"),
     ],
@@ -143,6 +144,14 @@ def test_refusals_have_openais_shape(server, fields, status, param, words):
     assert (response.status, error["param"]) == (status, param)
     assert error.keys() == {"message", "type", "param", "code"}
     assert words in error["message"] and len(error["message"]) < 250
+
+
+def test_a_form_with_fields_left_empty(server):
+    fields = {"prompt": "a red fox", "image": ("fox.png", file_of(picture())), "seed": 0}
+    fields |= {"num_inference_steps": 4, "strength": "0.5", "partial_images": 0}
+    blanks = {"mask": ("", b""), "lora": "", "model": "", "guidance_scale": ""}
+    answer = server.http("POST", "/v1/images/edits", fields=fields | blanks).json()
+    assert_shows(answer["data"][0], plain_image(image=picture()))
 
 
 def test_bad_edits(server):

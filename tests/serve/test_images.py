@@ -38,6 +38,8 @@ UPLOADS = {
     "opaque alpha": (file_of(PICTURE.convert("RGBA")), PICTURE),
     "two views": (file_of(PICTURE, "mpo", save_all=True, append_images=[GREY]), PICTURE),
     "rotated": (file_of(PICTURE.rotate(90, expand=True), "jpeg", exif=ON_ITS_SIDE), PICTURE),
+    "png with bad exif": (file_of(PICTURE, exif=b"Exif\0\0not a table"), PICTURE),
+    "webp with bad exif": (file_of(PICTURE, "webp", exif=b"Exif\0\0not a table"), PICTURE),
     "grey": (file_of(GREY), GREY),
     "16 bits": (file_of(Image.fromarray(np.asarray(GREY, np.uint16) * 257)), GREY),
 }

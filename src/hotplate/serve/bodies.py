@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Request
 from pydantic_core import from_json
-from starlette.datastructures import FormData
+from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
 
 from hotplate.serve.errors import ApiError
@@ -56,7 +56,7 @@ async def edit_fields(request: Request) -> dict[str, Any]:
     async with request.form(max_files=17, max_fields=100) as form:
         for key, value in form.multi_items():
             name = key.removesuffix("[]")
-            if name.startswith("lora["):
+            if name.startswith("lora[") or _is_blank(name, value):
                 continue
             if name in fields:
                 raise ApiError(400, "a field or an image is given twice; send one", name[:100])
@@ -73,6 +73,13 @@ async def edit_fields(request: Request) -> dict[str, Any]:
     if "image" not in fields:
         raise ApiError(400, "image is missing; upload a file as multipart/form-data", "image")
     return fields
+
+
+def _is_blank(name: str, value: str | UploadFile) -> bool:
+    """A browser also sends the fields that were left empty. An empty prompt has a meaning."""
+    if isinstance(value, str):
+        return not value and name not in ("prompt", "negative_prompt")
+    return not value.filename and not value.size
 
 
 def _bracketed_loras(form: FormData) -> list[dict[str, Any]]:

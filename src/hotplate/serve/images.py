@@ -1,6 +1,7 @@
 """Uploads as people make them, and the images that go back."""
 
 import base64
+import contextlib
 import io
 import math
 from dataclasses import dataclass
@@ -53,7 +54,9 @@ def _decode(file: bytes, name: str, most_pixels: int) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
         if image.width * image.height > most_pixels:  # known from the header alone
             raise too_large
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with contextlib.suppress(Exception):  # viewers show a picture whose EXIF is damaged
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert("RGBA" if image.has_transparency_data else "RGB")

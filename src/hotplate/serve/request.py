@@ -41,6 +41,7 @@ class ImageRequest(Strict):
     output_compression: int = Field(95, ge=0, le=100)
     background: Literal["auto", "opaque"] = "auto"
     stream: bool = False
+    partial_images: int = 0
     negative_prompt: str | None = None
     num_inference_steps: Count | None = None
     guidance_scale: Scale | None = None
@@ -61,8 +62,9 @@ def checked_request(fields: dict[str, Any], config: Config) -> ImageRequest:
         name, message = first_fault(error, [*ImageRequest.model_fields, *LoraChoice.model_fields])
         raise ApiError(400, message, name.partition(".")[0][:100]) from error
     check_model(request.model, config)
-    if request.stream:
-        raise ApiError(400, "partial images are not streamed; drop stream", "stream")
+    for name in ("stream", "partial_images"):
+        if getattr(request, name):
+            raise ApiError(400, f"partial images are not streamed; drop {name}", name)
     if len({lora.name for lora in request.lora}) < len(request.lora):
         raise ApiError(400, "a LoRA is named twice; name it once, with the summed scale", "lora")
     limits = config.limits
