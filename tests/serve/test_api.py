@@ -134,6 +134,7 @@ def test_edits(server):
         ({"image": "fox.png"}, 400, "image", "/v1/images/edits"),
         ({"stream": True}, 400, "stream", "drop stream"),
         ({"partial_images": 2}, 400, "partial_images", "not streamed"),
+        ({"output_format": "webp", "size": "16384x8"}, 400, "output_format", "at most 16383"),
         ({"output_format": "svg"}, 400, "output_format", "'webp'"),
         ({"prompt": "\ud83e"}, 400, None, "not JSON"),
     ],

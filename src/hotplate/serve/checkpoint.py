@@ -73,6 +73,7 @@ class Checkpoint:
             size = size or images.nearest_size(canvas.image.size, self._multiple, most_pixels)
         size = size or self._size
         check_pixels(size, limits)
+        images.check_encodable(size, request.output_format)
         kind = GENERATE if canvas is None else EDIT if canvas.mask is None else INPAINT
         if kind not in self.tasks:
             message = f"{self.name!r} cannot do {kind}; it does {' and '.join(self.tasks)}"

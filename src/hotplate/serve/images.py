@@ -17,6 +17,7 @@ Pixels = NDArray[np.uint8]  # height, width, channels
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _SHORTEST_SIDE = 64
 _HALF = 128
+_LONGEST_SIDES = {"webp": 16383, "jpeg": 65500}
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,12 @@ def nearest_size(size: tuple[int, int], multiple: int, most_pixels: int) -> tupl
     scale = min(scale, math.sqrt(most_pixels / math.prod(size)))
     width, height = (max(1, round(side * scale) // multiple) * multiple for side in size)
     return width, height
+
+
+def check_encodable(size: tuple[int, int], format: str) -> None:
+    if max(size) > (longest := _LONGEST_SIDES.get(format, math.inf)):
+        message = f"{format} holds sides of at most {longest} pixels; ask for png"
+        raise ApiError(400, message, "output_format")
 
 
 def encode(pixels: Pixels, format: str, quality: int) -> str:
