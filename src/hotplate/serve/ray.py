@@ -54,7 +54,10 @@ class Replica:
     async def generate(self, request: ImageRequest) -> dict[str, Any] | ApiError:
         """A refusal is returned: Ray would log one that is raised as the replica's own fault."""
         try:
-            checkpoint = await self._checkpoint(request.model)
+            # Or Ray would throw the load away, and impatient clients would restart it for ever.
+            checkpoint = await asyncio.shield(self._checkpoint(request.model))
+        except ApiError as error:  # this replica is stopping, and the gateway tries another
+            return error
         except HotplateError as error:
             log.error("%r did not load: %s", request.model, error)
             return ApiError(500, f"{request.model!r} did not load; the server's log has the cause")
