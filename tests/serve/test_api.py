@@ -233,6 +233,7 @@ def test_metrics_and_the_log_hold_no_clients_text(server):
     assert 'hotplate_programs_built_total{model="b"} 0' in text
     assert "secret" not in text + server.log()
     assert "200 /v1/images/generations b " in server.log()
+    assert "it/s" not in server.log()
 
 
 def test_a_server_with_a_key_from_its_start_to_sigterm(files, tmp_path):

@@ -1,9 +1,12 @@
 """A replica in this process, with a stand-in for Ray's multiplexing. No Ray is started."""
 
 import asyncio
+import io
+import logging
 import threading
 from types import SimpleNamespace
 
+import diffusers
 import pytest
 
 from hotplate.serve import ray
@@ -27,7 +30,17 @@ def multiplexed(**_):
 
 
 @pytest.fixture
-def replica(config_of, files, monkeypatch):
+def diffusers_log(monkeypatch):
+    logger, handler = diffusers.utils.logging.get_logger(), logging.StreamHandler(io.StringIO())
+    monkeypatch.setattr(logger, "handlers", [handler])
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    yield handler.stream
+    logger.setLevel(level)
+
+
+@pytest.fixture
+def replica(config_of, files, monkeypatch, diffusers_log):
     context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="only"))
     stand_in = SimpleNamespace(multiplexed=multiplexed, get_replica_context=lambda: context)
     monkeypatch.setattr(ray, "serve", stand_in)
@@ -65,3 +78,8 @@ def test_a_load_outlives_the_client_that_began_it(replica):
 def test_a_replica_that_has_stopped_sends_the_gateway_elsewhere(replica):
     replica._engine.worker.close()
     assert asyncio.run(replica.ask()).status == 503
+
+
+def test_the_end_of_a_long_prompt_stays_out_of_the_log(replica, diffusers_log):
+    asyncio.run(replica.ask(prompt="a red fox " * 80))
+    assert "truncated" not in diffusers_log.getvalue()

@@ -1,12 +1,15 @@
 """A served model: its pipelines for each task, which share their weights and LoRAs."""
 
 import contextlib
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import diffusers
+import huggingface_hub
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 
 import hotplate
@@ -25,6 +28,19 @@ from hotplate.serve.tasks import Drawing, Task
 GENERATE, EDIT, INPAINT = "text to image", "image to image", "inpainting"
 _DERIVED = {EDIT: "AutoPipelineForImage2Image", INPAINT: "AutoPipelineForInpainting"}
 _USUAL_SIDE, _WARM_UP_SIDE = 1024, 256
+
+
+def quieten_libraries() -> None:
+    """Keep prompts, and a progress bar for each LoRA that is loaded, out of the process's log."""
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
+    huggingface_hub.utils.enable_progress_bars()  # transformers switches downloads' off too
+    for handler in diffusers.utils.logging.get_logger().handlers:
+        handler.addFilter(_quotes_no_prompt)
+
+
+def _quotes_no_prompt(record: logging.LogRecord) -> bool:
+    return "part of your input was truncated" not in str(record.msg)
 
 
 def load_checkpoint(name: str, config: Config) -> "Checkpoint":

@@ -37,8 +37,10 @@ _DRAIN_SECONDS = 600
 
 class Replica:
     def __init__(self, config: Config, capacity: int) -> None:
+        from hotplate.serve.checkpoint import quieten_libraries
         from hotplate.serve.engine import Engine
 
+        quieten_libraries()
         self._engine = engine = Engine(config)
         self._thread = threading.Thread(target=engine.worker.run, name="hotplate", daemon=True)
         self._thread.start()

@@ -107,8 +107,10 @@ def serve(config: Config) -> None:
 
 def _load(config: Config, backend: _Local) -> "Engine":
     # These take seconds to import, during which /health answers.
+    from hotplate.serve.checkpoint import quieten_libraries
     from hotplate.serve.engine import Engine
 
+    quieten_libraries()
     engine = Engine(config)
     for name, model in config.models.items():
         _say(f"loading {name} from {model.path}")
