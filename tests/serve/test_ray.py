@@ -38,6 +38,7 @@ cli(["run", sys.argv[2]])
 LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the address
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",  # if inherited, it would open every interface
     "RAY_enable_worker_prestart": "0",
 }
 
