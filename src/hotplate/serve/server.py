@@ -58,6 +58,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn waits for ever for a client that does not read, or else cuts the work short."""
         closing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.sleep(0)  # it closes the port first, and after that no request begins
         while self.server_state.tasks:
             await asyncio.wait(self.server_state.tasks)
         await asyncio.wait([closing], timeout=bodies.STALL_SECONDS)
