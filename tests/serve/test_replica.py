@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import diffusers
 import pytest
 
-from hotplate.serve import ray
 from hotplate.serve.request import checked_request
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
 
 def multiplexed(**_):
@@ -41,6 +42,8 @@ def diffusers_log(monkeypatch):
 
 @pytest.fixture
 def replica(config_of, files, monkeypatch, diffusers_log):
+    from hotplate.serve import ray  # here, since it takes seconds and every process collects this
+
     context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="only"))
     stand_in = SimpleNamespace(multiplexed=multiplexed, get_replica_context=lambda: context)
     monkeypatch.setattr(ray, "serve", stand_in)
