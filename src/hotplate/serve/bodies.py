@@ -1,21 +1,24 @@
 """Reading a request's fields from JSON or from a form."""
 
+import asyncio
 import codecs
 from typing import Any
 
 from fastapi import Request
 from pydantic_core import from_json
-from starlette.datastructures import FormData
+from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
 
 from hotplate.serve.errors import ApiError
 from hotplate.sizes import format_bytes
 
 _FILES = ("image", "mask")
+# A client that has lost its network would keep its place in the queue, and hold up SIGTERM.
+STALL_SECONDS = 60.0
 
 
 def limited(request: Request, limit: int) -> Request:
-    """The same request, whose body cannot be read past `limit`."""
+    """The same request, whose body cannot be read past `limit`, nor waited for without end."""
     # Starlette's own limit answers in plain text, which OpenAI's clients cannot explain.
     message = f"the request is larger than {format_bytes(limit)}; send a smaller file"
     if int(request.headers.get("content-length", 0)) > limit:
@@ -24,7 +27,12 @@ def limited(request: Request, limit: int) -> Request:
 
     async def receive() -> Message:
         nonlocal received
-        event = await request.receive()
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                event = await request.receive()
+        except TimeoutError as error:
+            stalled = f"no more of the body came for {STALL_SECONDS:g} seconds; send it again"
+            raise ApiError(408, stalled, code="request_timeout") from error
         received += len(event.get("body", b""))
         if received > limit:
             raise ApiError(413, message, code="request_too_large")
@@ -48,7 +56,7 @@ async def edit_fields(request: Request) -> dict[str, Any]:
     async with request.form(max_files=17, max_fields=100) as form:
         for key, value in form.multi_items():
             name = key.removesuffix("[]")
-            if name.startswith("lora["):
+            if name.startswith("lora[") or _is_blank(name, value):
                 continue
             if name in fields:
                 raise ApiError(400, "a field or an image is given twice; send one", name[:100])
@@ -65,6 +73,13 @@ async def edit_fields(request: Request) -> dict[str, Any]:
     if "image" not in fields:
         raise ApiError(400, "image is missing; upload a file as multipart/form-data", "image")
     return fields
+
+
+def _is_blank(name: str, value: str | UploadFile) -> bool:
+    """A browser also sends the fields that were left empty. An empty prompt has a meaning."""
+    if isinstance(value, str):
+        return not value and name not in ("prompt", "negative_prompt")
+    return not value.filename and not value.size
 
 
 def _bracketed_loras(form: FormData) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Uploads as people make them, and the images that go back."""
 
 import base64
+import contextlib
 import io
 import math
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ Pixels = NDArray[np.uint8]  # height, width, channels
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _SHORTEST_SIDE = 64
 _HALF = 128
+_LONGEST_SIDES = {"webp": 16383, "jpeg": 65500}
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,9 @@ def _decode(file: bytes, name: str, most_pixels: int) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
         if image.width * image.height > most_pixels:  # known from the header alone
             raise too_large
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with contextlib.suppress(Exception):  # viewers show a picture whose EXIF is damaged
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert("RGBA" if image.has_transparency_data else "RGB")
@@ -90,6 +94,12 @@ def nearest_size(size: tuple[int, int], multiple: int, most_pixels: int) -> tupl
     scale = min(scale, math.sqrt(most_pixels / math.prod(size)))
     width, height = (max(1, round(side * scale) // multiple) * multiple for side in size)
     return width, height
+
+
+def check_encodable(size: tuple[int, int], format: str) -> None:
+    if max(size) > (longest := _LONGEST_SIDES.get(format, math.inf)):
+        message = f"{format} holds sides of at most {longest} pixels; ask for png"
+        raise ApiError(400, message, "output_format")
 
 
 def encode(pixels: Pixels, format: str, quality: int) -> str:
