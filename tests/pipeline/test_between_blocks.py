@@ -1,8 +1,11 @@
 """The layers between blocks, and the work that is done once for a prompt."""
 
+import warnings
+
 import pytest
 import tiny
 import torch
+from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.upsampling import Upsample2D
 from helpers import assert_same_image, assert_takes_effect, pipelines, twins
 from standin import DEVICE
@@ -70,6 +73,10 @@ def test_keys_and_values_follow_the_prompt_and_the_weights(device, monkeypatch):
     for model in models:
         model.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight.data *= 5
     assert products_in_steps() >= layers
+    with torch.inference_mode():
+        for _ in range(2):
+            prompt = torch.randn(2, 5, tiny.WIDTH).to(device)
+            products_in_steps()
 
 
 @pytest.mark.parametrize("on_trial", [False, True])
@@ -91,3 +98,30 @@ def test_an_upsampler_convolves_the_small_image(on_trial, monkeypatch):
         )
         torch.testing.assert_close(output, upsampler(x))
         assert output.is_contiguous(memory_format=torch.channels_last)
+
+
+class Remembering(AttnProcessor2_0):
+    def __call__(self, attn, hidden_states, memory=None, **kwargs):
+        memory["calls"].append(1)
+        return super().__call__(attn, hidden_states, **kwargs)
+
+
+def test_a_processor_writes_into_the_callers_own_arguments():
+    memories = []
+    for unet in twins(tiny.pipeline("sd15").unet):
+        unet.set_attn_processor(Remembering())
+        memories.append({"calls": []})
+        options = {"cross_attention_kwargs": {"memory": memories[-1]}}
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            unet(torch.ones(1, 4, 16, 16), 1, torch.ones(1, 7, tiny.WIDTH), **options)
+    assert len(memories[1]["calls"]) == len(memories[0]["calls"]) > 0
+
+
+def test_keys_that_were_kept_under_autocast_are_not_used_without():
+    plain, fast = twins(tiny.pipeline("sd15").unet)
+    inputs = torch.randn(2, 4, 8, 8), torch.tensor(1), torch.randn(2, 7, tiny.WIDTH)
+    with torch.no_grad():
+        with torch.autocast("cpu"):
+            fast(*inputs)
+        torch.testing.assert_close(fast(*inputs).sample, plain(*inputs).sample)
+    assert not hotplate.report(fast).eager_blocks

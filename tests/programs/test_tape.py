@@ -1,9 +1,12 @@
 """Recorded passes on a CPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from helpers import Stack, assert_same_output, rows, twins
+from standin import DEVICE
 
 import hotplate
 from hotplate.pipeline.blocks import Block
@@ -26,7 +29,7 @@ class Wrapped(Stack):
 
 
 def constant_written_in_place(y):
-    return torch.tensor([1.0, 2.0]).add_(y.sum()).sum() * y
+    return torch.ones(2).add_(y.sum()).sum() * y
 
 
 @pytest.mark.parametrize(
@@ -57,7 +60,9 @@ def test_a_replay_runs_no_python_of_the_model_and_is_right(after, block_calls):
         lambda y: torch.from_numpy(np.sort(y.numpy())),
         lambda y: y if y.mean() > 0 else -y,
         lambda y: y * len(y[y > 0]),
-        lambda y: y * torch.tensor([y.max()]),
+        lambda y: y * torch.tensor(data=[y.max()]),
+        lambda y: y * torch.Tensor([y.max()]),
+        lambda y: y * torch.asarray([y.max()]),
     ],
 )
 def test_code_that_reads_values_is_not_recorded(after):
@@ -65,6 +70,25 @@ def test_code_that_reads_values_is_not_recorded(after):
     for seed in range(6):
         assert_same_output(plain, fast, rows(seed=seed))
     assert any("without a recorded pass" in note for note in hotplate.report(fast).notes)
+
+
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+def test_objects_that_hold_tensors_and_dicts_that_are_written_are_not_replayed(device):
+    class Keeping(Stack):
+        def forward(self, x, state):
+            state["last"] = super().forward(x) + state["last"]
+            return state["last"]
+
+    plain, fast = twins(Wrapped(lambda y: SimpleNamespace(y=y)), device=device)
+    outputs = [fast(rows(seed=seed)) for seed in range(6)]
+    for seed, output in enumerate(outputs):
+        torch.testing.assert_close(output.y.cpu(), plain(rows(seed=seed)).y)
+    models = twins(Keeping(), device=device)
+    states = [{"last": rows()}, {"last": rows().to(device)}]
+    for _ in range(6):
+        for model, state in zip(models, states, strict=True):
+            model(rows().to(state["last"].device), state)
+    torch.testing.assert_close(states[1]["last"].cpu(), states[0]["last"])
 
 
 def test_a_write_into_the_input_reaches_the_caller():

@@ -99,6 +99,21 @@ def test_a_wrong_rival_loses_however_fast(device, monkeypatch, spoil, reason):
     assert device.runner.rewrites.kept == () and reason in device.runner.rewrites.lost[STACKED]
 
 
+def test_running_out_of_memory_in_a_trial_is_no_verdict(device, monkeypatch):
+    def load(folder, device):
+        def starved(inputs):
+            raise torch.OutOfMemoryError
+
+        return starved if "rival" in folder.name else interpreter.load_program(folder, device)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(library, "load_program", load)
+        device.start()
+    assert device.runner.rewrites.kept == ()
+    device.start()
+    assert device.runner.rewrites.kept == (STACKED,)
+
+
 def test_a_rival_that_fails_to_build_loses(device, monkeypatch):
     class Workers(interpreter.Workers):
         def submit(self, job, folder):

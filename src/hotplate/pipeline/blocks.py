@@ -99,8 +99,10 @@ class ConditionedBlock(Viewed):
     _state: State | None = None
 
     @staticmethod
-    def applies_to(module: nn.Module) -> bool:
-        return bool(conditioning.prompt_layers(module) or conditioning.image_prompters(module))
+    def applies_to(module: nn.Module, root: nn.Module) -> bool:
+        # Transformers project the prompt first, so that their blocks get a new one in each step.
+        is_direct = hasattr(root, "down_blocks") and conditioning.prompt_layers(module)
+        return bool(is_direct or conditioning.image_prompters(module))
 
     def _compiled(self, args: Any, kwargs: Any) -> Any:
         (runner,) = self._runners()

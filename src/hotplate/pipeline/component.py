@@ -195,7 +195,7 @@ class Component:
         structure = self.structure
         kinds = {
             name: ConditionedBlock
-            if ConditionedBlock.applies_to(structure.modules[name])
+            if ConditionedBlock.applies_to(structure.modules[name], self.root)
             else Block
             for name in structure.blocks
         }

@@ -12,8 +12,9 @@ from hotplate.programs.arguments import Uncompilable
 
 _GIVEN_A_SIZE = "the image's sides do not halve evenly, and each size would need a build"
 _TOO_SMALL = "a feature map is too small to repay a program of its own"
+_GIVEN_A_CONTAINER = "its blocks are given a list or a dict, which they may write into"
 # Nothing is wrong with a layer that runs eagerly for one of these, so a graph may hold it.
-HARMLESS = {_GIVEN_A_SIZE, _TOO_SMALL}
+HARMLESS = {_GIVEN_A_SIZE, _TOO_SMALL, _GIVEN_A_CONTAINER}
 # Below this, halving can leave a side of 1, which torch treats as a case of its own.
 _SMALLEST_SIDE = 4
 
@@ -29,6 +30,12 @@ def _refuse_rare_sizes(args: Any, kwargs: Any) -> None:
         raise Uncompilable(_GIVEN_A_SIZE)
     if _is_small(args):
         raise Uncompilable(_TOO_SMALL)
+
+
+def _refuse_containers(args: Any, kwargs: Any) -> None:
+    """A program would hand the blocks a copy."""
+    if any(isinstance(value, list | dict) for value in (*args, *kwargs.values())):
+        raise Uncompilable(_GIVEN_A_CONTAINER)
 
 
 def _usual(args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -63,6 +70,7 @@ class Shell(Viewed):
 
     def _compiled(self, args: Any, kwargs: Any) -> Any:
         _refuse_rare_sizes(args, kwargs)
+        _refuse_containers(args, kwargs)
         before, after = self._runners()
         (hidden, *rest), named = self._launch(before, (args, kwargs), {})
         for block in getattr(self.module, STACK):
@@ -75,6 +83,8 @@ class Shell(Viewed):
 
     def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
         before, after = self._runners()
+        # Without them, since a later call may come without.
+        kwargs = {name: None if isinstance(v, list | dict) else v for name, v in kwargs.items()}
         args, kwargs = _usual(args, kwargs)
         first = shells.Before(twin)
         yield described(before, first, (args, kwargs), {})

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import gc
-import re
 from collections.abc import Callable
 from operator import is_
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.joints import HARMLESS
 from hotplate.pipeline.rehearsal import Rehearsal, rehearse
 from hotplate.programs.arguments import Uncompilable, refill
+from hotplate.programs.failures import is_out_of_memory
 from hotplate.programs.library import Program, Request, Tally
 from hotplate.programs.rewrites import holds_trials
 from hotplate.residency.device import Memory
@@ -33,8 +33,6 @@ from hotplate.weights.unit import Unit
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
-
-_OUT_OF_MEMORY = re.compile(r"out of memory|not enough .*memory|ALLOC_FAILED", re.IGNORECASE)
 
 
 class Pass:
@@ -101,10 +99,8 @@ class Pass:
                 self._prepare(shortages)
                 return self._run_measured()
             except RuntimeError as error:
-                ran_out = isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(
-                    str(error)
-                )
-                if device.is_host or not (ran_out or device.failed_allocations() > failures):
+                ran_out = is_out_of_memory(error) or device.failed_allocations() > failures
+                if device.is_host or not ran_out:
                     raise
             gc.collect()  # the failed pass's tensors hang on its frames
             for container, contents in containers:

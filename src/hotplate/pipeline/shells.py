@@ -49,7 +49,9 @@ class _Half(nn.Module):
 
         def on_block(args: Any, kwargs: Any) -> torch.Tensor:
             calls.append((args, kwargs))
-            if not args or (outputs and not _continues(calls[0], calls[-1], outputs[-1])):
+            if not args:
+                raise Uncompilable("it passes its blocks their input by keyword")
+            if outputs and not _continues(calls[0], calls[-1], outputs[-1]):
                 raise Uncompilable("it does more between its blocks than pass one's output on")
             outputs.append(_in_place_of(args[0], hidden))
             return outputs[-1]

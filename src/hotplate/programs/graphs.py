@@ -18,6 +18,7 @@ from hotplate.torch_private import (
     is_observed,
     library_numerics,
     numerics,
+    tree_leaves,
     tree_map_only,
 )
 
@@ -133,7 +134,7 @@ class Graphs:
             if seen < self._patience or key in self._refused or not may_capture():
                 return forward(*args, **kwargs)
             self._state = state = self._state or State(module, keep_alive=False)
-            result = self._timed(key, forward, args, kwargs)
+            result = self._timed(key, forward, args, kwargs, tensors)
             if _runs_other_code(module, state) or state.watch.changed():
                 self._wait_longer()
                 self.clear()
@@ -158,16 +159,24 @@ class Graphs:
             prelude.sighting = None
         return forward(*args, **kwargs)
 
-    def _timed(self, key: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _timed(
+        self,
+        key: Any,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        tensors: list[torch.Tensor],
+    ) -> Any:
         self._device.synchronize()
         start = perf_counter()
         result = forward(*args, **kwargs)
         launching = perf_counter() - start
         self._device.synchronize()
-        changes_arguments = arguments.flatten((args, kwargs), []) != key[0]
         total = perf_counter() - start
         is_long = self._device.is_host and total > _LONGEST_HOST_PASS
-        if changes_arguments or is_long or launching < _LAUNCH_BOUND * total:
+        if obstacle := _obstacle(key[0], (args, kwargs), tensors, result):
+            self.failure = obstacle
+        if obstacle or is_long or launching < _LAUNCH_BOUND * total:
             self._refused.add(key)
         return result
 
@@ -183,6 +192,7 @@ class Graphs:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 inputs = [tensor.clone() for tensor in tensors]
+                self.steady.stand_in(inputs, tensors)
                 replay, outputs = self._device.capture(run)
         except RuntimeError as error:  # the pass waits for the device, or copies from the host
             self._refused.add(key)
@@ -190,6 +200,17 @@ class Graphs:
         else:
             preludes = {i: p for i, each in enumerate(inputs) if (p := self.steady.prelude(each))}
             self._graphs[key] = _Graph(replay, inputs, outputs, preludes)
+
+
+def _obstacle(structure: Any, given: Any, tensors: list[torch.Tensor], result: Any) -> str:
+    """What a replay could not repeat of a pass that was given `tensors` in this `structure`."""
+    try:
+        arguments.flatten(tree_leaves(result), [])
+        # A tensor that has taken another's place gets a new number.
+        is_same = arguments.flatten(given, list(tensors)) == structure
+    except Uncompilable:
+        return "it returns an object whose tensors cannot be found"
+    return "" if is_same else "it changes its arguments"
 
 
 def _runs_other_code(module: nn.Module, state: State) -> bool:

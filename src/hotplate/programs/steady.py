@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from hotplate.programs import tape
-from hotplate.torch_private import version
+from hotplate.torch_private import numerics, version
 
 # A prompt and a negative one, and the copies of them that graphs read.
 _MAX_SOURCES = 8
@@ -19,10 +19,13 @@ class Sighting:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._version = weakref.ref(tensor), version(tensor)
+        self._numerics = numerics(tensor.device.type)
         # On the host numpy can write unseen, and comparing waits for nothing.
         self._values = tensor.clone() if tensor.is_cpu else None
 
     def is_of(self, tensor: torch.Tensor) -> bool:
+        if numerics(tensor.device.type) != self._numerics:  # such as autocast
+            return False
         if self._values is not None:
             return torch.equal(self._values, tensor)
         return self._tensor() is tensor and version(tensor) == self._version >= 0
@@ -50,17 +53,24 @@ class Steady:
     def __init__(self) -> None:
         self._sources: dict[int, tuple[Sighting, dict[nn.Module, tuple[torch.Tensor, ...]]]] = {}
         self._inputs: set[int] = set()
+        self._unwatched: list[weakref.ref[torch.Tensor]] = []
 
     def clear(self) -> None:
         self._sources.clear()
 
     def begin(self, inputs: Sequence[torch.Tensor]) -> None:
         """Start a pass. Whatever it derives from `inputs` is new each time, and is not kept."""
-        self._inputs = set(map(id, inputs))
+        unwatched = {id(reference()) for reference in self._unwatched}
+        self._inputs = {id(tensor) for tensor in inputs if _can_be_watched(tensor)} - unwatched
         with tape.paused():
             for tensor in (tensor for tensor in inputs if id(tensor) in self._sources):
                 if not self._sources[id(tensor)][0].is_of(tensor):
                     del self._sources[id(tensor)]
+
+    def stand_in(self, copies: Sequence[torch.Tensor], given: Sequence[torch.Tensor]) -> None:
+        """A graph's projections of an input that cannot be watched belong inside the graph."""
+        pairs = zip(copies, given, strict=True)
+        self._unwatched = [weakref.ref(copy) for copy, each in pairs if not _can_be_watched(each)]
 
     def project(self, layer: nn.Linear, source: torch.Tensor) -> torch.Tensor:
         if id(source) not in self._inputs:
@@ -83,6 +93,10 @@ class Steady:
         """Hand over what was kept for a graph's input."""
         _, kept = self._sources.pop(id(source), (None, {}))
         return Prelude(source, list(kept.values())) if kept else None
+
+
+def _can_be_watched(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu or not tensor.is_inference()
 
 
 def _forget(steady: "weakref.ref[Steady]", key: int) -> None:

@@ -6,6 +6,7 @@ runs cold, and takes a fifth of a small model's step.
 
 import contextlib
 import contextvars
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -95,11 +96,11 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is aten.lift_fresh.default:  # `torch.tensor(...)`, which the pass may write into
-            func = aten.lift_fresh_copy.default
         result = func(*args, **kwargs)
         if _depends_on_values(func, args):
             self.obstacle = _READS_VALUES
+        elif func is aten.lift_fresh.default:  # `torch.Tensor([t])` reads `t` unseen by any mode
+            self.obstacle = "its code makes a tensor from Python's values"
         self.add(func, args, kwargs, result)
         written = tree_leaves(result) if is_mutating(func) else ()
         if any(_storage(tensor) not in self._computed for tensor in written):
@@ -134,8 +135,10 @@ class _Recording(TorchDispatchMode):
         self._graph.output(list(map(self._node, outputs)))
         if self.obstacle:
             raise RuntimeError(self.obstacle)
-        forward, constants = fx.GraphModule({}, self._graph).forward, self._constants
-        return lambda: forward(constants)
+        # A GraphModule would keep its source for as long as the process lives.
+        code, constants = self._graph.python_code("self"), self._constants
+        exec(code.src, names := dict(code.globals))
+        return functools.partial(names.pop("forward"), None, constants)
 
 
 class _Exports(TorchFunctionMode):
@@ -144,13 +147,7 @@ class _Exports(TorchFunctionMode):
         self._recording = recording
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        # `torch.tensor([t])` reads `t` with all modes off.
-        is_listed = name in ("tensor", "as_tensor", "new_tensor") and any(
-            isinstance(arg, list | tuple) and any(map(torch.is_tensor, tree_leaves(arg)))
-            for arg in args
-        )
-        if name in _EXPORTS or is_listed:
+        if getattr(func, "__name__", "") in _EXPORTS:
             self._recording.obstacle = _READS_VALUES
         return func(*args, **(kwargs or {}))
 

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from hotplate.programs import timing
-from hotplate.programs.failures import reason_for
+from hotplate.programs.failures import is_out_of_memory, reason_for
 from hotplate.weights.layout import same_order
 
 Run = Callable[[], list[torch.Tensor]]
@@ -22,6 +22,10 @@ _TOLERANCES = {
 }
 _FASTER = 0.99
 _CHUNK = 1 << 22
+
+
+class Inconclusive(Exception):
+    """An accident of this call, which says nothing about the programs."""
 
 
 class Outcome(NamedTuple):
@@ -47,12 +51,16 @@ def hold_trial(
     # Results wait on the host, so that a trial needs no more device memory than its programs.
     expected, given = _results(plain), [tensor.cpu() for tensor in inputs]
     allowed = [_allowed_error(result.values, given, tolerance) for result in expected]
+    if any(result.values.isnan().any() for result in expected):
+        raise Inconclusive
     reasons = {}
     for index, rival in enumerate(rivals):
         try:
             if fault := _fault(_results(rival), expected, allowed):
                 reasons[index] = fault
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise Inconclusive from error
             reasons[index] = reason_for(error, "running")
     sound = [index for index in range(len(rivals)) if index not in reasons]
     if not sound:
@@ -60,7 +68,7 @@ def hold_trial(
     try:
         best, *times = timing.seconds([plain, *(rivals[index] for index in sound)], device)
     except RuntimeError as error:
-        return Outcome(None, reasons | dict.fromkeys(sound, reason_for(error, "timing")))
+        raise Inconclusive from error
     winner = None
     for index, time in zip(sound, times, strict=True):
         if time < _FASTER * best:
@@ -99,8 +107,6 @@ def _fault(results: list[_Result], expected: list[_Result], allowed: list[float]
         is_alike = (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
         if not is_alike or not same_order(result.shape, stride, wanted_stride):
             return "its result is laid out differently from the plain program's"
-        if wanted.isnan().any():
-            return "the plain program's result is not a number, so nothing could be checked"
         error = _distance(result, wanted)
         if not error <= limit or not torch.equal(result.isinf(), wanted.isinf()):
             return (
