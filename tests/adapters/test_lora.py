@@ -1,12 +1,15 @@
 """LoRAs through diffusers' own methods, against plain diffusers."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
 import tiny
 import torch
 from helpers import assert_same_image, assert_takes_effect, distance, pipelines
+from safetensors.torch import load_file
 from standin import DEVICE, model
 
 import hotplate
@@ -219,3 +222,45 @@ def test_a_weak_lora_keeps_its_strength_on_quantized_weights(kind, tmp_path, mon
     assert np.diff(programs).tolist() == [2, 0] and not counts[-1].eager_blocks
     pipe.unload_lora_weights()
     assert torch.equal(tiny.generate(pipe, **call), bases[1])
+
+
+def test_a_lora_that_was_fused_and_deleted_survives_anothers_unfusing(tmp_path):
+    pipes = pipelines("flux", compile=False)
+    before = assert_same_image(*pipes, **SMALL)
+    for seed, name in enumerate("ab"):
+        load(pipes, tmp_path, name, family="flux", seed=seed)
+        for pipe in pipes:
+            pipe.set_adapters(name)
+            pipe.fuse_lora()
+            pipe.delete_adapters("a") if name == "a" else pipe.unfuse_lora()
+    for pipe in pipes:
+        pipe.unload_lora_weights()
+    assert distance(assert_same_image(*pipes, **SMALL), before) > 1e-3
+
+
+def test_a_hotswap_takes_the_new_files_rank_and_alpha(tmp_path):
+    plain, pipe = pipelines("flux", compile=False)
+    pipe.enable_lora_hotswap(target_rank=8)
+    load([pipe], tmp_path, "a", family="flux")
+    tensors = load_file(tiny.write_lora(plain, tmp_path / "other.safetensors", rank=2, seed=1))
+    layers = {key.removesuffix(".lora_A.weight") for key in tensors if "lora_A" in key}
+    tensors |= {f"{layer}.alpha": torch.tensor(6.0) for layer in layers}
+    plain.load_lora_weights(dict(tensors), "a")
+    pipe.load_lora_weights(tensors, "a", hotswap=True)
+    assert_takes_effect(lambda each: each.set_adapters("a", 0.5), plain, pipe, **SMALL)
+
+
+def test_an_error_in_the_text_encoder_leaves_no_scale_behind_and_unloading_frees(tmp_path):
+    pipe = hotplate.accelerate(tiny.pipeline("sd15"), compile=False)
+    load([pipe], tmp_path, "a", family="sd15", text_encoder=True)
+    image = tiny.generate(pipe, **SMALL)
+    with (
+        pipe.text_encoder.register_forward_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        tiny.generate(pipe, **SMALL, cross_attention_kwargs={"scale": 0.1})
+    assert np.array_equal(tiny.generate(pipe, **SMALL), image)
+    factor = weakref.ref(next(p for name, p in pipe.unet.named_parameters() if "lora_" in name))
+    pipe.unload_lora_weights()
+    gc.collect()
+    assert factor() is None

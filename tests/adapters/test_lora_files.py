@@ -118,6 +118,14 @@ def spoil(tensors, how):
             tensors[f"transformer.blocks.77.to_q.{factor}.weight"] = torch.ones(4, 4)
     elif how == "half":
         del tensors[first]
+    elif how == "text half":
+        del tensors[last]
+    elif how == "widening":  # as a control LoRA does, which changes the config
+        tensors["transformer.x_embedder.lora_A.weight"] = torch.ones(4, 128)
+        tensors["transformer.x_embedder.lora_B.weight"] = torch.ones(64, 4)
+        tensors |= {
+            f"vae.conv.{factor}.weight": torch.ones(4, 4) for factor in ("lora_A", "lora_B")
+        }
     elif how == "empty":
         tensors.clear()
     return {"shape": last, "narrow": first, "stray": "blocks.77", "half": "to_q"}.get(how, "")
@@ -127,7 +135,7 @@ def test_a_bad_file_is_refused_by_name_and_changes_nothing(tmp_path):
     pipe = hotplate.accelerate(tiny.pipeline("flux"))
     good = tiny.write_lora(pipe, tmp_path / "good.safetensors", text_encoder=True)
     bad = {tiny.write_lora(tiny.pipeline("sd15"), tmp_path / "sd15.safetensors"): "unet."}
-    for how in ("shape", "narrow", "stray", "half", "empty"):
+    for how in ("shape", "narrow", "stray", "half", "text half", "widening", "empty"):
         tensors, file = load_file(good), tmp_path / f"{how}.safetensors"
         bad[file] = spoil(tensors, how)
         save_file(tensors, file)

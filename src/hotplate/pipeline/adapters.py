@@ -3,6 +3,7 @@
 A pass goes around those layers, with the LoRAs merged into the device's weights instead.
 """
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -37,12 +38,15 @@ class Adapters:
         self._component = component
         self.layers: dict[str, Any] = {}  # those that a pass goes around
         self.unmerged: dict[str, str] = {}  # the others, and why
+        # Many times the size of the rest of the model's watch, so checked once in each call.
+        self.insides = Watch().start()
         self._units: dict[tuple[Any, ...], Unit] = {}
         self._factors: dict[tuple[str, str], _Factors] = {}
         self._forget()
 
     def _forget(self) -> None:
         self._settings: Watch | None = None
+        self._is_read = False
         self._scale = 1.0
         self._read: dict[Unit, Adaptation] = {}
         self._revisions: dict[Unit, int] = {}
@@ -66,23 +70,22 @@ class Adapters:
                 continue
             self.layers[name] = layer
             gates.install(layer, gates.Bypass(component, name, layer))
-            for module in layer.modules():
-                attributes = vars(module)
-                watch.entry(attributes, "forward")
-                for kind in (
-                    (CHILDREN, *FORWARD_HOOKS)
-                    if attributes[CHILDREN]
-                    or attributes[PARAMETERS]
-                    or isinstance(module, nn.ModuleDict)
-                    else ()
-                ):
-                    watch.table(attributes[kind])
-            watch.entry(vars(layer), "training")
+            watch.table(vars(layer.lora_A)[CHILDREN])
+            for table in (
+                vars(each)[kind] for each in (layer, layer.base_layer) for kind in FORWARD_HOOKS
+            ):
+                watch.table(table)
+            for attributes in map(vars, layer.modules()):
+                self.insides.entry(attributes, "forward")
+                self.insides.entry(attributes, "training")
+                for kind in (CHILDREN, *FORWARD_HOOKS):
+                    self.insides.table(attributes[kind])
+        self.insides.start()
 
     def release(self) -> None:
         for layer in self.layers.values():
             vars(layer).pop(CALL_SLOT, None)
-        self.layers, self.unmerged = {}, {}
+        self.layers, self.unmerged, self.insides = {}, {}, Watch().start()
         self._forget()
 
     def group(self, host: Host) -> None:
@@ -121,13 +124,14 @@ class Adapters:
         """The same object for as long as nothing has changed."""
         if not self.layers:
             return self._read
+        if self._settings is None:
+            self.follow_settings()
         for factors in self._revisions:
             factors.refresh()
         is_edited = any(unit.revision != seen for unit, seen in self._revisions.items())
-        if is_edited or scale != self._scale or not self._settings or self._settings.changed():
-            self._read, self._scale = self._adaptations(scale), scale
+        if is_edited or scale != self._scale or not self._is_read:
+            self._read, self._scale, self._is_read = self._adaptations(scale), scale, True
             self._revisions = {u: r for each in self._read.values() for u, r in each.factors}
-            self._settings = self._watch_settings()
         return self._read
 
     def _watch_settings(self) -> Watch:
@@ -180,12 +184,24 @@ class Adapters:
             each.refresh()
         return Adaptation(tuple(targets), tuple((each, each.revision) for each in factors))
 
-    def unfuse_disabled(self) -> None:
-        """peft's forward does this, and a pass goes around it."""
+    def follow_settings(self) -> None:
+        """Call before looking at the weights, which this may change."""
         if self.layers and (not self._settings or self._settings.changed()):
             for layer in self.layers.values():
-                if layer.disable_adapters and layer.merged:
+                if layer.disable_adapters and layer.merged:  # as peft's own forward does
                     layer.unmerge()
+            self._settings, self._is_read = self._watch_settings(), False
+
+    @contextlib.contextmanager
+    def keeping_scales(self) -> Iterator[None]:
+        """diffusers scales a text encoder's LoRAs for a prompt, and not back after an error."""
+        tables = [layer.scaling for layer in self.layers.values()]
+        saved = list(map(dict, tables))
+        try:
+            yield
+        finally:
+            for table, scales in zip(tables, saved, strict=True):
+                table.update(scales)
 
 
 def _factor_slots(layer: Any, adapter: str) -> list[Slot | None]:

@@ -297,7 +297,9 @@ class Component:
                     graphs.launch_early(args, kwargs, conventions.switches())
             self.follow_changes()
         with boundary(self.manager) as call:
-            self.adapters.unfuse_disabled()
+            if self._sampled_in is not call and self.adapters.insides.changed():
+                self._survey()
+            self.adapters.follow_settings()
             self.executor.refresh(sample=self._sampled_in is not call)
             self._sampled_in = call
             if torch.is_grad_enabled() and self._wants_gradients(args, kwargs):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -69,6 +70,8 @@ def _undoing_on_error(models: Any, is_hotswap: bool) -> Iterator[None]:
     for module in (module for model in models for module in model.modules()):
         attributes = vars(module)
         watch.table(attributes)
+        if hasattr(config := attributes.get("_internal_dict"), "__dict__"):
+            watch.table(vars(config))  # FLUX's control LoRAs write into it
         is_peft = "base_layer" in attributes[CHILDREN]
         for name, value in attributes.items():
             if name in (CHILDREN, *WEIGHTS, "peft_config") or (is_peft and type(value) is dict):
@@ -108,11 +111,14 @@ class _File:
     def __init__(self, models: Mapping[str, nn.Module], parse: Callable[..., Any]) -> None:
         self._models, self._parse = models, parse
         self._keys: dict[Layer, str] = {}
+        self._ranks: dict[Layer, int] = {}
         self._alphas: dict[Layer, float] = {}
         self._magnitudes: dict[Layer, torch.Tensor] = {}
 
     def parse(self, source: Any, **kwargs: Any) -> Any:
         tensors = _fetch_state_dict(source, kwargs)
+        if isinstance(source, dict):  # some converters scale in place
+            tensors.update({k: v.clone() for k, v in tensors.items() if torch.is_tensor(v)})
         scales = {key: tensors.pop(key) for key in list(tensors) if key.endswith(_DORA)}
         if scales:
             self._magnitudes = self._convert_magnitudes(tensors, scales, kwargs)
@@ -121,10 +127,13 @@ class _File:
         if not converted:
             raise HotplateError(f"it has no weights for this pipeline; {_REMEDY}")
         places = self._places(converted)
+        if strays := [key for key, place in places.items() if self._is_stray(*place)]:
+            raise _matches_nothing(strays)
         for key, (layer, role) in places.items():
             self._check_shape(key, layer, role, converted[key])
             if role:
                 self._keys.setdefault(layer, key)
+        self._read_ranks(places, converted)
         # Only the pipelines that return three things return alphas.
         alphas = parsed[1] if isinstance(parsed, tuple) and len(parsed) == 3 else None
         for key, alpha in (alphas or {}).items():
@@ -157,11 +166,26 @@ class _File:
             return conventions.without_adapters(self._models[layer[0]].get_submodule(layer[1]))
         return None
 
-    def _check_shape(self, key: str, layer: Layer, role: str, tensor: torch.Tensor) -> None:
+    def _is_stray(self, layer: Layer, role: str) -> bool:
         if not role:  # such as a norm's weight
             owner, _, name = layer[1].rpartition(".")
-            if not hasattr(self._base((layer[0], owner)), name):
-                raise _matches_nothing([key])
+            return not hasattr(self._base((layer[0], owner)), name)
+        # A LoKr may be for fused projections, and Wan's keys for its second transformer.
+        return role.startswith("lora") and layer[0] in self._models and self._base(layer) is None
+
+    def _read_ranks(self, places: dict[str, tuple[Layer, str]], tensors: Mapping[str, Any]) -> None:
+        """transformers would fill a missing factor with random numbers."""
+        ranks: dict[Layer, dict[str, int]] = defaultdict(dict)
+        for key, (layer, role) in places.items():
+            if role in ("lora_A", "lora_B") and tensors[key].ndim > 1:
+                ranks[layer][role] = tensors[key].shape[role == "lora_B"]
+        for layer, found in ranks.items():
+            if found.get("lora_A") != found.get("lora_B"):
+                fault = "has no other factor" if len(found) == 1 else "has factors of unlike ranks"
+                raise HotplateError(f"{self._keys[layer]} {fault}; download it again")
+            self._ranks[layer] = found["lora_A"]
+
+    def _check_shape(self, key: str, layer: Layer, role: str, tensor: torch.Tensor) -> None:
         weight = getattr(self._base(layer), "weight", None)
         # FLUX pads or widens what does not fit, which is meant only for its input layer.
         if weight is None or tensor.ndim < 2 or layer[1] == "x_embedder":
@@ -224,16 +248,23 @@ class _File:
         if strays := [key for layer, key in self._keys.items() if layer not in loaded]:
             raise _matches_nothing(strays)
         for place, (component, layer, adapter) in loaded.items():
+            for up in getattr(layer, "lora_B", {}).values():
+                if up.bias is not None and up.bias.is_meta:  # only other layers have one
+                    up.bias = nn.Parameter(up.weight.new_zeros(len(up.weight)))
             if any(p.is_meta for p in layer.parameters()):
                 raise HotplateError(f"it lacks a factor of {'.'.join(place)}; download it again")
             if hasattr(layer, "lora_alpha") and place in self._keys:
-                self._mend(self._models[component], place, layer, adapter)
+                self._mend(self._models[component], place, layer, adapter, adapter == swapped)
 
-    def _mend(self, model: Any, place: Layer, layer: Any, adapter: str) -> None:
-        config = model.peft_config[adapter]
+    def _mend(self, model: Any, place: Layer, layer: Any, adapter: str, is_swap: bool) -> None:
+        config, rank = model.peft_config[adapter], self._ranks.get(place, layer.r[adapter])
+        if is_swap:  # peft changes the scale, and keeps the old rank and alpha
+            divisor = rank**0.5 if layer.use_rslora.get(adapter) else rank
+            layer.lora_alpha[adapter] = float(layer.scaling[adapter]) * divisor
+            layer.r[adapter] = rank
         if self._alphas:
             # diffusers gives attention layers the file's commonest alpha instead of their own.
-            layer.lora_alpha[adapter] = alpha = self._alphas.get(place, layer.r[adapter])
+            layer.lora_alpha[adapter] = alpha = self._alphas.get(place, rank)
             if alpha != config.lora_alpha:
                 config.alpha_pattern[place[1]] = alpha
         # It also scales a text encoder's by whatever the last call asked for.
@@ -244,6 +275,9 @@ class _File:
 
 
 def _matches_nothing(keys: list[str]) -> HotplateError:
+    # One foreign key keeps diffusers from converting a file, and is then the rarest kind in it.
+    kinds = Counter(key[:8] for key in keys)
+    keys = sorted(keys, key=lambda key: kinds[key[:8]])
     more = f" and {len(keys) - 1} more match" if keys[1:] else " matches"
     return HotplateError(f"{keys[0]}{more} no layer of the pipeline; {_REMEDY}")
 

@@ -37,6 +37,7 @@ def patch_root(component: "Component", root: nn.Module) -> list[str]:
         "compile_repeated_blocks": _compile,
         "enable_group_offload": _enable_group_offload,
         "fuse_lora": _fuse_lora,
+        "enable_lora_hotswap": _enable_lora_hotswap,
     }
     patches = [Gate(component, "", root, method) for method in _ENTRIES]
     patches += [Patch(root, method, run) for method, run in replacements.items()]  # type: ignore[misc]
@@ -67,6 +68,7 @@ def activate(component: "Component", device: torch.device) -> None:
         component.follow_changes()
         executor = component.executor
         assert executor.rest is not None
+        component.adapters.follow_settings()
         executor.refresh(sample=False)
         executor.adapt(component.adapters.adaptations())
         component.manager.preload(executor, [executor.rest, *(executor.order or executor.units)])
@@ -113,6 +115,13 @@ def _fuse_lora(root: nn.Module, *args: Any, **kwargs: Any) -> None:
     with (component := _component(root)).manager.lock:
         component.follow_changes()  # so that new adapters' layers keep what unfusing needs
         call_method("fuse_lora", root, *args, **kwargs)
+
+
+def _enable_lora_hotswap(
+    root: nn.Module, target_rank: int = 128, check_compiled: Any = None
+) -> None:
+    """peft would take our gates for torch.compile's, and refuse."""
+    call_method("enable_lora_hotswap", root, target_rank, check_compiled="ignore")
 
 
 def offload(component: "Component", device: Any, kind: Offload) -> None:

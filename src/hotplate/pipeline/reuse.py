@@ -30,9 +30,9 @@ Run = Callable[[Any, Any], Any]
 def check(options: Options, models: Mapping[str, nn.Module]) -> None:
     denoisers = [model for name, model in models.items() if conventions.is_denoiser(name)]
     has_branch = (options.cache_layer_id, options.cache_block_id) != (0, 0)
-    if options.cache_interval == 1:
+    if options.cache_interval == 1 and not has_branch:
         return
-    if not denoisers:
+    if not denoisers and options.cache_interval > 1:
         raise OptionError(
             "cache_interval needs a pipeline with a unet or a transformer, since it must know "
             "where an image begins; accelerate the pipeline, or drop it"

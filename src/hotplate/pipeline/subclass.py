@@ -70,7 +70,10 @@ def _encode_prompt(holder: Holder, plain: Callable[..., Any], /, *args: Any, **k
         is_training = any(
             c.root.training for name, c in components.items() if "text_encoder" in name
         )
-        with torch.set_grad_enabled(is_training and torch.is_grad_enabled()):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(is_training and torch.is_grad_enabled()))
+            for name in (name for name in components if "text_encoder" in name):
+                stack.enter_context(components[name].adapters.keeping_scales())
             return plain(*args, **kwargs)
 
 
@@ -171,13 +174,25 @@ def _load_lora_weights(
 def _between_calls(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Another thread's image must not change halfway."""
     with manager_for(holder.device).lock:
-        holder.adopt()
         return plain(*args, **kwargs)
 
 
+def _fuse_lora(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with manager_for(holder.device).lock:
+        holder.adopt()  # so that new adapters' layers keep what unfusing needs
+        return plain(*args, **kwargs)
+
+
+def _remove_loras(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Their memory is freed now, and not at the next call."""
+    with manager_for(holder.device).lock:
+        plain(*args, **kwargs)
+        for component in holder.adopt().values():
+            component.executor.adapt(component.adapters.adaptations())
+
+
 _ADAPTER_METHODS = (
-    *("set_adapters", "delete_adapters", "disable_lora", "enable_lora"),
-    *("fuse_lora", "unfuse_lora", "unload_lora_weights"),
+    *("set_adapters", "disable_lora", "enable_lora", "unfuse_lora"),
     *("load_ip_adapter", "set_ip_adapter_scale", "unload_ip_adapter"),
 )
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -189,5 +204,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "enable_group_offload": _offload_groups,
     "remove_all_hooks": _remove_all_hooks,
     "load_lora_weights": _load_lora_weights,
+    "fuse_lora": _fuse_lora,
+    "delete_adapters": _remove_loras,
+    "unload_lora_weights": _remove_loras,
     **dict.fromkeys(_ADAPTER_METHODS, _between_calls),
 }
