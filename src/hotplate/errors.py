@@ -25,9 +25,18 @@ class BudgetError(HotplateError):
         self.needed = needed
 
 
+class BundleError(HotplateError):
+    """A bundle cannot be written or read, or lacks what was asked of it."""
+
+
 class LoraError(HotplateError, ValueError):
     """A LoRA cannot be read, or does not fit the pipeline."""
 
 
 class HotplateWarning(UserWarning):
     """hotplate took a slower path, or one that changes the image. `report` has the details."""
+
+
+def summary(error: BaseException) -> str:
+    """A library's error, short enough to stand inside one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__

@@ -1,11 +1,11 @@
 """The files that commands write: checked before the slow work, and replaced in one step."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hotplate import folders
 from hotplate.errors import HotplateError, OptionError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _VIDEO_SUFFIXES = (*_VIDEO_CODECS, *_STILLS_OR_ANIMATIONS)
 def writable_path(given: str, flag: str, example: str) -> Path:
     """Raise unless `given` names a file in a folder that can be written."""
     path = Path(given).expanduser()
-    with _draft_of(path, flag):
+    with _writing(path, flag), folders.draft_of(path):
         if path.is_dir():
             raise OptionError(f"{flag} {path} is a folder; name a file, such as {path / example}")
     return path
@@ -53,7 +53,7 @@ def write(frames: "NDArray[Any]", path: Path, fps: float) -> None:
     from PIL import Image
 
     suffix = path.suffix.lower()
-    with _draft_of(path, "--output") as draft:
+    with _writing(path, "--output"), folders.draft_of(path) as draft:
         if suffix in _VIDEO_CODECS:
             # The default, 16, would stretch other sizes. The codecs only need them to be even.
             imageio.mimwrite(
@@ -70,17 +70,14 @@ def write(frames: "NDArray[Any]", path: Path, fps: float) -> None:
 
 
 def write_text(text: str, path: Path, flag: str) -> None:
-    with _draft_of(path, flag) as draft:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path.resolve())
+    with _writing(path, flag):
+        folders.write_text(path, text)
 
 
 @contextlib.contextmanager
-def _draft_of(path: Path, flag: str) -> Iterator[Path]:
-    """A file of the same name on the same file system, which is deleted unless it is moved."""
+def _writing(path: Path, flag: str) -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(prefix=".hotplate-", dir=path.resolve().parent) as folder:
-            yield Path(folder) / path.name
+        yield
     except FileNotFoundError as error:
         raise OptionError(
             f"cannot write {path}, as the folder {path.parent} does not exist; create it first"

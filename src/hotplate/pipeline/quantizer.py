@@ -14,6 +14,7 @@ from torch import nn
 
 from hotplate.digests import digest
 from hotplate.errors import CacheError
+from hotplate.folders import write_text
 from hotplate.pipeline import conventions
 from hotplate.pipeline.structure import Structure
 from hotplate.plot import plot
@@ -230,9 +231,7 @@ class Quantizer:
         )
         if settings.plot_calibrate_info:
             with self._writing(page := self._file.with_suffix(".html")):
-                calibration_file.write_text(
-                    page, plot({self.name or self._component.label: self.calibration})
-                )
+                write_text(page, plot({self.name or self._component.label: self.calibration}))
 
     def notes(self) -> list[str]:
         if self.calibration is None:

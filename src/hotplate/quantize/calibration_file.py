@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotplate.digests import digest
+from hotplate.folders import write_text
 from hotplate.quantize.measure import Measurement
 
 FORMAT_VERSION = 1
@@ -58,16 +58,8 @@ def write(file: Path, record: Record) -> None:
         },
         "ranges": record.ranges,
     }
-    write_text(file, json.dumps({"checksum": _checksum(file, content), **content}, indent=1))
-
-
-def write_text(file: Path, text: str) -> None:
-    """Other processes see the old file or the new one, never a part."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as staging:
-        staged = Path(staging, file.name)
-        staged.write_text(text, encoding="utf-8")
-        staged.replace(file)
+    write_text(file, json.dumps({"checksum": _checksum(file, content), **content}, indent=1))
 
 
 def _checksum(file: Path, content: object) -> str:
