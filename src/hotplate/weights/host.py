@@ -28,11 +28,13 @@ _CGROUP = Path("/sys/fs/cgroup")
 class Region:
     """A page-aligned range of a mapping."""
 
+    is_borrowed = False  # True: the file is someone else's, and is never written
+
     def __init__(self, mapping: mmap.mmap, start: int, nbytes: int, in_file: bool) -> None:
         self.mapping, self.start, self.nbytes, self.in_file = mapping, start, nbytes, in_file
         # Every tensor keeps this alive, so its end is that of the last one.
         self._bytes = np.frombuffer(mapping, np.uint8, nbytes, start)
-        if in_file:
+        if in_file and not self.is_borrowed:
             weakref.finalize(self._bytes, _punch_hole, mapping, start, nbytes).atexit = False
 
     def tensor(self, offset: int, nbytes: int) -> torch.Tensor:
@@ -84,7 +86,7 @@ class Host:
 
     def allocate(self, nbytes: int, in_file: bool) -> Region:
         nbytes = max(1, -(-nbytes // mmap.ALLOCATIONGRANULARITY)) * mmap.ALLOCATIONGRANULARITY
-        if not in_file and not _ram_is_short(nbytes):
+        if not in_file and not ram_is_short(nbytes):
             mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
             with contextlib.suppress(AttributeError, OSError):  # a hint, which few systems take
                 mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -131,6 +133,6 @@ def ram() -> tuple[int, int]:
     return min(available, machine.available), min(limit, machine.total)
 
 
-def _ram_is_short(nbytes: int) -> bool:
+def ram_is_short(nbytes: int) -> bool:
     available, total = ram()
     return available - nbytes < min(total // 6, 8 << 30)

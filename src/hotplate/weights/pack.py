@@ -12,16 +12,16 @@ Pinner = Callable[[torch.Tensor], Callable[[], None] | None]
 
 
 class Pack:
-    def __init__(
-        self, region: Region, places: Sequence[Place], tensors: Sequence[torch.Tensor]
-    ) -> None:
+    def __init__(self, region: Region, places: Sequence[Place]) -> None:
         self.region = region
         self.pinned: bool | None = None  # None until it has been tried
         self.buffer = region.tensor(0, region.nbytes)
         self.tensors = [place.shaped(region.tensor(place.offset, place.nbytes)) for place in places]
+
+    def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         for packed, tensor in zip(self.tensors, tensors, strict=True):
             packed.copy_(tensor.detach())
-        region.forget_pages()
+        self.region.forget_pages()
 
     @property
     def in_file(self) -> bool:

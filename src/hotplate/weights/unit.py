@@ -11,9 +11,10 @@ from hotplate.errors import HotplateError
 from hotplate.torch_private import WeakData, can_set_data, version
 from hotplate.weights.edits import Sample, count_edits, stamp
 from hotplate.weights.flatten import Wrapper, flatten, rebuild
-from hotplate.weights.host import Host
+from hotplate.weights.host import Host, ram_is_short
 from hotplate.weights.layout import ALIGNMENT, conform, lay_out, same_order
 from hotplate.weights.lora import Adaptation
+from hotplate.weights.mapped import region_of
 from hotplate.weights.pack import Pack
 from hotplate.weights.recipe import Recipe
 
@@ -63,8 +64,10 @@ class Unit:
         self.branch_bytes = 0  # what that adds to a device copy
         self._host, self._converter = host, converter
         self._bound: list[torch.Tensor] | None = None
-        self._has_aliases = False
+        self._has_aliases = self._is_in_place = self._was_copied = False
         self._read()
+        if region := region_of(self._data, self.places, self.nbytes):
+            self.pack = Pack(region, self.places)
 
     def _read(self) -> None:
         self.sources: list[torch.Tensor] = [table[name] for table, name in self.slots]
@@ -124,20 +127,31 @@ class Unit:
         return [memory_of(t) for t in self._data] == [memory_of(t) for t in pack.tensors]
 
     def forget_pages(self) -> None:
-        if self.pack:
+        if self.pack and not self._is_in_place:
             self.pack.region.forget_pages()
 
     # The host copy
 
     def packed(self, in_file: bool = False) -> Pack:
         """Move the sources into a pack, unless they are in one. This frees their old memory."""
-        if self.pack is None or (in_file and not self.pack.in_file):
+        if self._wants_a_pack(in_file):
             with torch.inference_mode(False), torch.no_grad():
-                pack = Pack(self._host.allocate(self.nbytes, in_file), self.places, self._data)
+                pack = Pack(self._host.allocate(self.nbytes, in_file), self.places)
+                pack.fill(self._data)
+                self.forget_pages()
                 self._move_into(pack)
             self._host.return_freed_memory(self.nbytes)
         assert self.pack is not None
+        self._was_copied, self._is_in_place = True, False
         return self.pack
+
+    def _wants_a_pack(self, in_file: bool) -> bool:
+        if self.pack is None:
+            return True
+        if in_file:
+            return not self.pack.in_file
+        # A bundle's pages cannot be locked, which pays only for weights that are copied again.
+        return self.pack.region.is_borrowed and self._was_copied and not ram_is_short(self.nbytes)
 
     def _move_into(self, pack: Pack) -> None:
         moves = {}
@@ -175,7 +189,10 @@ class Unit:
         """Call before copying, so that `refresh` can tell when the copy's source has changed."""
         if self._sample is None:
             pairs = zip(self.sources, self.payloads, strict=True)
-            self._sample = Sample([*self._data, *(s for s, payload in pairs if s is not payload)])
+            apart: list[torch.Tensor] = []
+            for source in (source for source, payload in pairs if source is not payload):
+                flatten(source, apart)
+            self._sample = Sample([*self._data, *apart])
         else:
             self._sample.retake()
 
@@ -205,6 +222,7 @@ class Unit:
 
     def in_place(self, recipe: Recipe) -> list[torch.Tensor]:
         """The sources themselves, or for a few of them a copy in the recipe's layout."""
+        self._is_in_place = True
         data = self.pack.tensors if self.pack and self._has_aliases else self._data
         pairs = zip(data, self.places, strict=True)
         return [conform(leaf, recipe.stride(place)) for leaf, place in pairs]
