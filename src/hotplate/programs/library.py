@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -80,16 +80,24 @@ class Tally:
     built: int = 0
     loaded: int = 0
     build_seconds: float = 0.0
+    used: set[tuple[str, str]] = field(default_factory=set)  # keys, with the attributes assumed
 
 
 @functools.cache
-def library_for(folder: Path, device: torch.device) -> "Library":
-    return Library(Store(folder), device)
+def library_for(folder: Path, device: torch.device, shelf: Store | None = None) -> "Library":
+    return Library(Store(folder), device, shelf)
+
+
+def _use(key: str, guards: Guards) -> tuple[str, str]:
+    """Leaves out the sizes, so it stands for a program's variants at other sizes too."""
+    return key, digest(sorted(guards.reads.items()))
 
 
 class Library:
-    def __init__(self, store: Store, device: torch.device) -> None:
-        self.store, self.device = store, device
+    def __init__(self, store: Store, device: torch.device, shelf: Store | None = None) -> None:
+        """`shelf` holds a bundle's programs. They come first, and new ones go to `store`."""
+        self.store, self.device, self._shelf = store, device, shelf
+        self._stores = [shelf, store] if shelf else [store]
         self._programs: dict[str, list[Program]] = defaultdict(list)
         self._folders: set[Path] = set()
         self._variants: dict[str, set[str]] = defaultdict(set)
@@ -104,43 +112,67 @@ class Library:
             build_environment(self.device.type, self.store.folder / "toolchain")
 
     def find(self, request: Request, tally: Tally) -> Program | None:
+        program = self._find(request, tally)
+        if program and program.run:
+            tally.used.add(_use(request.key, program.guards))
+        return program
+
+    def _find(self, request: Request, tally: Tally) -> Program | None:
         for program in self._programs[request.key]:
             if request.fits(program.guards):
                 return program
-        for entry in self.store.entries(target(self.device), request.key):
-            if request.fits(entry.guards) and (loaded := self._load(request.key, entry)):
-                tally.loaded += 1
-                return loaded
+        for store in self._stores:
+            for entry in store.entries(target(self.device), request.key):
+                if request.fits(entry.guards) and (loaded := self._load(store, request.key, entry)):
+                    tally.loaded += 1
+                    return loaded
         return _RESTLESS if request.family in self._restless else None
 
-    def _load(self, key: str, entry: Entry) -> Program | None:
-        program = self._open(entry)
+    def entries_for(self, tally: Tally) -> list[Entry]:
+        """The intact entries behind the programs that `tally` has used, and a bundle's own."""
+        shelf = self._shelf
+        found = [entry for entry in shelf.every_entry() if shelf.verify(entry)] if shelf else []
+        for key in sorted({key for key, _ in tally.used}):
+            for entry in self.store.entries(target(self.device), key):
+                if _use(key, entry.guards) in tally.used and self.store.verify(entry):
+                    found.append(entry)
+        return found
+
+    def _load(self, store: Store, key: str, entry: Entry) -> Program | None:
+        program = self._open(store, entry)
         if program and entry.is_provisional:
-            settle = functools.partial(self._settle, key, len(self._programs[key]), entry, program)
+            index = len(self._programs[key])
+            settle = functools.partial(self._settle, store, key, index, entry, program)
             program = dataclasses.replace(program, settle=settle)
         if program:
             self._programs[key].append(program)
         return program
 
-    def _open(self, entry: Entry) -> Program | None:
-        if not self.store.verify(entry):
+    def _open(self, store: Store, entry: Entry) -> Program | None:
+        if not store.verify(entry):
             return None
         try:
             run = load_program(verdicts.plain_folder(entry), self.device)
         except RuntimeError:  # it needs a system library that is not here, or was just dropped
-            self.store.discard(entry.folder)
+            store.discard(entry.folder)
             return None
-        self.store.touch(entry)
+        store.touch(entry)
         self._folders.add(entry.folder)
         return Program(entry.guards, entry.interface, run)
 
     def _settle(
-        self, key: str, index: int, entry: Entry, plain: Program, evidence: verdicts.Evidence
+        self,
+        store: Store,
+        key: str,
+        index: int,
+        entry: Entry,
+        plain: Program,
+        evidence: verdicts.Evidence,
     ) -> Program:
         assert plain.run is not None
         load = functools.partial(load_program, device=self.device)
-        settled = verdicts.settle(self.store, entry, plain.run, load, evidence, self.device)
-        program = self._programs[key][index] = (settled and self._open(settled)) or plain
+        settled = verdicts.settle(store, entry, plain.run, load, evidence, self.device)
+        program = self._programs[key][index] = (settled and self._open(store, settled)) or plain
         return program
 
     def prepare(self) -> None:
@@ -221,7 +253,7 @@ class Library:
             folder, target(self.device), request.key, guards, interface, bool(interface["rivals"])
         )
         tally.built += 1
-        if not self._load(request.key, entry):
+        if not self._load(self.store, request.key, entry):
             self._give_up(request, "its program was built, but cannot be loaded", guards)
         elif not request.fits(guards):
             self._give_up(request, "the compiler cannot handle its sizes")

@@ -7,6 +7,7 @@ entry holds rival programs until the one that wins their trial supersedes it.
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -40,8 +41,8 @@ class Entry:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *, is_read_only: bool = False) -> None:
+        self.folder, self._is_read_only = folder, is_read_only
         self._programs, self._staging = folder / "programs", folder / "staging"
 
     def has_programs(self, target: str) -> bool:
@@ -57,6 +58,17 @@ class Store:
                 self.discard(folder)
         return sorted(found, key=lambda entry: (entry.created, entry.is_provisional))
 
+    def every_entry(self) -> list[Entry]:
+        return list(filter(None, map(_read, self._programs.glob("*/*/*"))))
+
+    def copy_in(self, entry: Entry) -> None:
+        """Take an entry of another store, unless it is here already. This is not atomic."""
+        folder = self._programs.joinpath(*entry.folder.parts[-3:])
+        if not folder.exists():
+            for name in (_MANIFEST, *entry.files):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(entry.folder / name, folder / name)
+
     def verify(self, entry: Entry) -> bool:
         """Whether the files are what was built. Call this before loading native code."""
         try:
@@ -69,11 +81,14 @@ class Store:
 
     def touch(self, entry: Entry) -> None:
         with contextlib.suppress(OSError):  # a read-only cache keeps no record of use
-            os.utime(entry.folder)
+            if not self._is_read_only:
+                os.utime(entry.folder)
 
     def stage(self) -> Path:
         """A private folder on the same file system."""
         try:
+            if self._is_read_only:
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
             self._staging.mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(dir=self._staging))
             folder.chmod(self._staging.stat().st_mode)
