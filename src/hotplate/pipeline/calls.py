@@ -21,6 +21,7 @@ class Ledger(Tally):
         self.built += tally.built
         self.loaded += tally.loaded
         self.build_seconds += tally.build_seconds
+        self.used |= tally.used
 
 
 @dataclass(eq=False)

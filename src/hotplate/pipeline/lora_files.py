@@ -239,7 +239,7 @@ class _File:
         # It also scales a text encoder's by whatever the last call asked for.
         layer.set_scale(adapter, 1.0)
         if (magnitude := self._magnitudes.get(place)) is not None:
-            _add_dora(layer, adapter, magnitude)
+            add_dora(layer, adapter, magnitude)
             config.use_dora = True
 
 
@@ -248,7 +248,7 @@ def _matches_nothing(keys: list[str]) -> HotplateError:
     return HotplateError(f"{keys[0]}{more} no layer of the pipeline; {_REMEDY}")
 
 
-def _add_dora(layer: Any, adapter: str, magnitude: torch.Tensor) -> None:
+def add_dora(layer: Any, adapter: str, magnitude: torch.Tensor) -> None:
     """What peft's own set-up does, less the norms that it would compute and we would overwrite."""
     from peft.tuners.lora import dora, variants
 

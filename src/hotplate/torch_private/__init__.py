@@ -13,12 +13,14 @@ from hotplate.torch_private.compiler import (
     onednn,
 )
 from hotplate.torch_private.modules import (
+    APPLY,
     CALL_SLOT,
     CHILDREN,
     FORWARD_HOOKS,
     MODULE_BOOKKEEPING,
     PARAMETERS,
     TENSOR_DATA,
+    TRANSIENT_BUFFERS,
     WEIGHTS,
     call_with_hooks,
     global_hooks_off,
@@ -55,6 +57,7 @@ from hotplate.torch_private.tracing import (
 )
 
 __all__ = [
+    "APPLY",
     "CALL_SLOT",
     "CAST",
     "CHILDREN",
@@ -65,6 +68,7 @@ __all__ = [
     "PARAMETERS",
     "PROGRAM_FILES",
     "TENSOR_DATA",
+    "TRANSIENT_BUFFERS",
     "UNTRACKED_VIEW",
     "WEIGHTS",
     "FakeTensor",

@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 CALL_SLOT = "_compiled_call_impl"
 CHILDREN, PARAMETERS = "_modules", "_parameters"
 WEIGHTS = (PARAMETERS, "_buffers")
+TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
+APPLY = "_apply"  # the method behind every cast and move of a module
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
 _GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in FORWARD_HOOKS]
