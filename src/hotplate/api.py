@@ -8,7 +8,7 @@ from torch import nn
 
 from hotplate.errors import HotplateError
 from hotplate.options import Options
-from hotplate.pipeline import calibrating, reuse
+from hotplate.pipeline import bundled, calibrating, reuse
 from hotplate.pipeline.calls import Ledger
 from hotplate.pipeline.component import component_of
 from hotplate.pipeline.holder import Holder, adopt_model, holder_of, models_of
@@ -42,12 +42,14 @@ def accelerate(target: Target, /, **options: Any) -> Target:
     afresh. If an error is raised, nothing has changed.
     """
     target = uncompiled(target)
-    models = _models(target, "accelerate")
+    models = checked_models(target, "accelerate")
     chosen = _earlier_options(target, models).updated(**options)
     device = _default_device(models) if chosen.device is None else resolve_device(chosen.device)
     chosen = chosen.updated(device=device)
     manager = manager_for(device)
     budget = manager.in_bytes(chosen.memory) if "memory" in options else manager.budget
+    if "quantize" in options:
+        bundled.check_quantize(chosen.quantize, models)
     _check(models, chosen, manager, budget)
 
     with manager.lock:
@@ -70,7 +72,7 @@ def accelerate(target: Target, /, **options: Any) -> Target:
 def report(target: Any, /) -> Report:
     """Say what has been built and loaded, what runs eagerly and why, and where the weights are."""
     target = uncompiled(target)
-    models = _models(target, "report")
+    models = checked_models(target, "report")
     components = {name: c for name, model in models.items() if (c := component_of(model))}
     holder = None if isinstance(target, nn.Module) else holder_of(target)
     if holder is None and not components:
@@ -88,7 +90,7 @@ def report(target: Any, /) -> Report:
         return report_on(components, ledger, manager)
 
 
-def _models(target: Any, function: str) -> dict[str, nn.Module]:
+def checked_models(target: Any, function: str) -> dict[str, nn.Module]:
     if not isinstance(target, DiffusionPipeline | nn.Module):
         raise HotplateError(
             f"{function} takes a diffusers pipeline or an nn.Module, not a "
@@ -128,11 +130,14 @@ def _check(
             )
     reuse.check(options, models)
     if options.quantize:
-        calibrating.check(options.quantize, models, manager.device.torch_device)
+        if not any(bundled.has_settled(options.quantize, model) for model in models.values()):
+            calibrating.check(options.quantize, models, manager.device.torch_device)
     # On an accelerator the smallest budget depends on the image size, so the first call names it.
     elif budget is not None and manager.device.is_host:
         needed = max(map(least_bytes, models.values()), default=0)
         if budget < needed:
             raise manager.budget_error(needed, budget)
-    if options.compile and manager.device.compiles:
+    # A bundle has to start anywhere, so what it cannot build runs eagerly.
+    is_bundled = any(map(bundled.origin_of, models.values()))
+    if options.compile and manager.device.compiles and not is_bundled:
         library_for(options.cache_folder(), manager.device.torch_device).check()

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from hotplate.errors import HotplateError, OptionError
+from hotplate.errors import BundleError, HotplateError, OptionError
 from hotplate.pipeline import conventions, sampling
 from hotplate.pipeline.loan import Loan
 from hotplate.pipeline.quantizer import is_cast_layerwise, quantizable
@@ -90,6 +90,25 @@ def before_module_call(component: "Component", args: Any, kwargs: Any) -> None:
             _calibrate({"": component}, {"": component}, lambda _: samples)
     elif component.quantizer and component.quantizer.is_due:
         _for_pipeline(holder.pipe, holder.adopt(), {})
+
+
+def before_saving(components: Mapping[str, "Component"]) -> None:
+    """A bundle holds the weights quantized, so a model that was never called is calibrated now."""
+    for component in components.values():
+        if not (component.quantizer and component.quantizer.is_due):
+            continue
+        refusal = BundleError(
+            f"{component.label} has not been calibrated, and needs real inputs for that; "
+            "call it once before saving"
+        )
+        holder = next(iter(component.holders), None)
+        if holder is None and _needs_measuring(component, on_callers_input=True):
+            raise refusal
+        try:
+            if holder is not None:
+                _for_pipeline(holder.pipe, holder.adopt(), {})
+        except (TypeError, ValueError, AttributeError) as error:  # it wants an image, say
+            raise refusal from error
 
 
 def _needs_measuring(component: "Component", on_callers_input: bool) -> bool:

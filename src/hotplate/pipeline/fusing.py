@@ -8,6 +8,7 @@ from torch import nn
 
 from hotplate.pipeline import gates
 from hotplate.pipeline.gates import Patch, call_method
+from hotplate.quantize.stored import require_floats
 
 
 class _Unfused(Patch):
@@ -37,6 +38,7 @@ def _checksums(layer: Any) -> list[int]:
 
 
 def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
+    require_floats(layer, "fusing a LoRA")
     kept = vars(layer)["unmerge"]
     if not layer.merged:
         kept.originals = [weight.detach().to("cpu", copy=True) for weight in _weights(layer)]
@@ -50,6 +52,8 @@ def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _unmerge(layer: Any) -> None:
+    if layer.merged:
+        require_floats(layer, "unfusing a LoRA")
     kept = vars(layer)["unmerge"]
     originals, kept.originals = kept.originals, []
     # An edit since fusing must survive, and then only subtracting is right.

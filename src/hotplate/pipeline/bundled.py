@@ -1,0 +1,178 @@
+"""What sets a model from a bundle apart: its own programs, and weights that were settled before."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from hotplate.pipeline import conventions, gates
+from hotplate.pipeline.gates import Patch, call_method
+from hotplate.pipeline.quantizer import Quantizer
+from hotplate.programs.library import Library, library_for
+from hotplate.programs.store import Store
+from hotplate.quantize.formats import scheme_for
+from hotplate.quantize.stored import StoredWeight, lacks_floats, require_floats, stored_weights
+from hotplate.quantize_options import Quantize
+from hotplate.reports import Calibration
+from hotplate.torch_private import APPLY
+from hotplate.weights.unit import Slot
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+
+@dataclass(frozen=True)
+class Origin:
+    shelf: Store | None
+    verify: Callable[[], None]  # waits for the checksums of the model's weights
+    settings: Quantize | None
+    calibration: Calibration | None
+
+
+_origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
+
+
+def origin_of(model: nn.Module) -> Origin | None:
+    return _origins.get(model)
+
+
+def set_origin(model: nn.Module, origin: Origin) -> None:
+    """Call before `model` is accelerated."""
+    _origins[model] = origin
+    guards: dict[str, Callable[..., Any]] = {"state_dict": _state_dict}
+    if stored_weights(model):
+        guards |= {APPLY: _apply, "load_state_dict": _load_state_dict}
+        guards |= {"save_pretrained": _save_pretrained}
+    for method, run in guards.items():
+        gates.install(model, Patch(model, method, run))
+
+
+def verify(model: nn.Module) -> None:
+    """Call before anything that came of `model`'s weights is handed out.
+
+    Asking only then lets the first blocks run while the later ones are still being read.
+    """
+    if origin := _origins.get(model):
+        origin.verify()
+
+
+def library(model: nn.Module, cache: Path, device: torch.device) -> Library:
+    origin = _origins.get(model)
+    shelves = [origin.shelf] if origin and origin.shelf else []
+    return library_for(cache, device, *shelves)
+
+
+# Quantized weights
+
+
+def portable(settings: Quantize) -> Quantize:
+    """Without what only says where this machine keeps its files."""
+    return dataclasses.replace(settings, cache_dir=None, plot_calibrate_info=False)
+
+
+def has_settled(settings: Quantize | None, model: nn.Module) -> bool:
+    """Whether `model` came with the outcome of calibrating for `settings`."""
+    origin = _origins.get(model)
+    if not (settings and origin and origin.settings and origin.calibration):
+        return False
+    given, own = (
+        dataclasses.replace(portable(each), quality_level=each.level)
+        for each in (settings, origin.settings)
+    )
+    return given == own
+
+
+def quantizer_for(component: "Component") -> Quantizer | None:
+    root = component.root
+    if has_settled(component.options.quantize, root) or stored_weights(root):
+        return _Settled(component)
+    return None
+
+
+class _Settled(Quantizer):
+    """Nothing is left to measure or to round. Only the kind of product follows the device."""
+
+    def __init__(self, component: "Component") -> None:
+        origin = _origins.get(component.root)
+        self._stored = origin.calibration if origin else None
+        super().__init__(component, (origin and origin.settings) or Quantize(), component.name)
+
+    def survey(self) -> None:
+        self._layers, self._covered = [], []
+        if self._stored is None:
+            return
+        device, format = self._component.device, self._stored.format
+        in_8_bits = {
+            name
+            for name, module in conventions.base_modules(self._component.root, "")
+            if isinstance(weight := getattr(module, "weight", None), StoredWeight)
+            and scheme_for(format, device, weight.shape).product
+        }
+        layers = [dataclasses.replace(x, product=x.name in in_8_bits) for x in self._stored.layers]
+        self.calibration = dataclasses.replace(self._stored, layers=layers)
+
+    def converts(self, slot: Slot) -> bool:
+        return isinstance(slot.table[slot.name], StoredWeight)
+
+    def convert(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
+        assert isinstance(source, StoredWeight)
+        return source.for_device(self._component.device)
+
+    def notes(self) -> list[str]:
+        return super().notes() if self.calibration else []
+
+
+# What needs float weights is refused before it has changed anything.
+
+
+def check_quantize(settings: Quantize | None, models: Mapping[str, nn.Module]) -> None:
+    for model in models.values():
+        if not has_settled(settings, model):
+            require_floats(model, "changing quantize")
+
+
+def check_floats(pipe: Any, what: str, names: Collection[str] | None) -> None:
+    for name, model in pipe.components.items():
+        if isinstance(model, nn.Module) and (not names or name in names):
+            require_floats(model, what)
+
+
+def check_cast(pipe: Any, dtype: torch.dtype) -> None:
+    for model in pipe.components.values():
+        if isinstance(model, nn.Module):
+            _check_conversion(model, functools.partial(torch.Tensor.to, dtype=dtype))
+
+
+def _check_conversion(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    for dtype in {weight.dtype for weight in stored_weights(model).values()}:
+        if (other := convert(torch.empty(0, dtype=dtype)).dtype) != dtype:
+            raise lacks_floats(f"casting from {dtype} to {other}")
+
+
+def _apply(model: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    _check_conversion(model, fn)
+    return call_method(APPLY, model, fn, *args, **kwargs)
+
+
+def _save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    require_floats(model, "save_pretrained")
+    return call_method("save_pretrained", model, *args, **kwargs)
+
+
+def _load_state_dict(
+    model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+) -> Any:
+    if not assign and stored_weights(model).keys() & state_dict.keys():
+        raise lacks_floats("load_state_dict")
+    return call_method("load_state_dict", model, state_dict, strict=strict, assign=assign)
+
+
+def _state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    verify(model)
+    return call_method("state_dict", model, *args, **kwargs)
