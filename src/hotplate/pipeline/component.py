@@ -12,7 +12,7 @@ from torch import nn
 from hotplate.digests import digest
 from hotplate.errors import HotplateWarning
 from hotplate.options import Options
-from hotplate.pipeline import calibrating, conventions, gates, methods
+from hotplate.pipeline import bundled, calibrating, conventions, gates, methods
 from hotplate.pipeline.adapters import Adapters
 from hotplate.pipeline.blocks import Block, ConditionedBlock
 from hotplate.pipeline.calls import Call, Ledger, boundary
@@ -25,7 +25,7 @@ from hotplate.pipeline.quantizer import Quantizer
 from hotplate.pipeline.reuse import Reuse
 from hotplate.pipeline.structure import REST, Structure, survey, unsupported_weight
 from hotplate.programs.graphs import Graphs
-from hotplate.programs.library import Library, Tally, library_for
+from hotplate.programs.library import Library, Tally
 from hotplate.programs.tape import Recorder
 from hotplate.programs.watch import Watch
 from hotplate.residency.device import resolve_device
@@ -106,7 +106,7 @@ class Component:
         driver = self.manager.device
         self.library: Library | None = None
         if options.compile and driver.compiles:
-            self.library = library_for(options.cache_folder(), self.device)
+            self.library = bundled.library(self.root, options.cache_folder(), self.device)
         self._host = Host(options.cache_folder())
         self.graphs = Graphs(Recorder(self.device) if driver.is_host else driver)
         with self.manager.lock:
@@ -115,8 +115,10 @@ class Component:
             self.blocks = {}
             if self.quantizer or options.quantize:
                 self.quantizer, self.units = None, {}
+            self.quantizer = bundled.quantizer_for(self)
             self._survey()
-            if options.quantize and calibrating.is_reachable(self.name, self.root):
+            is_reachable = calibrating.is_reachable(self.name, self.root)
+            if options.quantize and is_reachable and not self.quantizer:
                 self.quantizer = Quantizer(self, options.quantize, self.name)
             self.manager.executors.add(self.executor)
 
@@ -283,9 +285,12 @@ class Component:
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             return self._run_plain(gate, args, kwargs, "it is being exported")
         reuse = self.reuse if gate.is_step and not torch.is_grad_enabled() else None
-        if reuse and reuse.thread == threading.get_ident():
-            return reuse(functools.partial(self._enter, gate), args, kwargs)
-        return self._enter(gate, args, kwargs)
+        try:
+            if reuse and reuse.thread == threading.get_ident():
+                return reuse(functools.partial(self._enter, gate), args, kwargs)
+            return self._enter(gate, args, kwargs)
+        finally:
+            bundled.verify(self.root)
 
     def _enter(self, gate: Gate, args: Any, given: Any) -> Any:
         kwargs, scale = (

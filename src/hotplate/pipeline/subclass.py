@@ -11,7 +11,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import calibrating, conventions, lora_files, methods, reuse
+from hotplate.pipeline import bundled, calibrating, conventions, lora_files, methods, reuse
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.holder import Holder, holder_of
 from hotplate.residency.executor import Offload
@@ -119,6 +119,7 @@ def _to(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return plain(*args, **kwargs)
     target = None if device is None else methods.destination(holder.device, device)
     if dtype is not None:
+        bundled.check_cast(holder.pipe, dtype)
         plain(dtype=dtype, silence_dtype_warnings=True)
     if target is not None and target.type == "cpu":
         holder.park()
@@ -175,6 +176,14 @@ def _between_calls(holder: Holder, plain: Callable[..., Any], /, *args: Any, **k
         return plain(*args, **kwargs)
 
 
+def _needing_floats(
+    what: str, holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    names = inspect.signature(plain).bind(*args, **kwargs).arguments.get("components")
+    bundled.check_floats(holder.pipe, what, names)
+    return _between_calls(holder, plain, *args, **kwargs)
+
+
 _ADAPTER_METHODS = (
     *("set_adapters", "delete_adapters", "disable_lora", "enable_lora"),
     *("fuse_lora", "unfuse_lora", "unload_lora_weights"),
@@ -190,4 +199,5 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "remove_all_hooks": _remove_all_hooks,
     "load_lora_weights": _load_lora_weights,
     **dict.fromkeys(_ADAPTER_METHODS, _between_calls),
+    **{name: functools.partial(_needing_floats, name) for name in ("fuse_lora", "save_pretrained")},
 }
