@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotplate.errors import (
     BudgetError,
+    BundleError,
     CacheError,
     HotplateError,
     HotplateWarning,
@@ -17,10 +18,13 @@ from hotplate.reports import Report
 
 if TYPE_CHECKING:
     from hotplate.api import accelerate, report
+    from hotplate.bundle.reader import load
+    from hotplate.bundle.writer import save
 
 __version__ = "0.1.0"
 __all__ = [
     "BudgetError",
+    "BundleError",
     "CacheError",
     "HotplateError",
     "HotplateWarning",
@@ -30,12 +34,15 @@ __all__ = [
     "Report",
     "ToolchainError",
     "accelerate",
+    "load",
     "report",
+    "save",
 ]
+_HOMES = {"accelerate": "api", "report": "api", "load": "bundle.reader", "save": "bundle.writer"}
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch and diffusers takes seconds, which `hotplate --help` should not pay.
-    if name in __all__:
-        return getattr(importlib.import_module("hotplate.api"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"hotplate.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'hotplate' has no attribute {name!r}")

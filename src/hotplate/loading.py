@@ -11,12 +11,11 @@ import diffusers
 import numpy as np
 import torch
 from diffusers.loaders import single_file_utils
-from huggingface_hub import errors as hub_errors
 
-from hotplate.errors import HotplateError, OptionError
+from hotplate.bundle import hub, manifest
+from hotplate.errors import HotplateError, OptionError, summary
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _VARIANT_FILE = re.compile(r"[^.]+\.([^.]+?)(-\d+-of-\d+)?\.(safetensors|bin)")
 _WHAT_A_MODEL_IS = "give a Hub id, a pipeline's folder, or a .safetensors or .ckpt file"
 _FRAME_COUNTS = ("num_frames", "video_length")
@@ -30,24 +29,60 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return {"xpu": torch.bfloat16, "mps": torch.float16}.get(device.type, torch.float32)
 
 
-def load_pipeline(model: str, *, dtype: torch.dtype, variant: str | None = None) -> Any:
-    """Load a Hub id, a pipeline's folder or a single checkpoint file into host memory."""
+def load_pipeline(
+    model: str, *, dtype: torch.dtype, variant: str | None = None, trust_programs: bool = False
+) -> Any:
+    """Load a Hub id, a pipeline's folder or a single checkpoint file into host memory.
+
+    A bundle comes back accelerated, in the dtypes that it was saved with.
+    """
     path = Path(model).expanduser()
+    if model and manifest.is_in(path):
+        return _load_bundle(model, variant, trust_programs)
     if model and path.is_dir():
         return _load_folder(path, dtype, variant)
     if path.is_file():
         if variant is not None:
             raise OptionError(f"{path} is a single file, which has no variants; drop --variant")
         return _load_single_file(path, dtype)
-    if model.endswith(_CHECKPOINT_SUFFIXES) or not _HUB_ID.fullmatch(model):
+    if model.endswith(_CHECKPOINT_SUFFIXES) or not hub.is_id(model):
         raise HotplateError(f"model {model!r} does not exist; {_WHAT_A_MODEL_IS}")
     try:
         folder = diffusers.DiffusionPipeline.download(model, variant=variant)
     except Exception as error:
+        if hub.has_bundle(model):
+            return _load_bundle(model, variant, trust_programs)
         if variant is not None and isinstance(error, ValueError) and "variant" in str(error):
             raise OptionError(f"{model} has no variant {variant!r}; drop --variant") from error
         raise HotplateError(f"cannot load {model!r}: {_hub_fault(model, error)}") from error
     return _from_pretrained(Path(folder), model, dtype, variant)
+
+
+def _load_bundle(model: str, variant: str | None, trust_programs: bool) -> Any:
+    from hotplate.bundle.reader import load  # which imports the whole runtime
+
+    if variant is not None:
+        raise OptionError(f"{model} is a bundle, which has no variants; drop --variant")
+    pipe = load(model, trust_programs=trust_programs)
+    if not isinstance(pipe, diffusers.DiffusionPipeline):
+        raise HotplateError(
+            f"{model} holds a lone {type(pipe).__name__} and no pipeline; "
+            "load it from Python with hotplate.load"
+        )
+    return pipe
+
+
+def require_dtype(pipe: Any, dtype: torch.dtype) -> None:
+    """For a dtype that the user named. A bundle has its own, which its programs are built for."""
+    from hotplate.pipeline.bundled import origin_of
+
+    models = [model for model in pipe.components.values() if isinstance(model, torch.nn.Module)]
+    dtypes = {weight.dtype for model in filter(origin_of, models) for weight in model.parameters()}
+    if dtypes and dtype not in dtypes:
+        raise OptionError(
+            f"the bundle was built in {' and '.join(sorted(map(str, dtypes)))}, not in {dtype}; "
+            "drop --dtype, or build it again from the checkpoint"
+        )
 
 
 def _load_folder(folder: Path, dtype: torch.dtype, variant: str | None) -> Any:
@@ -70,7 +105,7 @@ def _from_pretrained(folder: Path, name: str, dtype: torch.dtype, variant: str |
         return diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, variant=variant)
     except Exception as error:  # every file format and component has errors of its own
         raise HotplateError(
-            f"cannot load {name}: {_summary(error)}; check that its files are complete, that "
+            f"cannot load {name}: {summary(error)}; check that its files are complete, that "
             f"diffusers {diffusers.__version__} supports it, and whether it needs a --variant"
         ) from error
 
@@ -91,7 +126,7 @@ def _load_single_file(path: Path, dtype: torch.dtype) -> Any:
     try:
         return getattr(diffusers, name).from_single_file(str(path), config=repo, dtype=dtype)
     except Exception as error:
-        raise HotplateError(f"cannot load {path} as {name}: {_summary(error)}; {remedy}") from error
+        raise HotplateError(f"cannot load {path} as {name}: {summary(error)}; {remedy}") from error
 
 
 def _config_repo(path: Path) -> str:
@@ -113,45 +148,8 @@ def _config_repo(path: Path) -> str:
 
 
 def _hub_fault(repo: str, error: BaseException) -> str:
-    """Give a cause and a remedy. diffusers buries the Hub's answer under errors of its own."""
-    causes = list(_chain(error))
-
-    def caused_by(*kinds: type) -> bool:
-        return any(isinstance(cause, kinds) for cause in causes)
-
-    if caused_by(hub_errors.GatedRepoError):
-        return f"it is gated; accept its terms at https://huggingface.co/{repo} and `hf auth login`"
-    if caused_by(hub_errors.RepositoryNotFoundError):
-        return (
-            "there is no such folder here and no such model on the Hub; "
-            "check the name, and run `hf auth login` if it is private"
-        )
-    if caused_by(hub_errors.RemoteEntryNotFoundError):
-        return f"it is not a diffusers pipeline, as it has no model_index.json; {_WHAT_A_MODEL_IS}"
-    if caused_by(hub_errors.OfflineModeIsEnabled):
-        return "it is not downloaded and HF_HUB_OFFLINE is set; unset that, or give a folder"
-    for cause in causes:
-        if isinstance(cause, hub_errors.HfHubHTTPError):
-            status = cause.response.status_code
-            return f"the Hub answered with status {status}; check the name, or try again later"
-    if caused_by(hub_errors.LocalEntryNotFoundError):
-        return (
-            "it is not downloaded and the Hub cannot be reached; "
-            "check the network and HF_HUB_OFFLINE, or give a folder"
-        )
-    return f"{_summary(error)}; {_WHAT_A_MODEL_IS}"
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    if error is not None:
-        yield error
-        yield from _chain(error.__cause__)
-        if error.__context__ is not error.__cause__:
-            yield from _chain(error.__context__)
-
-
-def _summary(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
+    lacking = f"it is not a diffusers pipeline, as it has no model_index.json; {_WHAT_A_MODEL_IS}"
+    return hub.fault(repo, error, lacking) or f"{summary(error)}; {_WHAT_A_MODEL_IS}"
 
 
 def takes(pipe: Any, *names: str) -> bool:

@@ -1,0 +1,1 @@
+"""Bundles: an accelerated model on disk. docs/bundles.md describes the format."""

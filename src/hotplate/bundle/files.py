@@ -1,0 +1,146 @@
+"""A bundle's files and their checksums. Each chunk has its own, so threads keep up with a disk."""
+
+import json
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from hotplate.bundle.manifest import NAME, REMEDY
+from hotplate.errors import BundleError
+from hotplate.weights.host import usable_cores
+
+CHUNK_BYTES = 16 << 20  # part of the format
+_READ_BYTES = 1 << 20  # hashed while it is still in the processor's cache
+
+
+def _readers() -> int:
+    """Even with few cores, a disk is faster with several requests waiting."""
+    return min(max(usable_cores(), 4), 16)
+
+
+def _checksum(descriptor: int, chunk: int) -> str:
+    # Read, and not mapped: the pages stay out of this process, and a bad disk is no SIGBUS.
+    state, buffer = xxhash.xxh3_128(), memoryview(bytearray(_READ_BYTES))
+    position, end = chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES
+    while position < end and (count := os.preadv(descriptor, [buffer[: end - position]], position)):
+        state.update(buffer[:count])
+        position += count
+    return state.hexdigest()
+
+
+def _chunks(nbytes: int) -> range:
+    return range(-(-nbytes // CHUNK_BYTES))
+
+
+def listing(folder: Path) -> dict[str, Any]:
+    """The size and the checksums of every file, as the manifest has them."""
+
+    def describe(path: Path) -> dict[str, Any]:
+        with path.open("rb") as file:
+            nbytes = path.stat().st_size
+            chunks = pool.map(lambda chunk: _checksum(file.fileno(), chunk), _chunks(nbytes))
+            return {"bytes": nbytes, "xxh3_128": list(chunks)}
+
+    with ThreadPoolExecutor(_readers()) as pool:
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): describe(path) for path in paths}
+
+
+class File:
+    """It is held open, so it stays the same file when the bundle is replaced."""
+
+    def __init__(self, path: Path, record: Mapping[str, Any]) -> None:
+        self.path, self.nbytes, self._checksums = path, record["bytes"], record["xxh3_128"]
+        try:
+            # Without the flag, a pipe in a file's place would hang.
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError as error:
+            raise self._fault("is missing") from error
+        except OSError as error:
+            raise self._fault(f"cannot be read ({error.strerror})") from error
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        if (nbytes := os.fstat(self.descriptor).st_size) != self.nbytes:
+            raise self._fault(f"is cut or altered: it has {nbytes} bytes instead of {self.nbytes}")
+        # No lock, so that a fork cannot leave one held. At worst a chunk is checked twice.
+        self._unchecked = set(_chunks(nbytes))
+
+    def _fault(self, what: str) -> BundleError:
+        return BundleError(f"{self.path} {what}; {REMEDY}")
+
+    def verify(self, start: int = 0, end: int | None = None) -> None:
+        """Return once these bytes are known to be the ones that were saved."""
+        if self._unchecked:
+            for chunk in _chunks(self.nbytes if end is None else end)[start // CHUNK_BYTES :]:
+                self._check(chunk)
+
+    def _check(self, chunk: int) -> None:
+        if chunk not in self._unchecked:
+            return
+        try:
+            found = _checksum(self.descriptor, chunk)
+        except OSError as error:
+            raise self._fault(f"cannot be read ({error.strerror})") from error
+        if [found] != self._checksums[chunk : chunk + 1]:
+            raise self._fault("has been altered: its checksum differs from the manifest's")
+        self._unchecked.discard(chunk)
+
+    def read(self, start: int, end: int) -> bytes:
+        self.verify(start, end)
+        return os.pread(self.descriptor, end - start, start)
+
+
+class Files:
+    def __init__(self, folder: Path, records: Mapping[str, Any]) -> None:
+        self.folder, self.records = folder, records
+        self._open: dict[str, File] = {}
+
+    def open(self, name: str) -> File:
+        return self._open.get(name) or File(self._path(name), self.records[name])
+
+    def _path(self, name: str) -> Path:
+        if name not in self.records:
+            raise BundleError(f"{self.folder / NAME} does not list {name!r}; {REMEDY}")
+        path = self.folder / name
+        # In the Hub's cache, every file is a link to a blob beside the snapshot.
+        repository = self.folder.parent.parent
+        is_cached = self.folder.parent.name == "snapshots" and repository.name.startswith("models-")
+        if not path.resolve().is_relative_to(repository.parent if is_cached else self.folder):
+            raise BundleError(f"{path} is a link that leads out of the bundle; {REMEDY}")
+        return path
+
+    def json(self, name: str) -> Any:
+        file = self.open(name)
+        return json.loads(file.read(0, file.nbytes))
+
+    def checked_folder(self, name: str) -> Path:
+        """A folder for a library to read, which would take up any file that it finds there."""
+        folder = self.folder / name
+        if not any(listed.startswith(f"{name}/") for listed in self.records):
+            raise BundleError(f"{self.folder / NAME} lists no file in {name!r}; {REMEDY}")
+        for path in folder.rglob("[!.]*"):
+            if path.is_file() and path.relative_to(self.folder).as_posix() not in self.records:
+                raise BundleError(f"{path} is not part of the bundle, and could change it; move it")
+        return folder
+
+    def read_ahead(self, names: Iterable[str]) -> list[File]:
+        """Start checking these files in order, which brings them into the system's cache too."""
+        self._open |= {name: self.open(name) for name in names}
+        opened = list(self._open.values())
+        work = iter([(file, chunk) for file in opened for chunk in _chunks(file.nbytes)])
+        for _ in range(_readers()):
+            threading.Thread(target=_check, args=(work,), name="hotplate-read", daemon=True).start()
+        return opened
+
+
+def _check(work: Iterator[tuple[File, int]]) -> None:
+    for file, chunk in work:
+        try:
+            file.verify(chunk * CHUNK_BYTES, min((chunk + 1) * CHUNK_BYTES, file.nbytes))
+        except BundleError:  # the chunk stays unchecked, so whoever needs it finds the fault
+            return

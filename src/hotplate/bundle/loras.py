@@ -1,0 +1,128 @@
+"""A model's LoRAs. peft injects their layers again, so they stay ordinary ones."""
+
+import dataclasses
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotplate.bundle import changes, values
+from hotplate.bundle.changes import join, naming
+from hotplate.bundle.classes import Unsavable
+from hotplate.bundle.tensors import Collector, Record
+from hotplate.bundle.weight_file import WeightFile
+from hotplate.pipeline.adapters import adapter_layers
+from hotplate.pipeline.lora_files import add_dora
+
+# The dicts in which a layer keeps a value for each adapter.
+_TABLES = ("r", "lora_alpha", "scaling", "lora_bias", "use_rslora")
+_FACTORS = ("lora_A", "lora_B", "lora_magnitude_vector")
+# The layers hold all that computes. These say how a LoRA was made, for diffusers to report or save.
+_CONFIG = (
+    "r",
+    "lora_alpha",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+    "exclude_modules",
+    "lora_dropout",
+    "use_dora",
+    "use_rslora",
+    "lora_bias",
+)
+
+
+def describe(model: nn.Module, collector: Collector, label: str) -> Record | None:
+    layers: dict[str, Record] = {}
+    weights: dict[str, Record] = {}
+    for path, layer in adapter_layers(model):
+        with naming(join(label, path)):
+            layers[path] = _describe_layer(layer)
+        for factors in _FACTORS:
+            for name, module in getattr(layer, factors).named_children():
+                weights |= collector.describe(module, join(path, factors, name))
+        for name in layers[path]["norms"]:
+            collector.add(_norm(path, name), layer._caches[f"{name}-weight_norm"])
+    if not layers:
+        return None
+    with naming(join(label, "peft_config")):
+        configs = {
+            name: values.encode_all({field: getattr(config, field) for field in _CONFIG})
+            for name, config in getattr(model, "peft_config", {}).items()
+        }
+    return {"configs": configs, "layers": layers, "weights": weights}
+
+
+def _norm(path: str, adapter: str) -> str:
+    """What peft needs to unfuse a DoRA."""
+    return join(path, "fused_norm", adapter)
+
+
+def _describe_layer(layer: Any) -> Record:
+    is_lora = type(layer).__module__ in ("peft.tuners.lora.layer", "peft.tuners.lora.torchao")
+    variants = [type(each).__name__ for each in getattr(layer, "lora_variant", {}).values()]
+    if not is_lora or layer.lora_embedding_A or any("Dora" not in name for name in variants):
+        raise Unsavable(f"a {type(layer).__name__} adapter that is neither a LoRA nor a DoRA")
+    for module in set(layer.modules()) - {layer.base_layer}:
+        changes.refuse_hooks(module)
+    adapters = {
+        name: {
+            **{table: values.encode(getattr(layer, table).get(name)) for table in _TABLES},
+            "dropout": getattr(layer.lora_dropout[name], "p", 0.0),
+            "training": layer.lora_dropout[name].training,
+            "dora": name in layer.lora_variant,
+        }
+        for name in layer.lora_A
+    }
+    return {
+        "adapters": adapters,
+        "active": list(layer.active_adapters),
+        "disabled": layer.disable_adapters,
+        "fused": list(layer.merged_adapters),
+        "norms": [name for name in layer.merged_adapters if name in layer.lora_variant],
+    }
+
+
+def inject(model: Any, record: Record, file: WeightFile) -> None:
+    """Leaves the factors empty, for `tensors.assign`."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    layers = {path: layer for path, layer in record["layers"].items() if layer["adapters"]}
+    flags = [(weight, weight.requires_grad) for weight in model.parameters()]
+    for name in dict.fromkeys(name for layer in layers.values() for name in layer["adapters"]):
+        # A list of names would match by their endings too.
+        paths = "|".join(re.escape(path) for path in layers if name in layers[path]["adapters"])
+        with warnings.catch_warnings(action="ignore"):  # about a second adapter
+            config = LoraConfig(target_modules=paths, init_lora_weights=False)
+            inject_adapter_in_model(config, model, name, low_cpu_mem_usage=True)
+    for path, described in layers.items():
+        _restore(model.get_submodule(path), described, path, file)
+    for weight, flag in flags:
+        weight.requires_grad_(flag)
+    known = {field.name for field in dataclasses.fields(LoraConfig)}
+    model.peft_config = {
+        name: LoraConfig(**{k: v for k, v in values.decode_all(fields).items() if k in known})
+        for name, fields in record["configs"].items()
+    }
+    model._hf_peft_config_loaded = True
+
+
+def _restore(layer: Any, described: Record, path: str, file: WeightFile) -> None:
+    for name, adapter in described["adapters"].items():
+        for table in _TABLES:
+            getattr(layer, table)[name] = values.decode(adapter[table])
+        down, up = layer.lora_A[name], layer.lora_B[name]
+        size = "features" if isinstance(down, nn.Linear) else "channels"
+        vars(down)[f"out_{size}"] = vars(up)[f"in_{size}"] = adapter["r"]
+        if adapter["dropout"]:
+            layer.lora_dropout[name] = nn.Dropout(adapter["dropout"]).train(adapter["training"])
+        if adapter["dora"]:
+            add_dora(layer, name, torch.empty(1, device="meta"))
+    layer.set_adapter(described["active"])
+    if described["disabled"]:
+        layer.enable_adapters(False)
+    layer.merged_adapters[:] = described["fused"]
+    for name in described["norms"]:
+        layer._caches[f"{name}-weight_norm"] = file[_norm(path, name)]

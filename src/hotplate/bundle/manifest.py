@@ -1,0 +1,78 @@
+"""The manifest, which says what a bundle holds and vouches for every file of it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+import hotplate
+from hotplate.errors import BundleError
+
+NAME = "manifest.json"
+FORMAT, VERSION = "hotplate-bundle", 1
+REMEDY = "copy or build the bundle again"
+
+Manifest = dict[str, Any]
+
+
+def is_in(folder: Path) -> bool:
+    """Whether `folder` is meant as a bundle, be it whole or not."""
+    if (folder / "model_index.json").exists():
+        return False
+    return (folder / NAME).is_file() or any(folder.glob("*/model.json"))
+
+
+def is_program(name: str) -> bool:
+    return name.startswith("programs/")
+
+
+def write(folder: Path, content: Manifest) -> None:
+    content = {"format": FORMAT, "version": VERSION, "hotplate": hotplate.__version__, **content}
+    text = json.dumps({**content, "checksum": _checksum(content)}, indent=1)
+    (folder / NAME).write_text(text + "\n", encoding="utf-8")
+
+
+def parse(folder: Path) -> Manifest:
+    """The manifest of any version, unchecked."""
+    file = folder / NAME
+    try:
+        content = json.loads(file.read_bytes())
+    except FileNotFoundError as error:
+        raise BundleError(
+            f"{file} is missing, so {folder} is not a bundle; give a folder that hotplate.save "
+            "or `hotplate build` wrote"
+        ) from error
+    except OSError as error:
+        raise BundleError(f"{file} cannot be read ({error.strerror}); {REMEDY}") from error
+    except (ValueError, RecursionError) as error:
+        raise BundleError(f"{file} is cut or damaged; {REMEDY}") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise BundleError(
+            f"{file} is not the manifest of a bundle; give a folder that hotplate.save or "
+            "`hotplate build` wrote"
+        )
+    return content
+
+
+def read(folder: Path) -> Manifest:
+    file, content = folder / NAME, parse(folder)
+    version = content.get("version")
+    # Asked first, since a later version may be sealed in another way.
+    if isinstance(version, int) and version > VERSION:
+        raise BundleError(
+            f"{file} has format version {version}, and hotplate {hotplate.__version__} reads up "
+            f"to version {VERSION}; upgrade hotplate"
+        )
+    is_sealed = content.pop("checksum", None) == _checksum(content)
+    if not is_sealed or version != VERSION or not isinstance(content.get("files"), dict):
+        raise BundleError(f"{file} has been altered; {REMEDY}")
+    for name in content["files"]:
+        if {"", ".", ".."} & set(name.split("/")) or set(name) & set("\\:\0"):
+            raise BundleError(f"{file} names {name!r}, which is outside the bundle; {REMEDY}")
+    return content
+
+
+def _checksum(content: Manifest) -> str:
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_128_hexdigest(canonical.encode())

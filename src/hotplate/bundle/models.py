@@ -1,0 +1,72 @@
+"""One model's folder: its configuration, what was changed since, and its weights."""
+
+import dataclasses
+import json
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotplate.bundle import changes, loras, skeletons, tensors, values, weight_file
+from hotplate.bundle.files import Files
+from hotplate.bundle.tensors import Address, Collector
+from hotplate.pipeline.component import Component
+from hotplate.pipeline.structure import REST
+from hotplate.reports import Calibration, LayerChoice
+
+CONFIG, DESCRIPTION, WEIGHTS = "config.json", "model.json", "weights.safetensors"
+CALIBRATION = "calibration.json"
+
+
+def write(component: Component, folder: Path, seen: dict[Hashable, Address]) -> None:
+    model, label = component.root, folder.name
+    with changes.naming(label):
+        record = skeletons.describe(model)
+    config = skeletons.config_of(model)
+    record["changes"] = changes.of_model(model, skeletons.build(record, config), label)
+
+    own = list(component.units.values())
+    used = [unit for unit in component.executor.order if unit in own]
+    units = dict.fromkeys([component.units[REST], *used, *own, *component.adapters.units])
+    collector = Collector(label, list(units), seen)
+    record["weights"] = {}
+    for path, module in changes.modules_of(model):
+        record["weights"] |= collector.describe(module, path)
+    record["loras"] = loras.describe(model, collector, label)
+
+    folder.mkdir()
+    (folder / CONFIG).write_text(json.dumps(config, indent=1), encoding="utf-8")
+    (folder / DESCRIPTION).write_text(json.dumps(record), encoding="utf-8")
+    if component.quantizer and (calibration := component.quantizer.calibration):
+        portable = dataclasses.replace(calibration, seconds=None, file="")
+        text = json.dumps(values.encode_all(dataclasses.asdict(portable)))
+        (folder / CALIBRATION).write_text(text, encoding="utf-8")
+    weight_file.write(folder / WEIGHTS, collector.groups())
+
+
+def read(files: Files, folder: str, made: dict[Address, torch.Tensor]) -> nn.Module:
+    record = files.json(f"{folder}/{DESCRIPTION}")
+    model = skeletons.build(record, files.json(f"{folder}/{CONFIG}"))
+    changes.apply(model, record["changes"])
+    file = weight_file.WeightFile(files.open(f"{folder}/{WEIGHTS}"))
+    tensors.assign(model, record["weights"], file, folder, made)
+    if record["loras"]:
+        loras.inject(model, record["loras"], file)
+        tensors.assign(model, record["loras"]["weights"], file, folder, made)
+    for other in {w["tied_to"][0] for w in record["weights"].values() if "tied_to" in w} - {folder}:
+        files.open(f"{other}/{WEIGHTS}").verify()  # this model's passes wait only for its own file
+    if empty := [name for name, weight in model.named_parameters() if weight.is_meta]:
+        raise ValueError(f"it has no weight for {folder}.{empty[0]}")
+    return model
+
+
+def read_calibration(files: Files, folder: str) -> Calibration | None:
+    name = f"{folder}/{CALIBRATION}"
+    if name not in files.records:
+        return None
+    fields: dict[str, Any] = values.decode_all(files.json(name))
+    fields["layers"] = [LayerChoice(**layer) for layer in fields["layers"]]
+    fields["file"] = str(files.folder / name)
+    return Calibration(**fields)

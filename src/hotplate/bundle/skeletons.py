@@ -1,0 +1,71 @@
+"""A model's configuration, and a model without weights that is made from it."""
+
+import json
+from typing import Any
+
+import transformers
+from accelerate import init_empty_weights
+from diffusers import ModelMixin
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from hotplate.bundle import classes, values
+
+Record = dict[str, Any]
+# The first is a path on the saving machine, and the second would quantize on loading.
+_DROPPED = ("_name_or_path", "quantization_config")
+
+
+def config_of(model: Any) -> Record:
+    if isinstance(model, PreTrainedModel):
+        text = model.config.to_json_string(use_diff=False)
+    else:
+        text = model.to_json_string()
+    return {name: value for name, value in json.loads(text).items() if name not in _DROPPED}
+
+
+def describe(model: Any) -> Record:
+    """What `build` needs besides `config_of`."""
+    record: Record = {"class": classes.name_of(type(model))}
+    if not isinstance(model, PreTrainedModel | ModelMixin):
+        raise classes.Unsavable(f"a {type(model).__name__}, which has no configuration")
+    config: Any = model.config
+    if isinstance(model, PreTrainedModel):
+        parts = {"": config} | {name: getattr(config, name) for name in config.sub_configs}
+        record["attention"] = {n: c._attn_implementation for n, c in parts.items() if c is not None}
+        if remote := _hub_kernel(config):
+            raise classes.Unsavable(f"an attention kernel from the Hub, {remote}")
+        if generation := getattr(model, "generation_config", None):
+            record["generation"] = json.loads(generation.to_json_string())
+    else:
+        # `config.x = y`, as loading an IP-Adapter does it, leaves the saved entry as it was.
+        edited = {k: v for k, v in vars(config).items() if k in config and v is not config[k]}
+        record["edited"] = values.encode_all({k: v for k, v in edited.items() if k[0] != "_"})
+    return record
+
+
+def build(record: Record, config: Record) -> nn.Module:
+    cls = classes.named(record["class"], (ModelMixin, PreTrainedModel))
+    # Not the meta device as a whole: some models keep tables that are neither weight nor buffer.
+    with init_empty_weights(include_buffers=False), no_init_weights():
+        if issubclass(cls, ModelMixin):
+            model = cls.from_config(dict(config))
+            for name, value in values.decode_all(record["edited"]).items():
+                setattr(model.config, name, value)
+            return model.eval()
+        own = cls.config_class.from_dict(json.loads(json.dumps(config)))
+        own._attn_implementation = record["attention"]
+        if remote := _hub_kernel(own):
+            raise ValueError(f"it names {remote}, which is code from the Hub")
+        model = cls(own)
+    if "generation" in record:
+        model.generation_config = transformers.GenerationConfig.from_dict(record["generation"])
+    return model.eval()
+
+
+def _hub_kernel(config: Any) -> str | None:
+    """transformers would download and run it."""
+    named = [getattr(config, f"_{kind}_implementation", None) for kind in ("attn", "experts")]
+    parts = filter(None, (getattr(config, name) for name in config.sub_configs))
+    return next((name for name in (*named, *map(_hub_kernel, parts)) if "/" in str(name)), None)

@@ -1,0 +1,126 @@
+"""Parameters and buffers as named plain tensors, with what it takes to make them whole again."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotplate.bundle import classes, values, weight_file
+from hotplate.bundle.changes import join, naming
+from hotplate.bundle.weight_file import WeightFile
+from hotplate.quantize.formats import Scheme
+from hotplate.quantize.stored import StoredWeight
+from hotplate.quantize.tensor import QuantizedWeight
+from hotplate.torch_private import PARAMETERS, TRANSIENT_BUFFERS, WEIGHTS
+from hotplate.weights.unit import Slot, Unit, memory_of
+
+Record = dict[str, Any]
+Group = dict[str, torch.Tensor]
+Address = tuple[str, str]  # a model's folder, and a weight's name in it
+
+
+class Collector:
+    """Sorts one model's weights into the groups of its file."""
+
+    def __init__(self, folder: str, units: list[Unit], seen: dict[Hashable, Address]) -> None:
+        """`seen` is shared by the models of a bundle, which may share weights."""
+        self._folder, self._units, self._seen = folder, units, seen
+        self._payloads = {
+            (id(slot.table), slot.name): payload
+            for unit in units
+            for slot, payload in zip(unit.slots, unit.payloads, strict=True)
+        }
+        self._leaves: dict[Hashable, Group] = {}
+
+    def describe(self, module: nn.Module, path: str) -> dict[str, Record]:
+        """The module's own weights, by their full names."""
+        records = {}
+        for slot, kind in _slots(module):
+            name, source = join(path, slot.name), slot.table[slot.name]
+            address = self._seen.setdefault(memory_of(source), (self._folder, name))
+            if address != (self._folder, name):
+                records[name] = {"kind": kind, "tied_to": address}
+                continue
+            group = self._leaves[memory_of(source)] = {}
+            payload = self._payloads.get((id(slot.table), slot.name), source)
+            with naming(join(self._folder, name)):
+                records[name] = {"kind": kind, **_flatten(payload, name, group)}
+        return records
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        self._leaves[name] = {name: tensor}
+
+    def groups(self) -> Iterator[Group]:
+        """One for each unit, in their order, and then one for all that is left."""
+        for unit in self._units:
+            parts = (self._leaves.pop(memory_of(source), {}) for source in unit.sources)
+            yield {name: leaf for part in parts for name, leaf in part.items()}
+        yield {name: leaf for part in self._leaves.values() for name, leaf in part.items()}
+
+
+def _slots(module: nn.Module) -> Iterator[tuple[Slot, str]]:
+    attributes = vars(module)
+    for table in WEIGHTS:
+        for name, tensor in attributes[table].items():
+            if tensor is None:
+                continue
+            if table == PARAMETERS:
+                kind = "trainable" if tensor.requires_grad else "frozen"
+            else:
+                kind = "transient" if name in attributes[TRANSIENT_BUFFERS] else "buffer"
+            yield Slot(attributes[table], name), kind
+
+
+def _flatten(tensor: Any, name: str, group: Group) -> Record:
+    if type(tensor) in (torch.Tensor, nn.Parameter):
+        weight_file.check(tensor)
+        group[name] = tensor
+        return {}
+    if isinstance(tensor, QuantizedWeight):
+        record = {"format": tensor.scheme.format, "dtype": values.encode(tensor.dtype)}
+        parts, _ = tensor.__tensor_flatten__()
+    else:
+        record = {"torchao": classes.torchao_name(type(tensor)), "stride": tensor.stride()}
+        parts, context = tensor.__tensor_flatten__()
+        record["context"] = values.encode(context)
+    flat = {part: _flatten(getattr(tensor, part), f"{name}.{part}", group) for part in parts}
+    return record | {"shape": tensor.shape, "parts": flat}
+
+
+def _rebuild(record: Record, name: str, file: WeightFile) -> torch.Tensor:
+    if "parts" not in record:
+        return file[name]
+    parts = {
+        part: _rebuild(inner, f"{name}.{part}", file) for part, inner in record["parts"].items()
+    }
+    shape = torch.Size(record["shape"])
+    if "format" in record:
+        # The device decides whether a product is in 8 bits. Only fp8's then has a further part.
+        context = Scheme(record["format"], "typical" in parts), values.decode(record["dtype"])
+        return StoredWeight.__tensor_unflatten__(parts, context, shape, None)
+    cls, context = classes.torchao_named(record["torchao"]), values.decode(record["context"])
+    return cls.__tensor_unflatten__(parts, context, shape, tuple(record["stride"]))
+
+
+def assign(
+    model: nn.Module,
+    records: Mapping[str, Record],
+    file: WeightFile,
+    folder: str,
+    made: dict[Address, torch.Tensor],
+) -> None:
+    """Give `model` the weights that `records` describe. `made` gains them, for those tied later."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, record in records.items():
+        path, _, own = name.rpartition(".")
+        tie, kind = record.get("tied_to"), record["kind"]
+        tensor = made[tie[0], tie[1]] if tie else _rebuild(record, name, file)
+        vars(modules[path]).pop(own, None)
+        if kind in ("buffer", "transient"):
+            modules[path].register_buffer(own, tensor, persistent=kind == "buffer")
+        else:
+            if not isinstance(tensor, nn.Parameter):
+                tensor = nn.Parameter(tensor, requires_grad=kind == "trainable")
+            vars(modules[path])[PARAMETERS][own] = tensor
+        made[folder, name] = tensor

@@ -1,0 +1,117 @@
+"""A safetensors file in which each unit's bytes lie as they do in a pack.
+
+The library's own writer sorts tensors and leaves no gaps, and its reader copies or hides where
+bytes are, so the container is written and read here. The library opens these files like any other.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hotplate.bundle.classes import Unsavable
+from hotplate.bundle.files import File
+from hotplate.weights.layout import Place, lay_out
+from hotplate.weights.mapped import map_file
+
+_PAGE = 4096
+_LENGTH = struct.Struct("<Q")
+# safetensors allows no holes, so each gap is a tensor.
+_PADDING = "__padding__."
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def check(tensor: torch.Tensor) -> None:
+    if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
+        raise Unsavable(f"a tensor that safetensors has no form for ({tensor.dtype})")
+
+
+def write(path: Path, groups: Iterable[Mapping[str, torch.Tensor]]) -> None:
+    """Each group starts on a page, and is laid out as a unit of its tensors would be."""
+    header: dict[str, Any] = {}
+    orders, pieces, end = {}, [], 0
+
+    def add(name: str, tensor: torch.Tensor) -> None:
+        nonlocal end
+        span = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        pieces.append(tensor)
+
+    def pad(to: int) -> None:
+        if to > end:
+            add(f"{_PADDING}{len(pieces)}", torch.zeros(to - end, dtype=torch.uint8, device="cpu"))
+
+    for group in groups:
+        start, (places, nbytes) = end, lay_out(list(group.values()))
+        placed = zip(places, group.items(), strict=True)
+        for place, (name, tensor) in sorted(placed, key=lambda x: (x[0].offset, x[0].nbytes)):
+            order = _order(place, tensor)
+            if order != sorted(order):
+                orders[name] = order
+            pad(start + place.offset)
+            add(name, tensor.detach().permute(order))
+        pad(start + -(-nbytes // _PAGE) * _PAGE)
+
+    metadata = {"format": "pt", "orders": json.dumps(orders)}
+    text = json.dumps({"__metadata__": metadata, **header}, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH.size + len(text)) % _PAGE)
+    with path.open("wb") as file:
+        file.write(_LENGTH.pack(len(text)) + text)
+        for piece in filter(torch.numel, pieces):
+            flat = piece.cpu().contiguous().as_strided((piece.numel(),), (1,))
+            file.write(flat.view(torch.uint8).numpy().data)
+
+
+def _order(place: Place, tensor: torch.Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    dims = range(tensor.ndim)
+    return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda d: -place.stride[d])
+
+
+class WeightFile:
+    """Hands out tensors that are views of the mapped file, each with a storage of its own."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        (length,) = _LENGTH.unpack(file.read(0, _LENGTH.size))
+        self._start = min(_LENGTH.size + length, file.nbytes)
+        self._header = json.loads(file.read(_LENGTH.size, self._start))
+        self._orders = json.loads(self._header["__metadata__"]["orders"])
+        self._mapping = map_file(file.descriptor)
+        self._bytes = memoryview(self._mapping)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        entry = self._header[name]
+        dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+        if count := math.prod(shape):
+            offset = self._start + entry["data_offsets"][0]
+            data = torch.frombuffer(self._bytes, dtype=dtype, count=count, offset=offset)
+            tensor = data.view(shape)
+        else:
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        order: Sequence[int] = self._orders.get(name, ())
+        # With `.data` it is no view, so nothing but the tensor itself keeps its storage alive.
+        return (tensor.movedim(tuple(range(len(order))), tuple(order)) if order else tensor).data

@@ -1,0 +1,125 @@
+"""`save`."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotplate.api import checked_models
+from hotplate.bundle import atomic, files, manifest, models, parts, values
+from hotplate.bundle.tensors import Address
+from hotplate.errors import BundleError, HotplateError, summary
+from hotplate.options import Options
+from hotplate.pipeline import bundled, calibrating
+from hotplate.pipeline.calls import boundary
+from hotplate.pipeline.component import Component, component_of
+from hotplate.pipeline.holder import holder_of
+from hotplate.programs.store import Store
+from hotplate.torch_private import uncompiled
+
+# These describe the machine, and not the model.
+_LOCAL_OPTIONS = ("device", "memory", "cache_dir")
+
+
+def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = False) -> Path:
+    """Write an accelerated pipeline or model as a bundle, and return its folder.
+
+    It holds the programs that the calls so far have needed. `folder` must be new, empty or a
+    bundle, and is replaced in one step. If an error is raised, it is as it was.
+
+    Args:
+        programs_only: Leave the models out. The folder then serves as a read-only `cache_dir`.
+    """
+    target = uncompiled(target)
+    checked_models(target, "save")
+    folder = atomic.destination(folder, "folder")
+    with _held(target) as (options, components), atomic.replacing(folder) as draft:
+        for component in components.values():
+            bundled.verify(component.root)
+            component.follow_changes()
+            component.executor.refresh(sample=True)
+        calibrating.before_saving(components)
+        _write_programs(components, draft)
+        if programs_only:
+            _write_calibrations(components, draft)
+            content: dict[str, Any] = {"parts": None}
+        else:
+            content = _write_parts(target, draft) | {"options": _describe(options)}
+        manifest.write(draft, content | {"files": files.listing(draft)})
+    return folder
+
+
+@contextlib.contextmanager
+def _held(target: Any) -> Iterator[tuple[Options, dict[str, Component]]]:
+    """No other thread may call or change it meanwhile."""
+    holder = None if isinstance(target, nn.Module) else holder_of(target)
+    found = {name: component_of(model) for name, model in checked_models(target, "save").items()}
+    components = {name: component for name, component in found.items() if component}
+    if holder is None and (not found or len(components) < len(found)):
+        raise HotplateError(
+            f"this {type(target).__name__} has not been accelerated; call hotplate.accelerate first"
+        )
+    with torch.inference_mode(False), torch.no_grad():
+        if holder:
+            is_parked = holder.is_parked
+            with holder.calling() as (_, components):
+                holder.is_parked = is_parked
+                yield holder.options, components
+        else:
+            first = next(iter(components.values()))
+            with boundary(first.manager):
+                yield first.options.updated(cache_interval=1), components
+
+
+def _write_programs(components: dict[str, Component], draft: Path) -> None:
+    for component in components.values():
+        for entry in component.library.entries_for(component.ledger) if component.library else ():
+            Store(draft).copy_in(entry)
+
+
+def _write_calibrations(components: dict[str, Component], draft: Path) -> None:
+    """A read-only cache could not take them later."""
+    for component in components.values():
+        quantizer = component.quantizer
+        if quantizer and quantizer.calibration and not bundled.quantizer_for(component):
+            folder = bundled.portable(quantizer.settings).folder(draft)
+            folder.mkdir(exist_ok=True)
+            shutil.copy(quantizer.calibration.file, folder)
+
+
+def _write_parts(target: Any, draft: Path) -> dict[str, Any]:
+    folders: dict[nn.Module, str] = {}
+    seen: dict[Hashable, Address] = {}
+
+    def write_model(model: nn.Module, name: str) -> str:
+        if model not in folders:
+            component = component_of(model)
+            assert component is not None
+            models.write(component, draft / name, seen)
+            folders[model] = name
+        return folders[model]
+
+    try:
+        # Making a model to compare with may draw random numbers.
+        with torch.random.fork_rng(devices=[]):
+            return parts.describe(target, draft, write_model)
+    except (HotplateError, OSError):
+        raise
+    except Exception as error:  # each library has errors of its own, for a full disk too
+        raise BundleError(
+            f"this {type(target).__name__} cannot be saved: {summary(error)}; check the space on "
+            "the disk, and that save_pretrained and from_pretrained work for it"
+        ) from error
+
+
+def _describe(options: Options) -> dict[str, Any]:
+    kept = {name: value for name, value in vars(options).items() if name not in _LOCAL_OPTIONS}
+    if options.quantize:
+        kept["quantize"] = dataclasses.asdict(bundled.portable(options.quantize))
+    return values.encode_all(kept)
