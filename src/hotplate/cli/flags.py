@@ -88,8 +88,9 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
     group.add_argument(
         "--model",
         required=required,
-        help="a Hub id, a pipeline's folder, or a .safetensors or .ckpt file",
+        help="a Hub id, a pipeline's folder, a bundle, or a .safetensors or .ckpt file",
     )
+    add_trust_flag(group)
     group.add_argument("--variant", help="which weight files to load, such as fp16")
     group.add_argument(
         "--dtype",
@@ -97,6 +98,15 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
         choices=[*DTYPES, *DTYPES.values()],
         metavar="{fp32,bf16,fp16}",
         help="default: fp32 on a CPU, 16 bits on a GPU",
+    )
+
+
+def add_trust_flag(group: "argparse._ActionsContainer") -> None:
+    group.add_argument(
+        "--trust-programs",
+        action="store_true",
+        default=None,
+        help="run the native code of a bundle from the Hub (default: build it again)",
     )
 
 
@@ -180,13 +190,18 @@ def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | 
 
 
 def accelerate_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Check the flags, and return them as keyword arguments of `accelerate`."""
+    """Check the flags, and return them as keyword arguments of `accelerate`.
+
+    Those that were not typed are left out, so that a bundle's own hold.
+    """
     options = Options().updated(memory=args.memory, cache_dir=args.cache_dir, compile=args.compile)
     reuse = {flag[2:].replace("-", "_"): value_of(args, flag) for flag, _, _ in _REUSE_FLAGS}
     options = options.updated(**reuse)
     options.cache_folder()  # checks $HOTPLATE_CACHE
     quantize = chosen_quantize(args, args.quantize)
-    return {**vars(options), "quantize": quantize, "device": chosen_device(args)}
+    chosen, defaults = {**vars(options), "quantize": quantize}, vars(Options())
+    typed = {name: value for name, value in chosen.items() if value != defaults[name]}
+    return typed | {"memory": options.memory, "device": chosen_device(args)}
 
 
 def chosen_device(args: argparse.Namespace) -> "torch.device":
@@ -213,14 +228,17 @@ def load_model(args: argparse.Namespace, device: "torch.device") -> Any:
     import huggingface_hub
     import transformers
 
-    from hotplate.loading import load_pipeline, takes
+    from hotplate.loading import load_pipeline, require_dtype, takes
 
     # Of the libraries' progress bars only those of downloads say anything, and transformers
     # switches those off with its own.
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
     huggingface_hub.utils.enable_progress_bars()
-    pipe = load_pipeline(args.model, dtype=chosen_dtype(args, device), variant=args.variant)
+    dtype, is_trusted = chosen_dtype(args, device), bool(args.trust_programs)
+    pipe = load_pipeline(args.model, dtype=dtype, variant=args.variant, trust_programs=is_trusted)
+    if args.dtype is not None:
+        require_dtype(pipe, dtype)
     if args.calibration_prompts and not takes(pipe, "prompt"):
         raise OptionError(f"{type(pipe).__name__} takes no --calibration-prompts; drop it")
     return pipe

@@ -22,16 +22,18 @@ def require_extra() -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("models").add_argument
+    models = parser.add_argument_group("models")
+    add = models.add_argument
     add("--config", metavar="FILE", help="settings and limits in TOML; flags override them")
     add(
         "--model",
         nargs="+",
         action="extend",
         metavar="NAME=PATH",
-        help="a Hub id, folder or checkpoint file, and the name that requests know it by",
+        help="a Hub id, folder, bundle or checkpoint file, and the name that requests know it by",
     )
     add("--lora-dir", metavar="FOLDER", help="its .safetensors files are the LoRAs on offer")
+    flags.add_trust_flag(models)
     add("--variant", help="which weight files to load, such as fp16")
     add("--dtype", metavar="{fp32,bf16,fp16}", help="default: fp32 on a CPU, 16 bits on a GPU")
 

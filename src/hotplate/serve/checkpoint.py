@@ -36,7 +36,10 @@ def load_checkpoint(name: str, config: Config) -> "Checkpoint":
         model.path,
         dtype=getattr(torch, dtype) if dtype else loading.default_dtype(device),
         variant=model.variant or config.variant,
+        trust_programs=config.trust_programs,
     )
+    if dtype:
+        loading.require_dtype(pipe, getattr(torch, dtype))
     if loading.makes_video(pipe) or not loading.takes(pipe, "prompt"):
         raise HotplateError(
             f"the model {name!r} is a {type(pipe).__name__}, which does not draw images from "

@@ -89,6 +89,7 @@ class Config(Strict):
     models: dict[str, Model]
     variant: str | None = None
     dtype: _Dtype = None
+    trust_programs: bool = False
     lora_dir: Path | None = None
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8000, ge=0, le=65535)
