@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hotplate.cli import bench, calibrate, doctor, generate, serve
+from hotplate.cli import bench, build, calibrate, doctor, generate, serve
 from hotplate.cli.terminal import plain_messages
 from hotplate.errors import HotplateError, OptionError
 
 _COMMANDS = {
     "generate": (generate, "write an image or a video"),
+    "build": (build, "write a bundle, from which a new process starts at once"),
     "calibrate": (calibrate, "choose the layers to quantize, ahead of the first image"),
     "serve": (serve, "serve checkpoints and LoRAs over the OpenAI images API"),
     "doctor": (doctor, "check this machine, and say how to fix what is missing"),
