@@ -28,6 +28,7 @@ SUITES = {
     "lora": ("plain", "hotplate", "hotplate-quantized", "compile-regional"),
     "conditioning": ("plain", "hotplate", "compile-regional"),
     "reuse": ("hotplate", "hotplate-cached"),
+    "start": ("plain", "hotplate", "compile-whole", "flashpack"),
     "serve": ("plain", "hotplate", "hotplate-unbatched"),
     "soak": ("hotplate",),
 }

@@ -103,8 +103,10 @@ def _settings(args: argparse.Namespace) -> Settings:
         if not set(SUITES[suite]) & set(args.contenders):
             names = ", ".join(SUITES[suite])
             raise OptionError(f"--contenders leaves {suite} with none; add one of {names}")
-    if args.memory and "stream" not in args.suites:
-        raise OptionError("only the stream suite takes --memory; add --suites stream")
+    if args.memory and not {"stream", "start"} & set(args.suites):
+        raise OptionError("only stream and start take --memory; add --suites stream")
+    if "start" in args.suites and args.weights != "float":
+        raise OptionError("the start suite loads float checkpoints; drop --weights")
     if args.weights != "float" and importlib.util.find_spec("torchao") is None:
         raise OptionError(f"--weights {args.weights} needs torchao; pip install 'hotplate[bench]'")
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
