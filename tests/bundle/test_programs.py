@@ -97,9 +97,12 @@ def test_a_new_process_needs_no_compiler(tmp_path):
     torch.save((pixels := rows(2, 3, 8, 8), model(pixels)), tmp_path / "call.pt")
     assert hotplate.report(model).compiled_blocks == 2
     script = """
-        import sys, torch, hotplate
+        import gc, sys, hotplate
+        assert hotplate.load and "torch" not in sys.modules  # the disk need not wait for it
+        import torch
         model, (pixels, expected) = hotplate.load(sys.argv[1]), torch.load(sys.argv[2])
         torch.testing.assert_close(model(pixels), expected, rtol=0, atol=0)
+        assert gc.isenabled() and not gc.get_freeze_count()
         report = hotplate.report(model)
         compilers = {"torch._inductor.compile_fx", "torch._inductor.codecache"} & sys.modules.keys()
         print(report.programs_built, report.compiled_blocks, compilers)

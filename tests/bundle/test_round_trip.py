@@ -129,6 +129,7 @@ def test_an_ip_adapter_freeu_tiling_and_another_scheduler(round_trip):
     pipe.vae.enable_slicing()
     pipe.vae.to(memory_format=torch.channels_last)
     pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config)
+    pipe.scheduler.config.prediction_type = "v_prediction"
     loaded = round_trip(pipe, ip_adapter_image_embeds=[noise((2, 1, 16), "image")])
     assert loaded.vae.use_slicing
     assert loaded.vae.decoder.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
@@ -231,6 +232,26 @@ def test_what_components_share_stays_shared(round_trip):
     assert first.weight is second.weight
 
 
+def test_fused_projections_and_a_safety_checker_in_half_precision(round_trip):
+    import transformers
+    from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
+
+    sizes = {"num_attention_heads": 2, **tiny.LAYERS}
+    vision = {"image_size": 16, "patch_size": 8, **sizes}
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=vision, projection_dim=8)
+    checker = StableDiffusionSafetyChecker(config).eval()
+    checker.concept_embeds_weights.data += 1  # so that it never blacks the image out
+    cropper = transformers.CLIPImageProcessor(size=16, crop_size=16)
+    parts = tiny.pipeline("sd15").components
+    pipe = diffusers.StableDiffusionPipeline(
+        **parts | {"safety_checker": checker, "feature_extractor": cropper}
+    ).to(torch.bfloat16)
+    pipe.fuse_qkv_projections()
+    loaded = round_trip(hotplate.accelerate(pipe, compile=False))
+    assert loaded.unet.mid_block.attentions[0].transformer_blocks[0].attn1.fused_projections
+    assert loaded.feature_extractor.to_dict() == cropper.to_dict()
+
+
 class Own(torch.nn.SiLU):
     pass
 
@@ -251,6 +272,7 @@ class OwnProcessor:
         (lambda p: setattr(p.unet, "conv_act", Own()), "unet.conv_act.*a Own"),
         (lambda p: setattr(p.unet.mid_block, "processor", OwnProcessor()), "mid_block.processor"),
         (lambda p: setattr(p, "scheduler", OwnScheduler()), "scheduler.*OwnScheduler"),
+        (lambda p: setattr(p.scheduler, "step", print), "scheduler.*replaced step"),
     ],
 )
 def test_what_cannot_be_held_is_refused_by_name(change, message, small, tmp_path):

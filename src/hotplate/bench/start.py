@@ -6,24 +6,35 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
 
 from hotplate.bench import meters, storage
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
-from hotplate.bench.starters import Starter, saved_at
 from hotplate.sizes import Share
+
+if TYPE_CHECKING:
+    from hotplate.bench.starters import Starter
 
 _TASK = "start.json"
 _COMMANDS = {"import_s": ("-c", "import hotplate"), "help_s": ("-m", "hotplate", "--help")}
 
 
 def measure(job: Job) -> Iterator[Figures]:
-    task, starter = json.loads((job.folder / _TASK).read_text()), Starter(job)
+    task = json.loads((job.folder / _TASK).read_text())
+    # As in a real worker, `hotplate.load` comes first, and imports diffusers itself.
+    is_ours = (task["name"], job.contender) == ("image", "hotplate")
+    loaded = storage.load_bundle(job) if is_ours else None
+    from hotplate.bench.starters import Starter
+
+    starter = Starter(job)
     if task["name"] == "save":
         yield {"weight_bytes": starter.save()}
     elif task["name"] == "image":
-        work = starter.load()
+        work = starter.load(loaded)
         meters.seconds(job.settings.device, lambda: starter.draw(work))
         yield {"seconds": time.time() - task["began"], "peak_bytes": storage.peak_host_bytes()}
         if note := starter.doubts(work):
@@ -33,7 +44,7 @@ def measure(job: Job) -> Iterator[Figures]:
         yield from _measure_loading(starter)
 
 
-def _measure_loading(starter: Starter) -> Iterator[Figures]:
+def _measure_loading(starter: "Starter") -> Iterator[Figures]:
     """With the libraries imported, which is the same for everyone and hides the rest."""
     settings, folder = starter.job.settings, starter.folder
     starter.bring_weights()
@@ -82,7 +93,10 @@ def run(runner: Runner) -> Iterator[Row]:
 def _images(
     runner: Runner, contender: str, memory: int | None, size: int, libraries: int | None
 ) -> Row:
-    row, folder = Row(contender, memory, {"weight_bytes": size}), saved_at(runner.folder, contender)
+    row, folder = (
+        Row(contender, memory, {"weight_bytes": size}),
+        storage.saved_at(runner.folder, contender),
+    )
     states = {"cold": storage.evict, "warm": storage.read}
     for name in states if memory is None else ["warm"]:
         states[name](folder)
@@ -101,7 +115,9 @@ def _command_seconds(rounds: int) -> Figures:
     def seconds(arguments: tuple[str, ...]) -> float:
         command = [sys.executable, *arguments]
         return meters.median_seconds(
-            storage.HOST, lambda: subprocess.run(command, check=True, capture_output=True), rounds
+            torch.device("cpu"),
+            lambda: subprocess.run(command, check=True, capture_output=True),
+            rounds,
         )
 
     return {name: seconds(arguments) for name, arguments in _COMMANDS.items()}
@@ -130,9 +146,7 @@ def targets(rows: list[Row], settings: Settings) -> list[Target]:
     for row in (row for row in rows if row.memory is not None and row.figures):
         # On a CPU the budget itself is host RAM.
         own = (
-            (row.memory or 0) / row.figures["weight_bytes"]
-            if settings.device == storage.HOST
-            else 0
+            (row.memory or 0) / row.figures["weight_bytes"] if settings.device.type == "cpu" else 0
         )
         peak = row.figures.get("host_to_weights_ratio")
         found.append(Target(f"{row.label}: peak host RAM / weights", peak, round(own + 0.25, 2)))

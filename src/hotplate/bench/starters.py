@@ -16,14 +16,11 @@ import hotplate
 from hotplate import loading
 from hotplate.bench import meters, peers, workload
 from hotplate.bench.settings import Job
+from hotplate.bench.storage import load_bundle, saved_at
 from hotplate.bench.workload import HOST, Workload
 from hotplate.errors import HotplateError
 
 _FLASHPACK, _CLASSES = "denoiser.flashpack", "classes.json"
-
-
-def saved_at(folder: Path, contender: str) -> Path:
-    return folder / "saved" / contender
 
 
 def _models(whole: Any) -> list[torch.nn.Module]:
@@ -70,9 +67,9 @@ class Starter:
             self.draw(self.load())  # which fills its cache
         return size
 
-    def load(self) -> Workload:
+    def load(self, loaded: Any = None) -> Workload:
         settings = self.job.settings
-        whole = self._load_whole()
+        whole = self._load_whole() if loaded is None else loaded
         pipe = None if isinstance(whole, torch.nn.Module) else whole
         denoiser = whole if pipe is None else workload.denoiser_of(pipe)
         if pipe is not None:
@@ -85,7 +82,7 @@ class Starter:
     def _load_whole(self) -> Any:
         settings = self.job.settings
         if self.job.contender == "hotplate":
-            return hotplate.load(self.folder, device=settings.device, memory=self.job.memory)
+            return load_bundle(self.job)
         classes = json.loads((self.folder / _CLASSES).read_text())
         name, given = classes["name"], {}
         cls = getattr(transformers if settings.is_encoder else diffusers, classes["denoiser"])

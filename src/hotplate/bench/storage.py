@@ -1,14 +1,24 @@
-"""The system's cache of files, the speed of the disk behind it, and a process's peak of RAM."""
+"""The start suite's files: where they are, the system's cache of them, and the disk's speed."""
 
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-import torch
+import hotplate
+from hotplate.bench.settings import Job
 
-HOST = torch.device("cpu")
 _PIECE_BYTES, _READ_BYTES, _READERS = 16 << 20, 1 << 20, 8
+
+
+def saved_at(folder: Path, contender: str) -> Path:
+    return folder / "saved" / contender
+
+
+def load_bundle(job: Job) -> Any:
+    folder = saved_at(job.folder, job.contender)
+    return hotplate.load(folder, device=job.settings.device, memory=job.memory)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """A bundle's files and their checksums. Each chunk has its own, so threads keep up with a disk."""
 
 import json
+import mmap
 import os
 import threading
 import weakref
@@ -13,20 +14,23 @@ import xxhash
 
 from hotplate.bundle.manifest import NAME, REMEDY
 from hotplate.errors import BundleError
-from hotplate.weights.host import usable_cores
 
 CHUNK_BYTES = 16 << 20  # part of the format
-_READ_BYTES = 1 << 20  # hashed while it is still in the processor's cache
+# After each read and each hash, a thread waits its turn with the one that runs Python.
+_READ_BYTES = 8 << 20
+_own = threading.local()
 
 
 def _readers() -> int:
     """Even with few cores, a disk is faster with several requests waiting."""
-    return min(max(usable_cores(), 4), 16)
+    return min(max(os.cpu_count() or 1, 4), 16)
 
 
 def _checksum(descriptor: int, chunk: int) -> str:
     # Read, and not mapped: the pages stay out of this process, and a bad disk is no SIGBUS.
-    state, buffer = xxhash.xxh3_128(), memoryview(bytearray(_READ_BYTES))
+    if not hasattr(_own, "buffer"):
+        _own.buffer = memoryview(mmap.mmap(-1, _READ_BYTES, access=mmap.ACCESS_COPY))
+    state, buffer = xxhash.xxh3_128(), _own.buffer
     position, end = chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES
     while position < end and (count := os.preadv(descriptor, [buffer[: end - position]], position)):
         state.update(buffer[:count])
@@ -56,7 +60,7 @@ class File:
     """It is held open, so it stays the same file when the bundle is replaced."""
 
     def __init__(self, path: Path, record: Mapping[str, Any]) -> None:
-        self.path, self.nbytes, self._checksums = path, record["bytes"], record["xxh3_128"]
+        self.path, self.nbytes, self._checksums = path, record.get("bytes", -1), record["xxh3_128"]
         try:
             # Without the flag, a pipe in a file's place would hang.
             self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

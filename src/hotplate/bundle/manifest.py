@@ -9,7 +9,7 @@ import xxhash
 import hotplate
 from hotplate.errors import BundleError
 
-NAME = "manifest.json"
+NAME, WEIGHTS = "manifest.json", "weights.safetensors"
 FORMAT, VERSION = "hotplate-bundle", 1
 REMEDY = "copy or build the bundle again"
 
@@ -67,9 +67,11 @@ def read(folder: Path) -> Manifest:
     is_sealed = content.pop("checksum", None) == _checksum(content)
     if not is_sealed or version != VERSION or not isinstance(content.get("files"), dict):
         raise BundleError(f"{file} has been altered; {REMEDY}")
-    for name in content["files"]:
+    for name, record in content["files"].items():
         if {"", ".", ".."} & set(name.split("/")) or set(name) & set("\\:\0"):
             raise BundleError(f"{file} names {name!r}, which is outside the bundle; {REMEDY}")
+        if not isinstance(record, dict) or not isinstance(record.get("xxh3_128"), list):
+            raise BundleError(f"{file} has no checksums for {name!r}; {REMEDY}")
     return content
 
 

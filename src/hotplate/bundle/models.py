@@ -11,13 +11,13 @@ from torch import nn
 
 from hotplate.bundle import changes, loras, skeletons, tensors, values, weight_file
 from hotplate.bundle.files import Files
+from hotplate.bundle.manifest import WEIGHTS
 from hotplate.bundle.tensors import Address, Collector
 from hotplate.pipeline.component import Component
 from hotplate.pipeline.structure import REST
 from hotplate.reports import Calibration, LayerChoice
 
-CONFIG, DESCRIPTION, WEIGHTS = "config.json", "model.json", "weights.safetensors"
-CALIBRATION = "calibration.json"
+CONFIG, DESCRIPTION, CALIBRATION = "config.json", "model.json", "calibration.json"
 
 
 def write(component: Component, folder: Path, seen: dict[Hashable, Address]) -> None:

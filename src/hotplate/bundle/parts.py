@@ -9,7 +9,7 @@ import transformers
 from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin
 from torch import nn
 
-from hotplate.bundle import changes, classes, values
+from hotplate.bundle import changes, classes, skeletons, values
 from hotplate.bundle.files import Files
 from hotplate.pipeline.holder import models_of
 
@@ -42,6 +42,12 @@ def describe(target: Any, draft: Path, write_model: Callable[[nn.Module, str], s
                 return record | {"models": folders}
             if not isinstance(value, _helpers()) or not hasattr(value, "save_pretrained"):
                 raise classes.Unsavable(f"a {type(value).__name__}, which cannot save itself")
+            if methods := [
+                each for each in vars(value) if inspect.isfunction(getattr(type(value), each, None))
+            ]:
+                raise classes.Unsavable(f"a replaced {methods[0]}")
+            if isinstance(value, ConfigMixin) and (edits := skeletons.edits_of(value.config)):
+                record["edited"] = edits
         value.save_pretrained(draft / name)
         return record | {"folder": name}
 
@@ -88,7 +94,12 @@ def assemble(content: Record, files: Files, models: dict[str, nn.Module]) -> Any
         cls = classes.named(record["class"], _helpers())
         if issubclass(cls, nn.Module | DiffusionPipeline):  # these would open pickles
             raise ValueError(f"it names {record['class']}, which is not a class that belongs there")
-        return cls.from_pretrained(files.checked_folder(record["folder"]), local_files_only=True)
+        folder = files.checked_folder(record["folder"])
+        if not issubclass(cls, ConfigMixin):
+            return cls.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        helper = cls.from_pretrained(folder, local_files_only=True)
+        skeletons.edit(helper.config, record.get("edited", {}))
+        return helper
 
     parts = {name: part(record) for name, record in content["parts"].items()}
     if (record := content["pipeline"]) is None:

@@ -39,10 +39,18 @@ def describe(model: Any) -> Record:
         if generation := getattr(model, "generation_config", None):
             record["generation"] = json.loads(generation.to_json_string())
     else:
-        # `config.x = y`, as loading an IP-Adapter does it, leaves the saved entry as it was.
-        edited = {k: v for k, v in vars(config).items() if k in config and v is not config[k]}
-        record["edited"] = values.encode_all({k: v for k, v in edited.items() if k[0] != "_"})
+        record["edited"] = edits_of(config)
     return record
+
+
+def edits_of(config: Any) -> Record:
+    """In diffusers, `config.x = y` takes effect but leaves the entry that is saved as it was."""
+    edited = {k: v for k, v in vars(config).items() if k in config and v is not config[k]}
+    return values.encode_all({k: v for k, v in edited.items() if not k.startswith("_")})
+
+
+def edit(config: Any, edits: Record) -> None:
+    vars(config).update({k: v for k, v in values.decode_all(edits).items() if k in config})
 
 
 def build(record: Record, config: Record) -> nn.Module:
@@ -51,8 +59,7 @@ def build(record: Record, config: Record) -> nn.Module:
     with init_empty_weights(include_buffers=False), no_init_weights():
         if issubclass(cls, ModelMixin):
             model = cls.from_config(dict(config))
-            for name, value in values.decode_all(record["edited"]).items():
-                setattr(model.config, name, value)
+            edit(model.config, record["edited"])
             return model.eval()
         own = cls.config_class.from_dict(json.loads(json.dumps(config)))
         own._attn_implementation = record["attention"]

@@ -64,7 +64,7 @@ class Unit:
         self.branch_bytes = 0  # what that adds to a device copy
         self._host, self._converter = host, converter
         self._bound: list[torch.Tensor] | None = None
-        self._has_aliases = self._is_in_place = self._was_copied = False
+        self._has_aliases = self._is_in_place = self._was_copied = self._has_run = False
         self._read()
         if region := region_of(self._data, self.places, self.nbytes):
             self.pack = Pack(region, self.places)
@@ -282,6 +282,11 @@ class Unit:
             if table.get(name) is weight:
                 table[name] = source
         self._bound = None
+        if self._is_in_place and not self._has_run and self.pack:
+            self._has_run = True
+            # A CPU's programs have just made their own copies of a convolution's weights.
+            if any(len(place.shape) == 4 for place in self.places):
+                self.pack.region.forget_pages()
         if list(map(_condition, weights)) != self._as_bound:
             self._refuse_adapted_edits(weights)
             with torch.no_grad():

@@ -1,0 +1,51 @@
+"""From a bundle's files to the pipeline or model, ready for `accelerate`."""
+
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from hotplate.bundle import manifest, models, parts, values
+from hotplate.bundle.files import Files
+from hotplate.bundle.shelf import shelf_of
+from hotplate.bundle.tensors import Address
+from hotplate.errors import BundleError, HotplateError, summary
+from hotplate.pipeline import bundled
+from hotplate.quantize_options import Quantize
+
+_SAVED_OPTIONS = {"quantize", "compile", "cache_interval", "cache_layer_id", "cache_block_id"}
+
+
+def restore(
+    files: Files, content: manifest.Manifest, is_trusted: bool
+) -> tuple[Any, dict[str, Any]]:
+    """Return what was saved, and the options that it was saved with."""
+    try:
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            return _restore(files, content, is_trusted)
+    except HotplateError:
+        raise
+    except Exception as error:  # every file is as it was saved, so its content does not fit
+        raise BundleError(
+            f"{files.folder / manifest.NAME} cannot be loaded: {summary(error)}; use a bundle that "
+            f"hotplate wrote, for models that diffusers {diffusers.__version__} and transformers "
+            f"{transformers.__version__} have"
+        ) from error
+
+
+def _restore(
+    files: Files, content: manifest.Manifest, is_trusted: bool
+) -> tuple[Any, dict[str, Any]]:
+    saved = values.decode_all(content["options"])
+    options = {name: value for name, value in saved.items() if name in _SAVED_OPTIONS}
+    if options["quantize"]:
+        options["quantize"] = bundled.portable(Quantize(**options["quantize"]))
+    shelf = shelf_of(files) if is_trusted else None
+    made: dict[Address, torch.Tensor] = {}
+    loaded = {folder: models.read(files, folder, made) for folder in parts.model_folders(content)}
+    for folder, model in loaded.items():
+        verify = files.open(f"{folder}/{manifest.WEIGHTS}").verify
+        calibration = models.read_calibration(files, folder)
+        bundled.set_origin(model, bundled.Origin(shelf, verify, options["quantize"], calibration))
+    return parts.assemble(content, files, loaded), options
