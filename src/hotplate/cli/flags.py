@@ -200,7 +200,7 @@ def accelerate_options(args: argparse.Namespace) -> dict[str, Any]:
     options.cache_folder()  # checks $HOTPLATE_CACHE
     quantize = chosen_quantize(args, args.quantize)
     chosen, defaults = {**vars(options), "quantize": quantize}, vars(Options())
-    typed = {name: value for name, value in chosen.items() if value != defaults[name]}
+    typed = {n: v for n, v in chosen.items() if v != defaults[n] or reuse.get(n) is not None}
     return typed | {"memory": options.memory, "device": chosen_device(args)}
 
 

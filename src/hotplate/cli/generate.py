@@ -1,6 +1,7 @@
 """`hotplate generate`: write an image or a video."""
 
 import argparse
+import itertools
 import math
 import secrets
 from pathlib import Path
@@ -27,14 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--steps", type=flags.count, metavar="N", help="denoising steps")
     flags.add_size_flags(group)
     group.add_argument("--guidance-scale", type=scale, metavar="SCALE")
-    group.add_argument(
-        "--lora",
-        type=_lora,
-        action="append",
-        default=[],
-        metavar="FILE[:SCALE]",
-        help="a LoRA's file, folder or Hub id, and its scale (default: 1); may be repeated",
-    )
+    add_lora_flag(group)
     group = parser.add_argument_group("output")
     group.add_argument(
         "--output",
@@ -44,6 +38,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--fps", type=rate, default=16, help="frame rate of a video (default: 16)")
     flags.add_accelerate_flags(parser)
     flags.add_quantize_flags(parser)
+
+
+def add_lora_flag(group: "argparse._ActionsContainer") -> None:
+    group.add_argument(
+        "--lora",
+        type=_lora,
+        action="append",
+        default=[],
+        metavar="FILE[:SCALE]",
+        help="a LoRA's file, folder or Hub id, and its scale (default: 1); may be repeated",
+    )
 
 
 def _lora(text: str) -> tuple[str, float]:
@@ -58,13 +63,19 @@ def _lora(text: str) -> tuple[str, float]:
     return source, flags.number(float, -1e6, 1e6, "a scale, such as the 0.8 of FILE:0.8")(scale)
 
 
-def _load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
+def load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
+    from hotplate.loading import OwnLoras
+
     if not hasattr(pipe, "load_lora_weights"):
         raise OptionError(f"{type(pipe).__name__} takes no --lora; drop it")
-    names = [f"lora_{index}" for index in range(len(loras))]
+    own, taken = OwnLoras(pipe), set().union(*pipe.get_list_adapters().values())
+    free = (name for index in itertools.count() if (name := f"lora_{index}") not in taken)
+    names = [next(free) for _ in loras]
     for name, (source, _) in zip(names, loras, strict=True):
         pipe.load_lora_weights(source, adapter_name=name)
+    pipe.enable_lora()
     pipe.set_adapters(names, [scale for _, scale in loras])
+    own.restore()
 
 
 def run(args: argparse.Namespace) -> int:
@@ -94,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
 
     pipe = hotplate.accelerate(pipe, **options)
     if args.lora:
-        _load_loras(pipe, args.lora)
+        load_loras(pipe, args.lora)
     pipe.set_progress_bar_config(desc="generating", unit="step")
     frames = _generate(pipe, arguments)
     output.write(frames, path, args.fps)

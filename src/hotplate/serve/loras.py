@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hotplate.errors import LoraError
+from hotplate.loading import OwnLoras
 from hotplate.serve.errors import ApiError, quoted, suggestion
 
 
@@ -56,6 +57,7 @@ class Adapters:
         self._loaded: OrderedDict[LoraFile, str] = OrderedDict()
         self._active: Loras | None = ()
         self._numbers = itertools.count()
+        self._own = OwnLoras(pipe)
 
     def __len__(self) -> int:
         return len(self._loaded)
@@ -75,6 +77,7 @@ class Adapters:
             self._pipe.set_adapters([self._loaded[f] for f in files], [s for _, s in loras])
         elif self._loaded:
             self._pipe.disable_lora()
+        self._own.restore()
         self._active = loras
 
     def _load(self, file: LoraFile) -> None:
