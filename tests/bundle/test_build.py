@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from helpers import assert_same_image
 from PIL import Image
 
 import hotplate
@@ -59,6 +60,24 @@ def test_generate_keeps_the_options_of_a_bundle(command, small, tmp_path, new_ma
     }.items():
         status, said = command(*generate, *flags)
         assert status != 0 and message in said
+
+
+def test_the_loras_of_a_bundle_stay_on_beside_those_that_a_server_loads(command, tmp_path):
+    from hotplate.serve.loras import Adapters, LoraFolder
+
+    plain = tiny.pipeline("flux")
+    plain.save_pretrained(tmp_path / "model")
+    for seed, name in enumerate(("own", "other")):
+        file = tiny.write_lora(plain, tmp_path / f"{name}.safetensors", seed=seed)
+        plain.load_lora_weights(file, adapter_name=name)
+    how = ("--lora", f"{tmp_path}/own.safetensors:0.5", "--no-compile", *SIZE)
+    assert command("build", "--model", tmp_path / "model", "--output", tmp_path / "b", *how)[0] == 0
+    pipe = hotplate.load(tmp_path / "b")
+    served, other = Adapters(pipe, 2), LoraFolder(tmp_path).find("other")
+    for asked, scales in ((((other, 0.8),), [0.5, 0.8]), ((), [0.5, 0])):
+        served.activate(asked)
+        plain.set_adapters(["own", "other"], scales)
+        assert_same_image(plain, pipe, height=32, width=32)
 
 
 def test_programs_alone_serve_another_checkpoint(command, small, tmp_path, new_machine):
