@@ -2,10 +2,11 @@
 
 import gc
 import json
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from hotplate.bench.starters import Starter
 
 _TASK = "start.json"
+_STATES = {"cold": storage.evict, "warm": storage.read}  # of the system's cache of files
 _COMMANDS = {"import_s": ("-c", "import hotplate"), "help_s": ("-m", "hotplate", "--help")}
 
 
@@ -49,14 +51,16 @@ def _measure_loading(starter: "Starter") -> Iterator[Figures]:
     settings, folder = starter.job.settings, starter.folder
     starter.bring_weights()
     yield {"library_bytes": meters.library_bytes(settings.device, settings.dtype)}
-    for name, prepare in (("cold", storage.evict), ("warm", storage.read)):
-        gc.collect()  # pages that are still mapped cannot be evicted
-        prepare(folder)
-        yield {f"{name}_load_s": meters.seconds(settings.device, starter.bring_weights)}
-        if name == "cold":
-            gc.collect()
-            storage.evict(folder)
-        yield {f"{name}_read_s": meters.seconds(settings.device, lambda: storage.read(folder))}
+
+    def timings(state: str, work: Callable[[], None]) -> Iterator[float]:
+        for _ in range(settings.rounds):
+            gc.collect()  # pages that are still mapped cannot be evicted
+            _STATES[state](folder)
+            yield meters.seconds(settings.device, work)
+
+    for state in _STATES:
+        yield {f"{state}_load_s": statistics.median(timings(state, starter.bring_weights))}
+        yield {f"{state}_read_s": min(timings(state, lambda: storage.read(folder)))}
 
 
 def _work(runner: Runner, name: str, contender: str, memory: int | None = None) -> Row:
@@ -77,7 +81,7 @@ def run(runner: Runner) -> Iterator[Row]:
         loading = {} if contender == "compile-whole" else _work(runner, "load", contender).figures
         libraries = loading.get("library_bytes")
         row = _images(runner, contender, None, size, libraries)
-        for name in ("cold", "warm") if "warm_read_s" in loading else ():
+        for name in _STATES if "warm_read_s" in loading else ():
             row.figures[f"{name}_load_s"] = seconds = loading[f"{name}_load_s"]
             least = max(loading[f"{name}_read_s"], size / runner.link_speed)
             row.figures[f"{name}_load_to_limit_ratio"] = least / seconds
@@ -97,14 +101,16 @@ def _images(
         Row(contender, memory, {"weight_bytes": size}),
         storage.saved_at(runner.folder, contender),
     )
-    states = {"cold": storage.evict, "warm": storage.read}
-    for name in states if memory is None else ["warm"]:
-        states[name](folder)
-        result = _work(runner, "image", contender, memory)
-        row.reason, row.notes = result.reason, list(dict.fromkeys([*row.notes, *result.notes]))
-        if result.reason is not None:
-            return row
-        row.figures[f"{name}_image_s"] = result.figures["seconds"]
+    for state in _STATES if memory is None else ["warm"]:
+        timings = []
+        for _ in range(runner.settings.rounds):
+            _STATES[state](folder)
+            result = _work(runner, "image", contender, memory)
+            row.reason, row.notes = result.reason, list(dict.fromkeys(row.notes + result.notes))
+            if result.reason is not None:
+                return row
+            timings.append(result.figures["seconds"])
+        row.figures[f"{state}_image_s"] = statistics.median(timings)
     if libraries is not None:
         row.figures["host_to_weights_ratio"] = (result.figures["peak_bytes"] - libraries) / size
     runner.add_error(row, "error", "plain")
@@ -128,7 +134,7 @@ def targets(rows: list[Row], settings: Settings) -> list[Target]:
         return best(rows, figure, "hotplate")
 
     found = []
-    for name in ("cold", "warm"):
+    for name in _STATES:
         image, load = f"{name}_image_s", f"{name}_load_s"
         for figure, peer, limit in (
             (image, "plain", 1),
