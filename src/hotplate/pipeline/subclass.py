@@ -11,7 +11,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import calibrating, conventions, lora_files, methods, reuse
+from hotplate.pipeline import bundled, calibrating, conventions, lora_files, methods, reuse
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.holder import Holder, holder_of
 from hotplate.residency.executor import Offload
@@ -122,6 +122,7 @@ def _to(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return plain(*args, **kwargs)
     target = None if device is None else methods.destination(holder.device, device)
     if dtype is not None:
+        bundled.check_cast(holder.pipe, dtype)
         plain(dtype=dtype, silence_dtype_warnings=True)
     if target is not None and target.type == "cpu":
         holder.park()
@@ -177,18 +178,22 @@ def _between_calls(holder: Holder, plain: Callable[..., Any], /, *args: Any, **k
         return plain(*args, **kwargs)
 
 
-def _fuse_lora(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with manager_for(holder.device).lock:
-        holder.adopt()  # so that new adapters' layers keep what unfusing needs
-        return plain(*args, **kwargs)
-
-
 def _remove_loras(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Their memory is freed now, and not at the next call."""
     with manager_for(holder.device).lock:
         plain(*args, **kwargs)
         for component in holder.adopt().values():
             component.executor.adapt(component.adapters.adaptations())
+
+
+def _needing_floats(
+    what: str, holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    names = inspect.signature(plain).bind(*args, **kwargs).arguments.get("components")
+    bundled.check_floats(holder.pipe, what, names)
+    with manager_for(holder.device).lock:
+        holder.adopt()  # so that new adapters' layers keep what unfusing needs
+        return plain(*args, **kwargs)
 
 
 _ADAPTER_METHODS = (
@@ -204,8 +209,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "enable_group_offload": _offload_groups,
     "remove_all_hooks": _remove_all_hooks,
     "load_lora_weights": _load_lora_weights,
-    "fuse_lora": _fuse_lora,
     "delete_adapters": _remove_loras,
     "unload_lora_weights": _remove_loras,
     **dict.fromkeys(_ADAPTER_METHODS, _between_calls),
+    **{name: functools.partial(_needing_floats, name) for name in ("fuse_lora", "save_pretrained")},
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hotplate.errors import LoraError
+from hotplate.loading import OwnLoras
 from hotplate.serve.errors import ApiError, quoted, suggestion
 
 
@@ -80,6 +81,7 @@ class Adapters:
         self._loaded: OrderedDict[LoraFile, str] = OrderedDict()
         self._active: Loras | None = ()
         self._numbers = itertools.count()
+        self._own = OwnLoras(pipe)
 
     def __len__(self) -> int:
         return len(self._loaded)
@@ -99,6 +101,7 @@ class Adapters:
             self._pipe.set_adapters([self._loaded[f] for f in files], [s for _, s in loras])
         elif self._loaded:
             self._pipe.disable_lora()
+        self._own.restore()
         self._active = loras
 
     def _load(self, file: LoraFile) -> None:

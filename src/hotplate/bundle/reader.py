@@ -1,0 +1,99 @@
+"""`load`. It imports no torch, so that the disk is busy while the libraries are being imported."""
+
+import contextlib
+import gc
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hotplate.bundle import atomic, hub, manifest
+from hotplate.bundle.files import File, Files
+from hotplate.errors import BundleError, HotplateWarning, OptionError
+from hotplate.folders import checked_folder
+from hotplate.options import Options
+
+# `load` waits for the checksums of this many bytes of weights. The first call waits for the rest.
+CHECKED_AT_ONCE = 1 << 30
+# A text encoder runs first and a VAE last, so their files are read in that order.
+_TURNS = {"text_encoder": 0, "image_encoder": 0, "vae": 2, "safety_checker": 3}
+
+
+def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **options: Any) -> Any:
+    """Return the pipeline or model that a bundle holds, accelerated.
+
+    Args:
+        source: The bundle's folder, or its id on the Hugging Face Hub.
+        trust_programs: Programs are native code. Those of a Hub id run only if this is set, and
+            are otherwise built again. Those of a folder always run.
+        options: Those of `accelerate`, such as `device` and `memory`. They override the bundle's.
+    """
+    Options().updated(**options)
+    if not isinstance(trust_programs, bool):
+        raise OptionError(
+            f"trust_programs={trust_programs!r} is not understood; pass True or False"
+        )
+    folder, is_trusted = _locate(source, trust_programs)
+    content = manifest.read(folder)
+    if content.get("parts") is None:
+        raise BundleError(
+            f"{source} holds only programs; load the model with diffusers, and pass this folder "
+            "to accelerate as cache_dir"
+        )
+    files = Files(folder, content["files"])
+    names = [name for name in files.records if is_trusted or not manifest.is_program(name)]
+    large = sorted((name for name in names if name.endswith(f"/{manifest.WEIGHTS}")), key=_turn)
+    weights = files.read_ahead(large)
+    for name in sorted({*names} - {*large}):
+        files.open(name).verify()
+    if not is_trusted and any(map(manifest.is_program, content["files"])):
+        warnings.warn(
+            f"the programs of {source} are native code, and will be built again; if you trust "
+            "its maker, pass trust_programs=True or --trust-programs",
+            HotplateWarning,
+            stacklevel=2,
+        )
+    with _without_collections():
+        from hotplate.api import accelerate
+        from hotplate.bundle.restoring import restore
+
+        target, saved = restore(files, content, is_trusted)
+        _verify_the_start(weights)
+        return accelerate(target, **saved | options)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Searching what imports create for garbage, again and again, is a quarter of their time."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if not gc.get_freeze_count():  # this makes it all old, without a search
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+def _locate(source: Any, trust_programs: bool) -> tuple[Path, bool]:
+    folder = checked_folder(source, "the bundle").resolve()
+    for candidate in (folder, atomic.previous(folder)) if folder.name else (folder,):
+        if candidate.is_dir():
+            return candidate, True
+    if not isinstance(source, str) or not hub.is_id(source):
+        raise BundleError(f"the bundle {folder} does not exist; give a folder or a Hub id")
+    return hub.download(source, trust_programs).resolve(), trust_programs
+
+
+def _turn(file: str) -> int:
+    return next((turn for name, turn in _TURNS.items() if file.startswith(name)), 1)
+
+
+def _verify_the_start(weights: list[File]) -> None:
+    left = CHECKED_AT_ONCE
+    for file in weights:
+        file.verify(0, min(left, file.nbytes))
+        left = max(0, left - file.nbytes)
