@@ -16,7 +16,7 @@ import torch
 from hotplate.errors import CacheError
 from hotplate.programs import timing
 from hotplate.programs.store import Entry, Store
-from hotplate.programs.trial import hold_trial
+from hotplate.programs.trial import Inconclusive, hold_trial
 
 Native = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 PLAIN = "plain"
@@ -76,6 +76,8 @@ def settle(
         name, interface = _judge(entry, plain, load, evidence, device)
         shutil.copytree(entry.folder / name, staged, dirs_exist_ok=True)
         settled = store.supersede(entry, staged, interface)
+    except Inconclusive:  # a later process may have the memory for it
+        return None
     except (OSError, CacheError):  # the disk is full, or another process has removed the rivals
         return store.successor(entry)
     except RuntimeError:  # a GPU program reads its kernels from that folder as it first runs
