@@ -17,7 +17,7 @@ class _Unfused(Patch):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer, "unmerge", _unmerge)
         self.originals: list[torch.Tensor] = []
-        self.fused: list[int] | None = None
+        self.fused: list[Any] | None = None
 
 
 def install(layer: nn.Module) -> None:
@@ -32,23 +32,28 @@ def _weights(layer: Any) -> list[torch.Tensor]:
     return weights if all(type(weight) is nn.Parameter for weight in weights) else []
 
 
-def _checksums(layer: Any) -> list[int]:
+def _fused_names(layer: Any) -> list[str]:
+    """peft still lists a fused adapter that was deleted, which stays in the weights for good."""
+    return [name for name in layer.merged_adapters if name in getattr(layer, "r", ())]
+
+
+def _condition(layer: Any) -> list[Any]:
     flat = (weight.detach().cpu().reshape(-1).view(torch.uint8) for weight in _weights(layer))
-    return [zlib.crc32(data.numpy().data) for data in flat]
+    return [_fused_names(layer), *(zlib.crc32(data.numpy().data) for data in flat)]
 
 
 def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
     require_floats(layer, "fusing a LoRA")
     kept = vars(layer)["unmerge"]
-    if not layer.merged:
+    if not _fused_names(layer):
         kept.originals = [weight.detach().to("cpu", copy=True) for weight in _weights(layer)]
-    elif kept.fused != _checksums(layer):
+    elif kept.fused != _condition(layer):
         kept.originals = []
     try:
         call_method("merge", layer, *args, **kwargs)
     finally:
         kept.originals = kept.originals if layer.merged else []
-        kept.fused = _checksums(layer) if kept.originals else None
+        kept.fused = _condition(layer) if kept.originals else None
 
 
 def _unmerge(layer: Any) -> None:
@@ -57,7 +62,7 @@ def _unmerge(layer: Any) -> None:
     kept = vars(layer)["unmerge"]
     originals, kept.originals = kept.originals, []
     # An edit since fusing must survive, and then only subtracting is right.
-    if not (originals and layer.merged and kept.fused == _checksums(layer)):
+    if not (originals and layer.merged and kept.fused == _condition(layer)):
         return call_method("unmerge", layer)
     with torch.no_grad():
         for weight, original in zip(_weights(layer), originals, strict=True):

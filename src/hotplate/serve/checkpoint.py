@@ -111,9 +111,10 @@ class Checkpoint:
 
     def warm_up(self) -> None:
         """Build or load every program, and pack the weights, before anyone waits for that."""
-        # Programs serve every size, but calibration measures at that of the first call.
+        # Programs serve every size, but calibration and a GPU's trials measure at the first call's.
         side = _WARM_UP_SIDE // self._multiple * self._multiple
-        is_whole = self._config.options.get("quantize") or min(self._size) <= side
+        measures = self._config.options.get("quantize") or self.device.type != "cpu"
+        is_whole = measures or min(self._size) <= side
         size = self._size if is_whole else (side, side)
         for kind, task in self.tasks.items():
             mask = Image.new("L", size, 255) if kind == INPAINT else None
