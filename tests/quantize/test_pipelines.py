@@ -106,12 +106,12 @@ def test_calibration_takes_nothing_but_the_size_from_the_call(quantized, tmp_pat
 
 def test_a_lora_acts_on_quantized_layers_and_needs_no_calibration(quantized, tmp_path):
     pipe, plain = quantized(), tiny.pipeline("flux")
-    before = tiny.generate(pipe, **SMALL)
+    before, first = tiny.generate(pipe, **SMALL), calibration(pipe)
     for each in (plain, pipe):
         each.load_lora_weights(tiny.write_lora(plain, tmp_path / "lora.safetensors"))
     image = tiny.generate(pipe, **SMALL)
     assert distance(image, tiny.generate(plain, **SMALL)) < distance(image, before) / 3
-    assert calibration(pipe).seconds is None
+    assert calibration(pipe) is first
     pipe.unload_lora_weights()
     assert np.array_equal(tiny.generate(pipe, **SMALL), before)
 
