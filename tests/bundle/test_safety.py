@@ -38,6 +38,10 @@ def unet_class(name):
     return "unet/model.json", lambda record: record.update({"class": name})
 
 
+def scheduler_class(name):
+    return manifest.NAME, lambda content: content["parts"]["scheduler"].update({"class": name})
+
+
 def graft(change):
     return "unet/model.json", lambda record: record["changes"].update(conv_act=change)
 
@@ -51,6 +55,8 @@ def graft(change):
         ((manifest.NAME, lambda m: m["parts"]["unet"].update(model="..")), "does not list"),
         ((manifest.NAME, lambda m: m["parts"]["scheduler"].update(folder="..")), "lists no file"),
         ((manifest.NAME, lambda m: m["pipeline"].update({"class": "pathlib.Path"})), "pathlib"),
+        (scheduler_class("diffusers.AutoModel"), "not a class that belongs"),
+        (scheduler_class("diffusers.AutoPipelineForText2Image"), "not a class that belongs"),
         (unet_class("diffusers.models.modeling_utils.Path"), "not a class that belongs"),
         (unet_class("diffusers.DDPMScheduler"), "not a class that belongs"),
         (graft({"class": "peft.PeftModel"}), "not a class of diffusers or transformers"),

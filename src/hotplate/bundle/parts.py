@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin
+from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin, SchedulerMixin
+from diffusers.guiders.guider_utils import BaseGuidance
 from torch import nn
 
 from hotplate.bundle import changes, classes, skeletons, values
@@ -22,7 +23,8 @@ def _helpers() -> tuple[type, ...]:
     from transformers.image_processing_base import ImageProcessingMixin
 
     own = transformers.PreTrainedTokenizerBase, transformers.FeatureExtractionMixin
-    return ConfigMixin, *own, ImageProcessingMixin, transformers.ProcessorMixin
+    # Not every ConfigMixin: AutoModel and the auto pipelines are ones, and they open pickles.
+    return SchedulerMixin, BaseGuidance, *own, ImageProcessingMixin, transformers.ProcessorMixin
 
 
 def describe(target: Any, draft: Path, write_model: Callable[[nn.Module, str], str]) -> Record:
