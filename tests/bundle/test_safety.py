@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 
 import hotplate
@@ -78,6 +79,18 @@ def test_links_and_further_files_are_not_followed(bundle, tmp_path):
     (folder / "unet/config.json").rename(tmp_path / "outside.json")
     (folder / "unet/config.json").symlink_to(tmp_path / "outside.json")
     with pytest.raises(hotplate.BundleError, match=r"config\.json is a link"):
+        hotplate.load(folder)
+
+
+def test_a_tokenizer_reads_no_file_outside(reseal, tmp_path):
+    pipe = hotplate.accelerate(tiny.pipeline("sd15"), compile=False)
+    outside = {"fast_tokenizer_files": ["../../tokenizer.4.0.json"]}
+    pipe.tokenizer.init_kwargs.update(outside)
+    folder = hotplate.save(pipe, tmp_path / "bundle")
+    assert hotplate.load(folder).tokenizer.get_vocab() == pipe.tokenizer.get_vocab()
+    (tmp_path / "tokenizer.4.0.json").write_text((folder / "tokenizer/tokenizer.json").read_text())
+    reseal(folder, "tokenizer/tokenizer_config.json", lambda settings: settings.update(outside))
+    with pytest.raises(hotplate.BundleError, match=r"tokenizer_config\.json sets fast_tok"):
         hotplate.load(folder)
 
 

@@ -1,6 +1,8 @@
 """A pipeline and its parts, as the manifest lists them."""
 
 import inspect
+import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,9 @@ from hotplate.pipeline.holder import models_of
 
 Record = dict[str, Any]
 LONE = "model"
+_SETTINGS = "*_config.json"
+# transformers opens whatever these settings of a tokenizer or a processor name, wherever it is.
+_NAMES_FILES = re.compile(r".*_files?|.*name_or_path|init_inputs|audio_tokenizer")
 
 
 def _helpers() -> tuple[type, ...]:
@@ -25,6 +30,31 @@ def _helpers() -> tuple[type, ...]:
     own = transformers.PreTrainedTokenizerBase, transformers.FeatureExtractionMixin
     # Not every ConfigMixin: AutoModel and the auto pipelines are ones, and they open pickles.
     return SchedulerMixin, BaseGuidance, *own, ImageProcessingMixin, transformers.ProcessorMixin
+
+
+def _paths_in(settings: Record) -> list[str]:
+    return [
+        name
+        for name, value in settings.items()
+        if (value and _NAMES_FILES.fullmatch(name))
+        or (name in ("vocab", "merges") and isinstance(value, str))
+    ]
+
+
+def _drop_paths(folder: Path) -> None:
+    """They are the saving machine's. A part finds its own files by their usual names."""
+    for file in folder.rglob(_SETTINGS):
+        settings = json.loads(file.read_bytes())
+        if paths := _paths_in(settings):
+            kept = {name: value for name, value in settings.items() if name not in paths}
+            file.write_text(json.dumps(kept, indent=2), encoding="utf-8")
+
+
+def _refuse_paths(files: Files, folder: str) -> None:
+    for name in files.records:
+        is_settings = name.startswith(f"{folder}/") and Path(name).match(_SETTINGS)
+        if is_settings and (paths := _paths_in(files.json(name))):
+            raise ValueError(f"{name} sets {paths[0]}, which could lead out of the bundle")
 
 
 def describe(target: Any, draft: Path, write_model: Callable[[nn.Module, str], str]) -> Record:
@@ -51,6 +81,8 @@ def describe(target: Any, draft: Path, write_model: Callable[[nn.Module, str], s
             if isinstance(value, ConfigMixin) and (edits := skeletons.edits_of(value.config)):
                 record["edited"] = edits
         value.save_pretrained(draft / name)
+        if not isinstance(value, ConfigMixin):
+            _drop_paths(draft / name)
         return record | {"folder": name}
 
     if isinstance(target, nn.Module):
@@ -98,6 +130,7 @@ def assemble(content: Record, files: Files, models: dict[str, nn.Module]) -> Any
             raise ValueError(f"it names {record['class']}, which is not a class that belongs there")
         folder = files.checked_folder(record["folder"])
         if not issubclass(cls, ConfigMixin):
+            _refuse_paths(files, record["folder"])
             return cls.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         helper = cls.from_pretrained(folder, local_files_only=True)
         skeletons.edit(helper.config, record.get("edited", {}))
