@@ -1,5 +1,6 @@
 """The mapped file as the host copy of the weights."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -111,6 +112,7 @@ def test_damage_that_loading_does_not_wait_for_stops_every_use(small, tmp_path, 
     for use in (
         lambda: small.draw(pipe),
         pipe.unet.state_dict,
+        lambda: copy.deepcopy(pipe),
         lambda: hotplate.save(pipe, folder),
     ):
         with pytest.raises(hotplate.BundleError, match=r"weights\.safetensors has been altered"):

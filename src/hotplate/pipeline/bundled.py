@@ -45,7 +45,7 @@ def origin_of(model: nn.Module) -> Origin | None:
 def set_origin(model: nn.Module, origin: Origin) -> None:
     """Call before `model` is accelerated."""
     _origins[model] = origin
-    guards: dict[str, Callable[..., Any]] = {"state_dict": _state_dict}
+    guards: dict[str, Callable[..., Any]] = {"state_dict": _state_dict, "__reduce_ex__": _reduce}
     if stored_weights(model):
         guards |= {APPLY: _apply, "load_state_dict": _load_state_dict}
         guards |= {"save_pretrained": _save_pretrained}
@@ -176,3 +176,9 @@ def _load_state_dict(
 def _state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     verify(model)
     return call_method("state_dict", model, *args, **kwargs)
+
+
+def _reduce(model: nn.Module, protocol: int) -> Any:
+    """A copy or a pickle has no origin, so nothing would check its weights later."""
+    verify(model)
+    return call_method("__reduce_ex__", model, protocol)
