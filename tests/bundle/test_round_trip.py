@@ -1,6 +1,7 @@
 """What was saved comes back: the same image bit for bit, with nothing built or calibrated."""
 
 import copy
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -281,3 +282,16 @@ def test_what_cannot_be_held_is_refused_by_name(change, message, small, tmp_path
     with pytest.raises(hotplate.BundleError, match=message):
         hotplate.save(pipe, tmp_path / "bundle")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_quantized_model_in_a_pipeline_that_does_not_quantize(is_copy, tmp_path):
+    pipe = hotplate.load(Path(__file__).with_name("version_1"), compile=False)
+    plain = copy.deepcopy(pipe)
+    hotplate.accelerate(plain, compile=False)
+    if not is_copy:
+        plain.unet = pipe.unet
+    loaded = hotplate.load(hotplate.save(plain, tmp_path / "bundle"))
+    assert np.array_equal(tiny.generate(loaded, steps=1), tiny.generate(plain, steps=1))
+    with pytest.raises(hotplate.BundleError, match="changing quantize"):
+        hotplate.accelerate(loaded, quantize="int4")

@@ -79,10 +79,14 @@ def portable(settings: Quantize) -> Quantize:
 def has_settled(settings: Quantize | None, model: nn.Module) -> bool:
     """Whether `model` came with the outcome of calibrating for `settings`."""
     origin = _origins.get(model)
-    if not (settings and origin and origin.settings and origin.calibration):
+    return bool(settings and origin and origin.calibration) and _was_saved_with(settings, model)
+
+
+def _was_saved_with(settings: Quantize | None, model: nn.Module) -> bool:
+    if (origin := _origins.get(model)) is None:
         return False
     given, own = (
-        dataclasses.replace(portable(each), quality_level=each.level)
+        each and dataclasses.replace(portable(each), quality_level=each.level)
         for each in (settings, origin.settings)
     )
     return given == own
@@ -133,7 +137,8 @@ class _Settled(Quantizer):
 
 def check_quantize(settings: Quantize | None, models: Mapping[str, nn.Module]) -> None:
     for model in models.values():
-        if not has_settled(settings, model):
+        # A quantized model may have been saved as part of a pipeline that had no such option.
+        if not _was_saved_with(settings, model):
             require_floats(model, "changing quantize")
 
 
