@@ -36,8 +36,15 @@ def load_pipeline(
 
     A bundle comes back accelerated, in the dtypes that it was saved with.
     """
-    path = Path(model).expanduser()
-    if model and manifest.is_in(path):
+    try:
+        path = Path(model).expanduser()
+        is_bundle = manifest.is_in(path)
+    except (OSError, RuntimeError) as error:  # the second for an unknown ~user
+        raise HotplateError(
+            f"model {model!r} cannot be reached: {summary(error)}; "
+            "check the path and its permissions"
+        ) from error
+    if model and is_bundle:
         return _load_bundle(model, variant, trust_programs)
     if model and path.is_dir():
         return _load_folder(path, dtype, variant)

@@ -11,6 +11,7 @@ import tiny
 import torch
 
 import hotplate
+from hotplate import loading
 from hotplate.bundle import atomic, files, manifest, weight_file
 
 
@@ -132,6 +133,29 @@ def test_paths_as_people_type_them_and_files_of_their_own(other, small, tmp_path
     assert (tmp_path / "link").is_symlink() and (folder / "README.md").read_text() == "mine"
     assert torch.equal(small.draw(hotplate.load("~/link/")), small.draw(other))
     assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_paths_that_cannot_be_reached_are_named(bundle, other, tmp_path, monkeypatch):
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    for path in ("~no-such-user/bundle", str(tmp_path / ("x" * 300)), str(tmp_path / "loop")):
+        for use in (
+            hotplate.load,
+            lambda path: hotplate.save(other, path),
+            lambda path: loading.load_pipeline(path, dtype=torch.float32),
+        ):
+            with pytest.raises(hotplate.HotplateError, match=re.escape(path)):
+                use(path)
+    (config := bundle[0] / "unet/config.json").unlink()
+    config.symlink_to(config)
+    with pytest.raises(hotplate.BundleError, match=r"config\.json cannot be read"):
+        hotplate.load(bundle[0])
+
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    monkeypatch.setattr(atomic, "_swap", refuse)
+    with pytest.raises(hotplate.BundleError, match="its parent writable"):
+        hotplate.save(other, tmp_path / "new")
 
 
 def test_a_full_disk_leaves_the_old_bundle(bundle, other, monkeypatch):

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from hotplate.bundle import manifest
-from hotplate.errors import BundleError
+from hotplate.errors import BundleError, summary
 from hotplate.folders import DRAFT_PREFIX, checked_folder, draft_of
 
 _LOCK = ".saving"
@@ -19,9 +19,19 @@ _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 _CANNOT_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
+def resolved(given: object, name: str) -> Path:
+    try:
+        return checked_folder(given, name).resolve()
+    except (OSError, RuntimeError) as error:  # the second for a loop of links or an unknown ~user
+        raise BundleError(
+            f"{name} {given} cannot be reached: {summary(error)}; "
+            "check the path and its permissions"
+        ) from error
+
+
 def destination(given: object, name: str) -> Path:
     """Raise unless a bundle may take the place of `given`. A link stays, and its target changes."""
-    folder = checked_folder(given, name).resolve()
+    folder = resolved(given, name)
     if os.path.ismount(folder) or folder == Path.cwd():
         what = "the current folder" if folder == Path.cwd() else "a mount point"
         raise BundleError(
@@ -61,9 +71,11 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_barred = isinstance(error, PermissionError) or error.errno == errno.EROFS
+        remedy = "make it and its parent writable" if is_barred else "free some space beside it"
         raise BundleError(
             f"the bundle {folder} cannot be written ({error.strerror or error}); "
-            "free some space beside it, or give another folder"
+            f"{remedy}, or give another folder"
         ) from error
 
 

@@ -114,7 +114,8 @@ class Files:
         # In the Hub's cache, every file is a link to a blob beside the snapshot.
         repository = self.folder.parent.parent
         is_cached = self.folder.parent.name == "snapshots" and repository.name.startswith("models-")
-        if not path.resolve().is_relative_to(repository.parent if is_cached else self.folder):
+        real = Path(os.path.realpath(path))  # which leaves a loop of links for `File` to name
+        if not real.is_relative_to(repository.parent if is_cached else self.folder):
             raise BundleError(f"{path} is a link that leads out of the bundle; {REMEDY}")
         return path
 

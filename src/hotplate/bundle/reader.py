@@ -11,7 +11,6 @@ from typing import Any
 from hotplate.bundle import atomic, hub, manifest
 from hotplate.bundle.files import File, Files
 from hotplate.errors import BundleError, HotplateWarning, OptionError
-from hotplate.folders import checked_folder
 from hotplate.options import Options
 
 # `load` waits for the checksums of this many bytes of weights. The first call waits for the rest.
@@ -79,7 +78,7 @@ def _without_collections() -> Iterator[None]:
 
 
 def _locate(source: Any, trust_programs: bool) -> tuple[Path, bool]:
-    folder = checked_folder(source, "the bundle").resolve()
+    folder = atomic.resolved(source, "the bundle")
     for candidate in (folder, atomic.previous(folder)) if folder.name else (folder,):
         if candidate.is_dir():
             return candidate, True
