@@ -7,9 +7,11 @@ import signal
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 
 import hotplate
+from hotplate import loading
 from hotplate.bundle import atomic, files, manifest, weight_file
 
 
@@ -38,6 +40,10 @@ def unet_class(name):
     return "unet/model.json", lambda record: record.update({"class": name})
 
 
+def scheduler_class(name):
+    return manifest.NAME, lambda content: content["parts"]["scheduler"].update({"class": name})
+
+
 def graft(change):
     return "unet/model.json", lambda record: record["changes"].update(conv_act=change)
 
@@ -51,6 +57,8 @@ def graft(change):
         ((manifest.NAME, lambda m: m["parts"]["unet"].update(model="..")), "does not list"),
         ((manifest.NAME, lambda m: m["parts"]["scheduler"].update(folder="..")), "lists no file"),
         ((manifest.NAME, lambda m: m["pipeline"].update({"class": "pathlib.Path"})), "pathlib"),
+        (scheduler_class("diffusers.AutoModel"), "not a class that belongs"),
+        (scheduler_class("diffusers.AutoPipelineForText2Image"), "not a class that belongs"),
         (unet_class("diffusers.models.modeling_utils.Path"), "not a class that belongs"),
         (unet_class("diffusers.DDPMScheduler"), "not a class that belongs"),
         (graft({"class": "peft.PeftModel"}), "not a class of diffusers or transformers"),
@@ -72,6 +80,18 @@ def test_links_and_further_files_are_not_followed(bundle, tmp_path):
     (folder / "unet/config.json").rename(tmp_path / "outside.json")
     (folder / "unet/config.json").symlink_to(tmp_path / "outside.json")
     with pytest.raises(hotplate.BundleError, match=r"config\.json is a link"):
+        hotplate.load(folder)
+
+
+def test_a_tokenizer_reads_no_file_outside(reseal, tmp_path):
+    pipe = hotplate.accelerate(tiny.pipeline("sd15"), compile=False)
+    outside = {"fast_tokenizer_files": ["../../tokenizer.4.0.json"]}
+    pipe.tokenizer.init_kwargs.update(outside)
+    folder = hotplate.save(pipe, tmp_path / "bundle")
+    assert hotplate.load(folder).tokenizer.get_vocab() == pipe.tokenizer.get_vocab()
+    (tmp_path / "tokenizer.4.0.json").write_text((folder / "tokenizer/tokenizer.json").read_text())
+    reseal(folder, "tokenizer/tokenizer_config.json", lambda settings: settings.update(outside))
+    with pytest.raises(hotplate.BundleError, match=r"tokenizer_config\.json sets fast_tok"):
         hotplate.load(folder)
 
 
@@ -113,6 +133,29 @@ def test_paths_as_people_type_them_and_files_of_their_own(other, small, tmp_path
     assert (tmp_path / "link").is_symlink() and (folder / "README.md").read_text() == "mine"
     assert torch.equal(small.draw(hotplate.load("~/link/")), small.draw(other))
     assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_paths_that_cannot_be_reached_are_named(bundle, other, tmp_path, monkeypatch):
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    for path in ("~no-such-user/bundle", str(tmp_path / ("x" * 300)), str(tmp_path / "loop")):
+        for use in (
+            hotplate.load,
+            lambda path: hotplate.save(other, path),
+            lambda path: loading.load_pipeline(path, dtype=torch.float32),
+        ):
+            with pytest.raises(hotplate.HotplateError, match=re.escape(path)):
+                use(path)
+    (config := bundle[0] / "unet/config.json").unlink()
+    config.symlink_to(config)
+    with pytest.raises(hotplate.BundleError, match=r"config\.json cannot be read"):
+        hotplate.load(bundle[0])
+
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    monkeypatch.setattr(atomic, "_swap", refuse)
+    with pytest.raises(hotplate.BundleError, match="its parent writable"):
+        hotplate.save(other, tmp_path / "new")
 
 
 def test_a_full_disk_leaves_the_old_bundle(bundle, other, monkeypatch):

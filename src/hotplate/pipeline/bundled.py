@@ -45,7 +45,7 @@ def origin_of(model: nn.Module) -> Origin | None:
 def set_origin(model: nn.Module, origin: Origin) -> None:
     """Call before `model` is accelerated."""
     _origins[model] = origin
-    guards: dict[str, Callable[..., Any]] = {"state_dict": _state_dict}
+    guards: dict[str, Callable[..., Any]] = {"state_dict": _state_dict, "__reduce_ex__": _reduce}
     if stored_weights(model):
         guards |= {APPLY: _apply, "load_state_dict": _load_state_dict}
         guards |= {"save_pretrained": _save_pretrained}
@@ -79,10 +79,14 @@ def portable(settings: Quantize) -> Quantize:
 def has_settled(settings: Quantize | None, model: nn.Module) -> bool:
     """Whether `model` came with the outcome of calibrating for `settings`."""
     origin = _origins.get(model)
-    if not (settings and origin and origin.settings and origin.calibration):
+    return bool(settings and origin and origin.calibration) and _was_saved_with(settings, model)
+
+
+def _was_saved_with(settings: Quantize | None, model: nn.Module) -> bool:
+    if (origin := _origins.get(model)) is None:
         return False
     given, own = (
-        dataclasses.replace(portable(each), quality_level=each.level)
+        each and dataclasses.replace(portable(each), quality_level=each.level)
         for each in (settings, origin.settings)
     )
     return given == own
@@ -133,7 +137,8 @@ class _Settled(Quantizer):
 
 def check_quantize(settings: Quantize | None, models: Mapping[str, nn.Module]) -> None:
     for model in models.values():
-        if not has_settled(settings, model):
+        # A quantized model may have been saved as part of a pipeline that had no such option.
+        if not _was_saved_with(settings, model):
             require_floats(model, "changing quantize")
 
 
@@ -176,3 +181,9 @@ def _load_state_dict(
 def _state_dict(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     verify(model)
     return call_method("state_dict", model, *args, **kwargs)
+
+
+def _reduce(model: nn.Module, protocol: int) -> Any:
+    """A copy or a pickle has no origin, so nothing would check its weights later."""
+    verify(model)
+    return call_method("__reduce_ex__", model, protocol)
