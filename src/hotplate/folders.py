@@ -14,8 +14,9 @@ DRAFT_PREFIX = ".hotplate-"
 def checked_folder(value: object, name: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise OptionError(f"{name}={value!r} is not a path; give a folder")
-    folder = Path(value).expanduser().absolute()
-    if folder.exists() and not folder.is_dir():
+    folder = Path(os.path.expanduser(value)).absolute()  # noqa: PTH111
+    # Unlike Path's, this does not raise behind a folder that we may not enter. Writing there will.
+    if os.path.isfile(folder):  # noqa: PTH113
         raise OptionError(f"{name}={str(folder)!r} is a file; give a folder")
     return folder
 

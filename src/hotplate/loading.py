@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import huggingface_hub
 import numpy as np
 import torch
+import transformers
 from diffusers.loaders import single_file_utils
 
 from hotplate.bundle import hub, manifest
@@ -19,6 +21,13 @@ _CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
 _VARIANT_FILE = re.compile(r"[^.]+\.([^.]+?)(-\d+-of-\d+)?\.(safetensors|bin)")
 _WHAT_A_MODEL_IS = "give a Hub id, a pipeline's folder, or a .safetensors or .ckpt file"
 _FRAME_COUNTS = ("num_frames", "video_length")
+
+
+def hide_progress_bars() -> None:
+    """Of the libraries' bars only those of downloads say anything."""
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
+    huggingface_hub.utils.enable_progress_bars()  # transformers switches them off with its own
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

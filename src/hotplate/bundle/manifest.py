@@ -1,5 +1,6 @@
 """The manifest, which says what a bundle holds and vouches for every file of it."""
 
+import importlib.metadata
 import json
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,14 @@ def is_program(name: str) -> bool:
     return name.startswith("programs/")
 
 
+_LIBRARIES = ("diffusers", "transformers", "peft", "torch")
+
+
 def write(folder: Path, content: Manifest) -> None:
-    content = {"format": FORMAT, "version": VERSION, "hotplate": hotplate.__version__, **content}
+    # Names of layers are theirs, and a later reader must know which renamings to apply.
+    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    header = {"format": FORMAT, "version": VERSION, "hotplate": hotplate.__version__}
+    content = {**header, "libraries": libraries, **content}
     text = json.dumps({**content, "checksum": _checksum(content)}, indent=1)
     (folder / NAME).write_text(text + "\n", encoding="utf-8")
 

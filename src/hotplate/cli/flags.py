@@ -224,17 +224,9 @@ def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dty
 
 def load_model(args: argparse.Namespace, device: "torch.device") -> Any:
     """Load the pipeline that the flags name into host memory, in the dtype for `device`."""
-    import diffusers
-    import huggingface_hub
-    import transformers
+    from hotplate.loading import hide_progress_bars, load_pipeline, require_dtype, takes
 
-    from hotplate.loading import load_pipeline, require_dtype, takes
-
-    # Of the libraries' progress bars only those of downloads say anything, and transformers
-    # switches those off with its own.
-    diffusers.utils.logging.disable_progress_bar()
-    transformers.utils.logging.disable_progress_bar()
-    huggingface_hub.utils.enable_progress_bars()
+    hide_progress_bars()
     dtype, is_trusted = chosen_dtype(args, device), bool(args.trust_programs)
     pipe = load_pipeline(args.model, dtype=dtype, variant=args.variant, trust_programs=is_trusted)
     if args.dtype is not None:

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import diffusers
-import huggingface_hub
 import numpy as np
 import torch
-import transformers
 from PIL import Image
 
 import hotplate
@@ -32,9 +30,7 @@ _USUAL_SIDE, _WARM_UP_SIDE = 1024, 256
 
 def quieten_libraries() -> None:
     """Keep prompts, and a progress bar for each LoRA that is loaded, out of the process's log."""
-    diffusers.utils.logging.disable_progress_bar()
-    transformers.utils.logging.disable_progress_bar()
-    huggingface_hub.utils.enable_progress_bars()  # transformers switches downloads' off too
+    loading.hide_progress_bars()
     for handler in diffusers.utils.logging.get_logger().handlers:
         handler.addFilter(_quotes_no_prompt)
 
