@@ -14,12 +14,13 @@ from hotplate.errors import HotplateWarning
 from hotplate.options import Options
 from hotplate.pipeline import bundled, calibrating, conventions, gates, methods
 from hotplate.pipeline.adapters import Adapters
-from hotplate.pipeline.blocks import Block, ConditionedBlock
+from hotplate.pipeline.blocks import Block
 from hotplate.pipeline.calls import Call, Ledger, boundary
 from hotplate.pipeline.casts import Casts
+from hotplate.pipeline.coverage import blocks_of
 from hotplate.pipeline.gates import Gate
-from hotplate.pipeline.joints import Joint, Shell
 from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
+from hotplate.pipeline.orders import Orders
 from hotplate.pipeline.passes import Pass, on_device
 from hotplate.pipeline.quantizer import Quantizer
 from hotplate.pipeline.reuse import Reuse
@@ -174,11 +175,7 @@ class Component:
         self.executor.adopt(list(self.units.values()), self.units[REST], recipe)
         self.executor.refresh(sample=False)
         self.adapters.group(self._host)
-        self.blocks = {}
-        for name, kind in self._compiled_modules().items():
-            module = self.structure.modules[name]
-            is_same = type(kept.get(name)) is kind and kept[name].module is module
-            self.blocks[name] = kept[name] if is_same else kind(self, name, module)
+        self.blocks = blocks_of(self, kept)
         is_convolutional = any(
             isinstance(m, nn.Conv2d) and self.structure.unit_of[name] != REST
             for name, m in self.structure.modules.items()
@@ -187,26 +184,11 @@ class Component:
         self.architecture = digest(
             type(root), [unit.places for unit in self.units.values()], recipe
         )
-        self._orders: dict[tuple[str, str], list[Unit]] = {}
         # Gates go by name, since a wrapper may hold on to one from an earlier survey.
         inside = ((name, unit) for name, unit in self.structure.unit_of.items() if unit != REST)
         self.unit_of = {name: self.units[unit] for name, unit in inside if unit in self.units}
+        self.orders = Orders(self.units, self.unit_of)
         self._patch(root, watch)
-
-    def _compiled_modules(self) -> dict[str, type[Block]]:
-        structure = self.structure
-        kinds = {
-            name: ConditionedBlock
-            if ConditionedBlock.applies_to(structure.modules[name], self.root)
-            else Block
-            for name in structure.blocks
-        }
-        if kinds and self.library and not conventions.is_encoder(self.root):
-            # A CPU's own group norm takes channels last, and a GPU's turns them around twice.
-            is_host = self.manager.device.is_host
-            joints = (j for j in structure.joints if j in structure.slots or not is_host)
-            kinds |= dict.fromkeys(joints, Joint) | dict.fromkeys(structure.shells, Shell)
-        return kinds
 
     def renew_units(self) -> None:
         """Start again from the sources, because the quantizer has chosen other layers."""
@@ -255,26 +237,6 @@ class Component:
     @property
     def is_alive(self) -> bool:
         return bool(vars(self))
-
-    # Orders of use
-
-    def order_of(self, gate: Gate) -> list[Unit]:
-        if (order := self._orders.get(_entry(gate))) is not None:
-            return order
-        inside = (
-            u
-            for name, u in self.units.items()
-            if f"{name}.".startswith(f"{gate.name}.".lstrip("."))
-        )
-        own = self.unit_of.get(gate.name)
-        return [own] if own else [unit for unit in inside if unit.name != REST]
-
-    def learn_order(self, gate: Gate, used: list[Unit]) -> None:
-        """A pass that skips blocks, as a step cache does, leaves the fuller order standing."""
-        known = self._orders.get(_entry(gate))
-        if known is None or not set(used) <= {*known, self.units[REST]}:
-            merged = dict.fromkeys([*used, *(known or ())])
-            self._orders[_entry(gate)] = [unit for unit in merged if unit.name != REST]
 
     # Running
 
@@ -347,7 +309,7 @@ class Component:
 
     def _run_with_gradients(self, gate: Gate, args: Any, kwargs: Any) -> Any:
         """Autograd keeps the weights that it has seen, so they cannot be lent or streamed."""
-        units = [self.units[REST], *self.order_of(gate)] if gate.name else self.units.values()
+        units = [self.units[REST], *self.orders.of(gate)] if gate.name else self.units.values()
         units = [*units, *self.adapters.units]
         self.executor.adapt({})
         try:
@@ -408,10 +370,6 @@ class Component:
         if cause not in self._warned:
             self._warned.add(cause)
             warnings.warn(message, HotplateWarning, stacklevel=2)
-
-
-def _entry(gate: Gate) -> tuple[str, str]:
-    return gate.name, "forward" if gate.method == "__call__" else gate.method
 
 
 def _identity(slots: Any) -> tuple[Any, ...]:

@@ -78,7 +78,7 @@ class Pass:
 
     def _require_too_much(self) -> None:
         activations = self._estimate()
-        order = self.component.order_of(self.gate)
+        order = self.component.orders.of(self.gate)
         raise self.manager.too_small(self.manager.least(self.executor, order) + activations.needed)
 
     def _blank_output(self) -> Any:
@@ -144,7 +144,7 @@ class Pass:
             self._plan()
 
     def _plan(self) -> None:
-        order = self.component.order_of(self.gate)
+        order = self.component.orders.of(self.gate)
         skipped, _, recorded = self.kwargs.get(branches.KEYWORD, ((), (), None))
         prefixes = tuple(f"{name}." for name in skipped)
         deep = {unit for unit in order if f"{unit.name}.".startswith(prefixes)}
@@ -165,7 +165,7 @@ class Pass:
     def _estimate(self) -> Activations:
         rehearsal, activations = self._rehearse(), footprints.UNKNOWN
         if rehearsal.is_complete:
-            self.component.learn_order(self.gate, list(rehearsal.order))
+            self.component.orders.learn(self.gate, list(rehearsal.order))
             transient = max(
                 unit.transient_bytes(self.executor.recipe) for unit in self.executor.units
             )
@@ -214,7 +214,7 @@ class Pass:
         finally:
             component.current = None
         if self._used:
-            component.learn_order(gate, [unit for unit in self._used if unit is not executor.rest])
+            component.orders.learn(gate, [unit for unit in self._used if unit is not executor.rest])
         return result
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -252,7 +252,7 @@ class Pass:
 
     def acquire(self, unit: Unit) -> None:
         if unit not in self._planned and unit is not self.executor.rest:
-            self.component.learn_order(self.gate, [*self._used, unit])
+            self.component.orders.learn(self.gate, [*self._used, unit])
             self._read_memory()
             # Activations that exist already are in that reading, and must not count twice.
             self._activations = Activations(0, self._activations.wanted)

@@ -1,0 +1,34 @@
+"""Which of a component's modules run as programs, and as what kind of block."""
+
+from typing import TYPE_CHECKING
+
+from hotplate.pipeline import conventions
+from hotplate.pipeline.blocks import Block, ConditionedBlock
+from hotplate.pipeline.joints import Joint, Shell
+
+if TYPE_CHECKING:
+    from hotplate.pipeline.component import Component
+
+
+def blocks_of(component: "Component", kept: dict[str, Block]) -> dict[str, Block]:
+    """Those of `kept` that still fit stay, with the programs that they have chosen."""
+    blocks = {}
+    for name, kind in _kinds(component).items():
+        module = component.structure.modules[name]
+        is_same = type(kept.get(name)) is kind and kept[name].module is module
+        blocks[name] = kept[name] if is_same else kind(component, name, module)
+    return blocks
+
+
+def _kinds(component: "Component") -> dict[str, type[Block]]:
+    structure, root = component.structure, component.root
+    kinds: dict[str, type[Block]] = {}
+    for name in structure.blocks:
+        is_conditioned = ConditionedBlock.applies_to(structure.modules[name], root)
+        kinds[name] = ConditionedBlock if is_conditioned else Block
+    if kinds and component.library and not conventions.is_encoder(root):
+        # A CPU's own group norm takes channels last, and a GPU's turns them around twice.
+        is_host = component.manager.device.is_host
+        joints = (name for name in structure.joints if name in structure.slots or not is_host)
+        kinds |= dict.fromkeys(joints, Joint) | dict.fromkeys(structure.shells, Shell)
+    return kinds
