@@ -225,6 +225,7 @@ def test_the_suites_of_images_adapters_and_reuse(model, tmp_path):
     cached, profile = rows["reuse"]["hotplate-cached", None]["figures"], ours["profile"]
     assert cached["speed_ratio"] == ours["reuse"]["image_s"] / cached["image_s"]
     assert 10 < cached["psnr_db"] < 100 and ours["image"]["image_s"] > 0
-    assert min(profile[kind] for kind in ("products_s", "attention_s", "rest_s")) > 0
+    assert profile["programs_s"] == 0 < profile["other_operations_s"]
+    assert profile["remainder_s"] == profile["step_s"] - profile["other_operations_s"]
     assert {"switch_s", "step_to_bare_ratio"} <= ours["lora"].keys()
     assert {"controlnet_swept_s", "ip_adapter_swept_s"} <= ours["conditioning"].keys()

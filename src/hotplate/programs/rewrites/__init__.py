@@ -10,6 +10,7 @@ from torch import fx
 from hotplate.programs.job import Inputs
 from hotplate.programs.rewrites import onednn
 from hotplate.programs.rewrites.attention import KeepingAttention
+from hotplate.programs.rewrites.gelu import gelu
 from hotplate.programs.rewrites.group_norm import KeepingTokensInRows, group_norm
 from hotplate.programs.rewrites.upsampling import (
     FindingUpsamplers,
@@ -46,7 +47,9 @@ def recognizing(device: torch.device) -> Iterator[None]:
 
 def replacements(device: torch.device) -> dict[Any, Callable[..., Any]]:
     """Operations to trace as other code. That code returns NotImplemented to decline."""
-    return {torch.ops.aten.native_group_norm.default: group_norm} if _is_tuned_cpu(device) else {}
+    aten = torch.ops.aten
+    on_cpu = {aten.native_group_norm.default: group_norm, aten.gelu.default: gelu}
+    return on_cpu if _is_tuned_cpu(device) else {}
 
 
 def rewrite(module: fx.GraphModule, inputs: Inputs) -> tuple[Inputs, dict[str, Any]]:
