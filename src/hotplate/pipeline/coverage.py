@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from hotplate.pipeline import conventions
 from hotplate.pipeline.blocks import Block, ConditionedBlock
 from hotplate.pipeline.joints import Joint, Shell
@@ -28,7 +30,7 @@ def _kinds(component: "Component") -> dict[str, type[Block]]:
         kinds[name] = ConditionedBlock if is_conditioned else Block
     if kinds and component.library and not conventions.is_encoder(root):
         # A CPU's own group norm takes channels last, and a GPU's turns them around twice.
-        is_host = component.manager.device.is_host
-        joints = (name for name in structure.joints if name in structure.slots or not is_host)
+        spared = nn.GroupNorm if component.manager.device.is_host else ()
+        joints = (n for n in structure.joints if not isinstance(structure.modules[n], spared))
         kinds |= dict.fromkeys(joints, Joint) | dict.fromkeys(structure.shells, Shell)
     return kinds

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hotplate.programs.replica import named_children
-from hotplate.torch_private import WEIGHTS
+from hotplate.torch_private import PARAMETERS, WEIGHTS
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import lay_out
 from hotplate.weights.unit import Slot, memory_of
@@ -48,7 +48,7 @@ def survey(root: nn.Module, is_ours: Callable[[nn.Module], bool], whole: bool) -
                     found.joints.append(name)
             elif _is_shell(module):
                 found.shells.append(name)
-            elif type(module) is nn.GroupNorm and name.rpartition(".")[0] not in found.shells:
+            elif _normalizes_maps(module) and name.rpartition(".")[0] not in found.shells:
                 found.joints.append(name)
             if is_block or _own_bytes(module) >= LARGE_LAYER_BYTES:
                 unit = name
@@ -111,6 +111,12 @@ def _is_stack(module: nn.Module) -> bool:
         return False
     members = list(module.children())
     return len(set(map(type, members))) == 1 and all(_layers(member) > 1 for member in members)
+
+
+def _normalizes_maps(module: nn.Module) -> bool:
+    """A group norm, or a video VAE's RMS norm, whose gain is shaped to broadcast over pixels."""
+    gain = vars(module)[PARAMETERS].get("gamma")
+    return type(module) is nn.GroupNorm or (gain is not None and gain.ndim > 2)
 
 
 def _is_shell(module: nn.Module) -> bool:

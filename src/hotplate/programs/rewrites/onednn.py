@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from hotplate.programs.rewrites.layouts import is_channels_last
-from hotplate.torch_private import bound_arguments, onednn, version
+from hotplate.torch_private import bound_arguments, onednn, size_expression, version
 
 aten = torch.ops.aten
 # A weight's position among the inputs, then the padding, stride, dilation and groups.
@@ -31,13 +31,17 @@ def rewrite(graph: fx.Graph) -> list[Packing]:
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
         given, output = bound_arguments(node), node.meta["val"]
         image = given["input"].meta["val"]
-        if given["transposed"] or not is_channels_last(image) or not _supports(output.dtype):
+        is_video = image.ndim == 5 and size_expression(output.stride(4)) == 1
+        is_usable = (is_video or is_channels_last(image)) and _supports(output.dtype)
+        if given["transposed"] or not is_usable:
             continue
-        geometry = [_pair(given[name]) for name in ("padding", "stride", "dilation")] + [
-            given["groups"]
-        ]
+        sides = (_for_each_side(given[name], image) for name in ("padding", "stride", "dilation"))
+        geometry = [*sides, given["groups"]]
         weight = given["weight"]
-        _replace(node, onednn.convolution, given["input"], weight, given["bias"], *geometry)
+        if is_video:
+            _replace_in_video(node, given["input"], weight, given["bias"], *geometry)
+        else:
+            _replace(node, onednn.convolution, given["input"], weight, given["bias"], *geometry)
         if weight in positions and len(weight.users) == 1:
             packings.append([positions[weight], *geometry])
     for target in (aten.addmm.default, aten.mm.default):
@@ -55,8 +59,18 @@ def rewrite(graph: fx.Graph) -> list[Packing]:
     return packings
 
 
-def _pair(value: Any) -> list[int]:
-    return list(value) * (2 // len(value))
+def _for_each_side(value: Any, image: torch.Tensor) -> list[int]:
+    return list(value) * ((image.ndim - 2) // len(value))
+
+
+def _replace_in_video(node: fx.Node, video: fx.Node, *rest: Any) -> None:
+    """Only the convolution sees channels last. The compiler merges the copies with other work."""
+    graph, clone = node.graph, aten.clone.default
+    with graph.inserting_before(node):
+        turned = graph.call_function(clone, (video,), {"memory_format": torch.channels_last_3d})
+        result = graph.call_function(onednn.convolution, (turned, *rest, *_NO_EPILOGUE))
+    node.target, node.args = clone, (result,)
+    node.kwargs = {"memory_format": torch.contiguous_format}
 
 
 def _replace(node: fx.Node, target: Any, *args: Any) -> None:
