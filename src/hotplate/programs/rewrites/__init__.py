@@ -48,7 +48,7 @@ def recognizing(device: torch.device) -> Iterator[None]:
 def replacements(device: torch.device) -> dict[Any, Callable[..., Any]]:
     """Operations to trace as other code. That code returns NotImplemented to decline."""
     aten = torch.ops.aten
-    on_cpu = {aten.native_group_norm.default: group_norm, aten.gelu.default: gelu}
+    on_cpu: dict[Any, Any] = {aten.native_group_norm.default: group_norm, aten.gelu.default: gelu}
     return on_cpu if _is_tuned_cpu(device) else {}
 
 

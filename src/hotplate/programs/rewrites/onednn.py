@@ -66,9 +66,10 @@ def _for_each_side(value: Any, image: torch.Tensor) -> list[int]:
 def _replace_in_video(node: fx.Node, video: fx.Node, *rest: Any) -> None:
     """Only the convolution sees channels last. The compiler merges the copies with other work."""
     graph, clone = node.graph, aten.clone.default
+    convolution: Any = onednn.convolution
     with graph.inserting_before(node):
         turned = graph.call_function(clone, (video,), {"memory_format": torch.channels_last_3d})
-        result = graph.call_function(onednn.convolution, (turned, *rest, *_NO_EPILOGUE))
+        result = graph.call_function(convolution, (turned, *rest, *_NO_EPILOGUE))
     node.target, node.args = clone, (result,)
     node.kwargs = {"memory_format": torch.contiguous_format}
 
