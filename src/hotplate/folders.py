@@ -14,9 +14,14 @@ DRAFT_PREFIX = ".hotplate-"
 def checked_folder(value: object, name: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise OptionError(f"{name}={value!r} is not a path; give a folder")
-    folder = Path(os.path.expanduser(value)).absolute()  # noqa: PTH111
-    # Unlike Path's, this does not raise behind a folder that we may not enter. Writing there will.
-    if os.path.isfile(folder):  # noqa: PTH113
+    try:
+        folder = Path(value).expanduser().absolute()
+        is_file = folder.exists() and not folder.is_dir()
+    except PermissionError:  # it may never be needed, and writing there says what is wrong
+        return folder
+    except (OSError, RuntimeError) as error:  # the second for an unknown ~user
+        raise OptionError(f"{name} {value} cannot be reached ({error}); check the path") from error
+    if is_file:
         raise OptionError(f"{name}={str(folder)!r} is a file; give a folder")
     return folder
 
