@@ -18,7 +18,7 @@ from hotplate.programs.watch import Watch
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, PARAMETERS
 from hotplate.weights.host import Host
 from hotplate.weights.lora import Adaptation, Target, Term
-from hotplate.weights.unit import Slot, Unit, memory_of
+from hotplate.weights.unit import Slot, Unit, identity_of, memory_of
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
@@ -107,7 +107,7 @@ class Adapters:
                 positions[name, adapter] = (unit, adapter), tuple(own)
         earlier, self._units, units = self._units, {}, {}
         for key, group in slots.items():
-            identity = tuple((id(table), name) for table, name in group)
+            identity = identity_of(group)
             units[key] = self._units[identity] = earlier.get(identity) or Unit(key[1], group, host)
         self._factors = {key: (units[group], own) for key, (group, own) in positions.items()}
 

@@ -35,7 +35,7 @@ from hotplate.residency.manager import manager_for
 from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, tree_leaves, uncompiled
 from hotplate.weights.host import Host
 from hotplate.weights.recipe import Recipe
-from hotplate.weights.unit import Unit
+from hotplate.weights.unit import Unit, identity_of
 
 # Where a model's own code cannot live with one of our arrangements: the error, and what we do.
 _CONCESSIONS = {
@@ -162,9 +162,9 @@ class Component:
 
         if self.quantizer:
             self.quantizer.survey()
-        earlier = {_identity(unit.slots): unit for unit in self.units.values()}
+        earlier = {identity_of(unit.slots): unit for unit in self.units.values()}
         self.units = {
-            name: earlier.get(_identity(slots)) or Unit(name, slots, self._host, self.quantizer)
+            name: earlier.get(identity_of(slots)) or Unit(name, slots, self._host, self.quantizer)
             for name, slots in self.structure.slots.items()
         }
         channels_last = bool(self.library) and "layout" not in self._concessions and not unsupported
@@ -370,7 +370,3 @@ class Component:
         if cause not in self._warned:
             self._warned.add(cause)
             warnings.warn(message, HotplateWarning, stacklevel=2)
-
-
-def _identity(slots: Any) -> tuple[Any, ...]:
-    return tuple((id(table), name) for table, name in slots)

@@ -40,13 +40,12 @@ def load(pipe: Any, plain: Callable[..., Any], source: Any, *args: Any, **kwargs
         source = os.path.expanduser(source)  # noqa: PTH111
         if source.endswith((".safetensors", ".bin", ".pt")) and not os.path.exists(source):  # noqa: PTH110
             raise LoraError(f"{label} does not exist; give a file, a folder or a Hub id")
-    before = _adapters(models)
+    before, is_hotswap = _adapters(models), bool(kwargs.get("hotswap") or any(args[1:2]))
     try:
-        with _undoing_on_error(models.values(), is_hotswap=bool(kwargs.get("hotswap") or args[1:])):
+        with _undoing_on_error(models.values(), is_hotswap):
             with torch.inference_mode(False), _parsing_with(pipe, file.parse):
                 plain(source, *args, **kwargs)
             swapped = kwargs.get("adapter_name", args[0] if args else None)
-            is_hotswap = bool(kwargs.get("hotswap") or any(args[1:2]))
             file.finish(before, swapped if is_hotswap else None)
     except HotplateError as error:
         raise LoraError(f"{label} was not loaded: {error}") from error.__cause__

@@ -203,13 +203,15 @@ class Pass:
             component.current = self
             with executor.running_a_pass():
                 args, kwargs = on_device(component.device, self.args, self.kwargs)
-                if (graphs := component.graphs_for(gate)) is not None:
+                graphs = component.graphs_for(gate)
+                if graphs is not None and executor.has_current_copies:
                     switches = conventions.switches()
-                    run = graphs.run if executor.has_current_copies else graphs.skip
-                    result = run(
+                    result = graphs.run(
                         gate.module, self._forward, args, kwargs, switches, self._may_capture
                     )
                 else:
+                    if graphs is not None:
+                        graphs.expect_other_weights()
                     result = self._forward(*args, **kwargs)
         finally:
             component.current = None

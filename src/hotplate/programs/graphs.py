@@ -148,16 +148,12 @@ class Graphs:
         graph.replays += 1
         return tree_map_only(torch.Tensor, torch.Tensor.clone, graph.outputs)
 
-    def skip(
-        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, *_: Any
-    ) -> Any:
-        """In place of `run`, for a pass that changes the weights at the addresses graphs read."""
+    def expect_other_weights(self) -> None:
+        """Call before a pass, run without a graph, that refills the addresses which graphs read."""
         self._early = None
-        for prelude in (
-            each for graph in self._graphs.values() for each in graph.preludes.values()
-        ):
-            prelude.sighting = None
-        return forward(*args, **kwargs)
+        for graph in self._graphs.values():
+            for prelude in graph.preludes.values():
+                prelude.sighting = None
 
     def _timed(
         self,

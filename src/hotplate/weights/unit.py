@@ -28,6 +28,11 @@ class Slot(NamedTuple):
     name: str
 
 
+def identity_of(slots: Sequence[Slot]) -> tuple[Any, ...]:
+    """Equal for the same places, whatever they hold now."""
+    return tuple((id(table), name) for table, name in slots)
+
+
 class Converter(Protocol):
     """Makes what the device gets in place of some sources, such as their quantized form."""
 
