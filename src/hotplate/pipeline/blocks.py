@@ -53,8 +53,8 @@ class Block:
         result = type(module).forward(module, *args, **kwargs)
         # Only now is it clear that the block was at fault, and not what it was given.
         self.reason = reason
-        if not self.is_joint:
-            self.component.warn_of_eager(self)
+        if reason and self.component.options.compile and not self.is_joint:
+            self.component.notices.eager(self.name, reason)
         return result
 
     def _compiled(self, args: Any, kwargs: Any) -> Any:

@@ -1,8 +1,5 @@
 """One accelerated model. All state lives here, so any pipeline that holds the model is right."""
 
-import functools
-import threading
-import warnings
 import weakref
 from typing import Any
 
@@ -10,18 +7,19 @@ import torch
 from torch import nn
 
 from hotplate.digests import digest
-from hotplate.errors import HotplateWarning
 from hotplate.options import Options
-from hotplate.pipeline import bundled, calibrating, conventions, gates, methods
+from hotplate.pipeline import bundled, calibrating, conventions, entry, gates, methods
 from hotplate.pipeline.adapters import Adapters
 from hotplate.pipeline.blocks import Block
-from hotplate.pipeline.calls import Call, Ledger, boundary
+from hotplate.pipeline.calls import Call, Ledger
 from hotplate.pipeline.casts import Casts
+from hotplate.pipeline.concessions import Concession
 from hotplate.pipeline.coverage import blocks_of
 from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.notices import Notices
 from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
 from hotplate.pipeline.orders import Orders
-from hotplate.pipeline.passes import Pass, on_device
+from hotplate.pipeline.passes import Pass
 from hotplate.pipeline.quantizer import Quantizer
 from hotplate.pipeline.reuse import Reuse
 from hotplate.pipeline.structure import REST, Structure, survey, unsupported_weight
@@ -32,23 +30,10 @@ from hotplate.programs.watch import Watch
 from hotplate.residency.device import resolve_device
 from hotplate.residency.executor import Executor
 from hotplate.residency.manager import manager_for
-from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, tree_leaves, uncompiled
+from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, uncompiled
 from hotplate.weights.host import Host
 from hotplate.weights.recipe import Recipe
 from hotplate.weights.unit import Unit, identity_of
-
-# Where a model's own code cannot live with one of our arrangements: the error, and what we do.
-_CONCESSIONS = {
-    "layout": (
-        "view size is not compatible",
-        "keeps its convolutions' layout, since its code calls .view on their output",
-    ),
-    "whole": (
-        "to be on the same device",
-        "moves as a whole, since its code reads weights outside the block that has them",
-    ),
-}
-_AUTOGRAD = "gradients are being recorded; call it under torch.no_grad()"
 
 
 def component_of(module: nn.Module) -> "Component | None":
@@ -66,17 +51,16 @@ class Component:
         self.casts = Casts()
         self.adapters = Adapters(self)
         self.reuse: Reuse | None = None  # during a call of a pipeline that has a cache_interval
-        self.notes: dict[str, str] = {}
+        self.notices = Notices(self.label)
         self.thread: int | None = None  # the one that is inside
         self.current: Pass | None = None
         self.structure = Structure()
         self.units: dict[str, Unit] = {}
         self.blocks: dict[str, Block] = {}
         self._lender = gates.owner_of(root)  # a larger model that this one is a part of
-        self._concessions: set[str] = set()
-        self._warned: set[str] = set()
-        self._sampled_in: Call | None = None
-        self._plain_reason = ""
+        self.concessions: set[Concession] = set()
+        self.checked_in: Call | None = None  # the latest call that looked for changes thoroughly
+        self.plain_reason = ""  # why the call that is inside runs without a pass
         self.channels_last = False
         self.options = options
         self._join(options)
@@ -129,8 +113,8 @@ class Component:
 
     @property
     def eager_reason(self) -> str:
-        if self._plain_reason or self.library:
-            return self._plain_reason
+        if self.library:
+            return self.plain_reason
         return (
             "compile=False" if not self.options.compile else f"{self.device.type} has no compiler"
         )
@@ -145,14 +129,12 @@ class Component:
         for module in list(root.modules()):
             children = vars(module)[CHILDREN]
             children.update({name: uncompiled(child) for name, child in children.items()})
-        if self._concessions:
-            self.notes |= {name: _CONCESSIONS[name][1] for name in self._concessions}
         watch = Watch()
         self.adapters.find(root, watch)
-        self.structure = survey(root, self.owns, whole="whole" in self._concessions)
-        self.notes.pop("weights", None)
+        self.structure = survey(root, self.owns, whole=Concession.WHOLE in self.concessions)
+        self.notices.note("weights", "")
         if unsupported := unsupported_weight(root):
-            self.note(
+            self.notices.note(
                 "weights", f"runs eagerly and stays on the device: it has {unsupported} weights"
             )
             type(root).to(root, self.device)
@@ -167,7 +149,8 @@ class Component:
             name: earlier.get(identity_of(slots)) or Unit(name, slots, self._host, self.quantizer)
             for name, slots in self.structure.slots.items()
         }
-        channels_last = bool(self.library) and "layout" not in self._concessions and not unsupported
+        keeps_layout = Concession.LAYOUT in self.concessions or unsupported
+        channels_last = bool(self.library) and not keeps_layout
         kept = self.blocks if channels_last == self.channels_last else {}
         self.channels_last = channels_last
         # On a CPU the library that convolves has a layout of its own for weights.
@@ -227,6 +210,13 @@ class Component:
                 self.executor.offload = offloading[1]
             self._survey()
 
+    def follow_weights(self, thoroughly: bool) -> None:
+        """Catch up with edits and with the LoRAs' settings. `thoroughly` is for once in a call."""
+        if thoroughly and self.adapters.insides.changed():
+            self._survey()
+        self.adapters.follow_settings()
+        self.executor.refresh(sample=thoroughly)
+
     def _dissolve(self, _: object) -> None:
         """Break the cycles through our patches, so that memory is freed without a collection."""
         for module in (*self.structure.modules.values(), *self.adapters.layers.values()):
@@ -238,95 +228,20 @@ class Component:
     def is_alive(self) -> bool:
         return bool(vars(self))
 
-    # Running
-
-    @torch.compiler.disable(reason="hotplate has compiled this model already")  # type: ignore[untyped-decorator]
-    def enter(self, gate: Gate, args: Any, kwargs: Any) -> Any:
-        if self.thread == threading.get_ident():
-            return gate(*args, **kwargs)
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
-            return self._run_plain(gate, args, kwargs, "it is being exported")
-        reuse = self.reuse if gate.is_step and not torch.is_grad_enabled() else None
-        try:
-            if reuse and reuse.thread == threading.get_ident():
-                return reuse(functools.partial(self._enter, gate), args, kwargs)
-            return self._enter(gate, args, kwargs)
-        finally:
-            bundled.verify(self.root)
-
-    def _enter(self, gate: Gate, args: Any, given: Any) -> Any:
-        kwargs, scale = (
-            conventions.take_lora_scale(gate.module, given) if gate.is_step else (given, 1.0)
-        )
-        with self.manager.lock:
-            if (graphs := self.graphs_for(gate)) is not None:
-                with self.manager.device.current():
-                    graphs.launch_early(args, kwargs, conventions.switches())
-            self.follow_changes()
-        with boundary(self.manager) as call:
-            if self._sampled_in is not call and self.adapters.insides.changed():
-                self._survey()
-            self.adapters.follow_settings()
-            self.executor.refresh(sample=self._sampled_in is not call)
-            self._sampled_in = call
-            if torch.is_grad_enabled() and self._wants_gradients(args, kwargs):
-                return self._run_with_gradients(gate, args, given)
-            if self.quantizer and not call.ledger and gate.is_step:
-                calibrating.before_module_call(self, args, kwargs)
-            kwargs = given if self.adapters.unmerged else kwargs  # peft must scale those itself
-            if call.ledger and not gate.name:
-                kwargs = conventions.without_key_value_cache(gate.module, kwargs)
-            return self._run_conceding(call, gate, args, kwargs, scale)
-
-    def _run_conceding(self, call: Call, gate: Gate, args: Any, kwargs: Any, scale: float) -> Any:
-        self.executor.adapt(self.adapters.adaptations(scale))
-        try:
-            self.thread = threading.get_ident()
-            return Pass(call, gate, args, kwargs).run()
-        except RuntimeError as error:
-            fitting = {name for name, (cause, _) in _CONCESSIONS.items() if cause in str(error)}
-            if fitting <= self._concessions:
-                raise
-        finally:
-            self.thread = None
-        self._concede(self._concessions | fitting)
-        try:
-            return self._run_conceding(call, gate, args, kwargs, scale)
-        except BaseException:
-            self._concede(self._concessions - fitting)  # so that was not the cause
-            raise
-
-    def _concede(self, concessions: set[str]) -> None:
-        self.notes = {name: note for name, note in self.notes.items() if name not in _CONCESSIONS}
-        self._concessions = concessions
+    def concede(self, concessions: set[Concession]) -> None:
+        self.concessions = concessions
         self._survey()
 
-    def _wants_gradients(self, args: Any, kwargs: Any) -> bool:
-        units = (*self.units.values(), *self.adapters.units)
-        sources = (source for unit in units for source in unit.sources)
-        leaves = (*tree_leaves((args, kwargs)), *sources)
-        return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves)
+    # Running
 
-    def _run_with_gradients(self, gate: Gate, args: Any, kwargs: Any) -> Any:
-        """Autograd keeps the weights that it has seen, so they cannot be lent or streamed."""
-        units = [self.units[REST], *self.orders.of(gate)] if gate.name else self.units.values()
-        units = [*units, *self.adapters.units]
-        self.executor.adapt({})
-        try:
-            for unit in units:
-                unit.refresh()
-                unit.bind([source.to(self.device) for source in unit.sources])
-            return self._run_plain(gate, *on_device(self.device, args, kwargs), _AUTOGRAD)
-        finally:
-            for unit in units:
-                unit.unbind()
+    enter = entry.enter
 
-    def _run_plain(self, gate: Gate, args: Any, kwargs: Any, reason: str) -> Any:
-        try:
-            self.thread, self._plain_reason = threading.get_ident(), reason if self.library else ""
-            return gate.proceed(args, kwargs)
-        finally:
-            self.thread, self._plain_reason = None, ""
+    def least_bytes(self) -> int:
+        """The weights that must be on the device at once, as they are quantized and adapted now."""
+        self.follow_changes()
+        self.follow_weights(thoroughly=False)
+        self.executor.adapt(self.adapters.adaptations())
+        return self.manager.least(self.executor, [u for u in self.units.values() if u.name != REST])
 
     def graphs_for(self, gate: Gate) -> Graphs | None:
         moves = self.executor.offload or self._borrows
@@ -342,7 +257,7 @@ class Component:
     def graph_count(self) -> int:
         return 0 if self.manager.device.is_host else len(self.graphs)
 
-    # Telling the user
+    # Counting
 
     def _ledgers(self, call: Call) -> list[Ledger]:
         return [self.ledger, *([call.ledger] if call.ledger else (h.ledger for h in self.holders))]
@@ -354,19 +269,3 @@ class Component:
     def record_peak(self, call: Call, nbytes: int) -> None:
         for ledger in self._ledgers(call):
             ledger.note_peak(nbytes)
-
-    def note(self, topic: str, text: str, warn: bool = True) -> None:
-        self.notes.pop(topic, None)
-        if text:
-            self.notes[topic] = text
-        if text and warn:
-            self._warn(text, f"{self.label} {text}")
-
-    def warn_of_eager(self, block: Block) -> None:
-        if block.reason and self.options.compile:
-            self._warn(block.reason, f"{self.label}.{block.name} runs eagerly: {block.reason}")
-
-    def _warn(self, cause: str, message: str) -> None:
-        if cause not in self._warned:
-            self._warned.add(cause)
-            warnings.warn(message, HotplateWarning, stacklevel=2)

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.utils import output_capturing
 
 from hotplate.digests import digest
+from hotplate.pipeline.values import tensors_in
 from hotplate.programs import code
 from hotplate.torch_private import CHILDREN, tree_leaves
 
@@ -153,9 +154,7 @@ def used_outputs(output: Any) -> list[torch.Tensor]:
         return [output.last_hidden_state]
     if getattr(output, "hidden_states", None):
         return [output.hidden_states[-1]]
-    return [
-        leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.is_floating_point()
-    ]
+    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
 
 
 class FrameCache:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from hotplate.pipeline.values import tensors_in
 from hotplate.residency.manager import UNLIMITED, Activations
-from hotplate.torch_private import tree_leaves
 
 _REMEMBERED = 256
 # A call whose tensors are all within these ratios of a known call's is estimated from it.
@@ -21,7 +19,7 @@ class Shape:
 
     @staticmethod
     def of(entry: Any, args: Any, kwargs: Any) -> "Shape":
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = tensors_in((args, kwargs))
         kinds = tuple((tensor.dtype, tensor.ndim) for tensor in tensors)
         return Shape((entry, kinds), tuple(max(1, tensor.numel()) for tensor in tensors))
 

@@ -82,7 +82,7 @@ class Gate(Patch):
         if unit is None or unit.is_bound or (current.has_step_cache and self._may_be_skipped()):
             return self.proceed(args, kwargs)
         try:
-            current.acquire(unit)
+            current.room.acquire(unit)
             return self.proceed(args, kwargs)
         finally:
             component.executor.release(unit)

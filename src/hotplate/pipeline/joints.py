@@ -78,7 +78,7 @@ class Shell(Viewed):
         try:
             return self._launch(after, (args, kwargs, hidden), {})
         except Uncompilable as error:  # too late for the module's own code: the blocks have run
-            self.component.note("joints", f"runs the end of {self.name} eagerly: {error}")
+            self.component.notices.note("joints", f"runs the end of {self.name} eagerly: {error}")
             return after.block(args, kwargs, hidden)
 
     def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:

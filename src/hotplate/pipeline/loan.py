@@ -10,7 +10,7 @@ from torch import nn
 
 from hotplate.pipeline import conventions
 from hotplate.pipeline.gates import DeviceMarker
-from hotplate.pipeline.passes import on_device
+from hotplate.pipeline.values import on_device
 from hotplate.programs.replica import replicate
 from hotplate.quantize.measure import Around
 from hotplate.residency.manager import UNLIMITED, Activations
@@ -53,7 +53,7 @@ class Loan:
 
     def _plan(self, order: list[Unit]) -> None:
         manager, executor = self._component.manager, self._component.executor
-        memory = None if manager.device.is_host else manager.device.memory()
+        memory = manager.reading()
         # A backward pass cannot be rehearsed, so where memory is short it gets all there is.
         wanted = UNLIMITED if manager.is_crowded(executor, memory) else 0
         manager.prepare(executor, order, Activations(0, wanted), memory)
@@ -61,7 +61,6 @@ class Loan:
     @contextlib.contextmanager
     def running(self, around: Around | None = None) -> Iterator[None]:
         executor = self._component.executor
-        assert executor.rest is not None
         self._around, self._used = around, {}
         self._plan(self._order)
         with executor.running_a_pass(), self._holding(executor.rest):

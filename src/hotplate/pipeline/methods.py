@@ -67,9 +67,7 @@ def activate(component: "Component", device: torch.device) -> None:
     with component.manager.lock, component.manager.device.current():
         component.follow_changes()
         executor = component.executor
-        assert executor.rest is not None
-        component.adapters.follow_settings()
-        executor.refresh(sample=False)
+        component.follow_weights(thoroughly=False)
         executor.adapt(component.adapters.adaptations())
         component.manager.preload(executor, [executor.rest, *(executor.order or executor.units)])
 

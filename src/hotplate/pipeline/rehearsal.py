@@ -9,12 +9,12 @@ import functools
 import warnings
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from hotplate.pipeline import conventions
+from hotplate.pipeline import branches, conventions
 from hotplate.pipeline.blocks import Block
 from hotplate.pipeline.gates import Gate
 from hotplate.programs.arguments import Uncompilable
@@ -39,9 +39,6 @@ from hotplate.weights.flatten import flatten, rebuild
 from hotplate.weights.layout import lay_out
 from hotplate.weights.unit import Unit
 
-if TYPE_CHECKING:
-    from hotplate.pipeline.component import Component
-
 
 @dataclass
 class Rehearsal:
@@ -52,8 +49,9 @@ class Rehearsal:
     output: Any = None
 
 
-def rehearse(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
-    result = Rehearsal()
+def rehearse(gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
+    component, result = gate.component, Rehearsal()
+    kwargs = {name: value for name, value in kwargs.items() if name != branches.KEYWORD}
     # The mode is never entered. Operations without a fake input stay real, so masks can be read,
     # and a table that the model caches for later calls holds real numbers.
     mode = FakeTensorMode(allow_non_fake_inputs=True)

@@ -83,8 +83,8 @@ def _device_notes(manager: Manager) -> list[str]:
 
 
 def _notes(component: Component) -> list[str]:
-    notes = list(component.notes.values())
-    if component.library and not component.blocks and "weights" not in component.notes:
+    notes = [*component.notices.notes.values(), *sorted(c.note for c in component.concessions)]
+    if component.library and not component.blocks and "weights" not in component.notices.notes:
         notes.append("runs eagerly: it has no list of blocks")
     joints = {name: b.reason for name, b in component.blocks.items() if b.is_joint and b.reason}
     notes += [f"runs layers between its blocks eagerly: {line}" for line in grouped(joints)]

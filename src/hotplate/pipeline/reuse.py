@@ -19,6 +19,7 @@ from torch import nn
 from hotplate.errors import OptionError
 from hotplate.options import Options
 from hotplate.pipeline import branches, conventions
+from hotplate.pipeline.values import tensors_in
 from hotplate.torch_private import tree_flatten, tree_leaves, tree_unflatten
 
 if TYPE_CHECKING:
@@ -56,7 +57,8 @@ def during_call(options: Options, components: Mapping[str, "Component"]) -> Iter
             # A cache that the user has chosen stands.
             is_on = options.cache_interval > 1 and not conventions.has_step_cache(component.root)
             component.reuse = Reuse(component, options) if is_on else None
-            component.note("reuse", component.reuse.note if component.reuse else "", warn=False)
+            note = component.reuse.note if component.reuse else ""
+            component.notices.note("reuse", note, warn=False)
         yield
     finally:
         for component, earlier in zip(denoisers, outer, strict=True):
@@ -86,7 +88,7 @@ class Reuse:
         timestep = next((given[name] for name in ("timestep", "t") if name in given), None)
         self._turn = self._turn + 1 if _is_same(timestep, self._timestep) else 0
         self._timestep = timestep
-        sizes = [leaf.shape for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        sizes = [tensor.shape for tensor in tensors_in((args, kwargs))]
         if self._turn not in self._turns or self._turns[self._turn][0] != sizes:
             cache = (
                 _DeepCache(self._interval, self._cut) if self._cut else _Forecast(self._interval)

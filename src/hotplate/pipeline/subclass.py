@@ -11,8 +11,15 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import bundled, calibrating, conventions, lora_files, methods, reuse
-from hotplate.pipeline.calls import Call
+from hotplate.pipeline import (
+    bundled,
+    calibrating,
+    conventions,
+    lora_files,
+    methods,
+    reuse,
+    shortage,
+)
 from hotplate.pipeline.holder import Holder, holder_of
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
@@ -84,33 +91,10 @@ def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: An
             with reuse.during_call(holder.options, components):
                 return plain(*args, **kwargs)
     except BudgetError as error:
-        manager = manager_for(holder.device)
-        if manager.device.is_host or not error.needed:
+        if not error.needed:
             raise
         needed = error.needed
-    # A later component may need more still, and the message should name a budget that works.
-    needs = [needed]
-    # Blank outputs can upset a pipeline. What was found until then stands.
-    with contextlib.suppress(Exception), holder.calling() as (call, _):
-        _dry_run(call, needs, plain, args, kwargs)
-    needed = max(needs)
-    raise manager.budget_error(needed + needed // 50)  # blank tensors are not quite the real ones
-
-
-def _dry_run(
-    call: Call, needs: list[int], plain: Callable[..., Any], args: Any, kwargs: Any
-) -> None:
-    given = inspect.signature(plain).bind(*args, **kwargs)
-    for name in [name for name in given.arguments if name.startswith(("callback", "generator"))]:
-        del given.arguments[name]
-    if not {"timesteps", "sigmas", "strength"} & given.arguments.keys():
-        given.arguments["num_inference_steps"] = 4  # enough to fill a scheduler's history
-    try:
-        call.needs = needs
-        with torch.random.fork_rng(devices=[]):
-            plain(*given.args, **given.kwargs)
-    finally:
-        call.needs = None
+    raise shortage.of_whole_call(holder, needed, plain, args, kwargs)
 
 
 def _to(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

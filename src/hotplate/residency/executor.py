@@ -29,12 +29,13 @@ class Offload(enum.Enum):
 
 
 class Executor:
+    rest: Unit  # what lies between blocks, bound for a whole pass
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.recipe = Recipe()
         self.offload: Offload | None = None
         self.units: list[Unit] = []
-        self.rest: Unit | None = None  # what lies between blocks, bound for a whole pass
         self.order: list[Unit] = []
         self.plan: Plan | None = None
         self.latest_plan: Plan | None = None  # outlives eviction, for the report
@@ -46,6 +47,7 @@ class Executor:
         self.on_move: Callable[[], None] = lambda: None  # told when device addresses change
         self._kept: dict[Unit, Copy] = {}
         self._ring: Ring | None = None
+        self._held_bytes: int | None = None
         self._missing: deque[Unit] = deque()
         self._loading: dict[Unit, int] = {}
         self._latest: Transfer | None = None
@@ -62,13 +64,19 @@ class Executor:
         self._adaptations = None
         self.units, self.rest, self.recipe, self.order = list(units), rest, recipe, []
 
+    def _moving(self) -> None:
+        """Call before a copy is made or dropped."""
+        self._held_bytes = None
+        self.on_move()
+
     def refresh(self, *, sample: bool) -> None:
+        self._held_bytes = None
         for unit in self.units:
             revision, nbytes = unit.revision, unit.nbytes
             copied = unit in self._kept or bool(self._ring and self._ring.holds(unit))
             unit.refresh(sample=sample and copied)
             if unit.revision != revision:
-                self.on_move()
+                self._moving()
                 self._kept.pop(unit, None)
                 if unit.nbytes != nbytes or self._is_home(unit):
                     self.forget_plan()
@@ -94,7 +102,7 @@ class Executor:
                 self._outdated.add(unit)
             else:
                 self.evict(unit)
-                self.on_move()
+                self._moving()
                 self._kept.pop(unit, None)
         self._adaptations = adaptations
 
@@ -130,11 +138,15 @@ class Executor:
 
     @property
     def held_bytes(self) -> int:
-        return sum(map(self.held_by, self.units)) + (self._ring.nbytes if self._ring else 0)
+        # Kept, or each step would count the blocks of every other checkpoint.
+        if self._held_bytes is None:
+            ring = self._ring.nbytes if self._ring else 0
+            self._held_bytes = sum(map(self.held_by, self.units)) + ring
+        return self._held_bytes
 
     def evict(self, unit: Unit) -> None:
         if self.held_by(unit) and not unit.is_bound:
-            self.on_move()
+            self._moving()
             self._kept.pop(unit, None)
             if self._is_home(unit):
                 unit.refresh()
@@ -147,7 +159,7 @@ class Executor:
             self.forget_plan()
         spared = set(spare)
         # The first blocks go last: while they run, the others have time to return.
-        used = dict.fromkeys([self.rest, *self.order] if self.rest else self.order)
+        used = dict.fromkeys([self.rest, *self.order])
         for unit in [*(unit for unit in self.units if unit not in used), *reversed(used)]:
             if nbytes <= 0:
                 break
@@ -173,7 +185,7 @@ class Executor:
         self._kept.clear()
 
     def forget_plan(self) -> None:
-        self.on_move()
+        self._moving()
         self.plan, self._ring = None, None
         self._missing.clear()
         self._loading.clear()
@@ -183,6 +195,7 @@ class Executor:
     def follow(self, plan: Plan, order: Sequence[Unit]) -> None:
         """Take up `plan`, for which the manager has made room."""
         self.plan, self.latest_plan, self.order = plan, plan, list(order)
+        self._held_bytes = None
         streamed = [order[position] for position in plan.streamed]
         if streamed:
             self._ring = Ring(self.device, self.recipe, streamed, plan.slots, plan.slot_bytes)
@@ -217,6 +230,7 @@ class Executor:
 
     def acquire(self, unit: Unit) -> None:
         """Bind `unit`'s device weights."""
+        self._held_bytes = None
         unit.refresh()
         if self._ring and unit in self._ring.positions:
             copy = self._ring.take(unit)
@@ -235,6 +249,7 @@ class Executor:
     def release(self, unit: Unit) -> None:
         unit.unbind()
         if self._ring and unit in self._ring.positions:
+            self._held_bytes = None
             self._ring.give_back(unit)
 
     @contextlib.contextmanager
@@ -265,7 +280,7 @@ class Executor:
             latest.synchronize()
         self._loading.clear()
         if self._outdated:  # this pass did not use them, but one that a graph holds might
-            self.on_move()
+            self._moving()
             self._outdated.clear()
 
     def _load_ahead(self) -> None:
@@ -284,7 +299,7 @@ class Executor:
             self._kept[unit] = copies.uploaded(unit, self.recipe, self.device, earlier.buffer)
             return self._kept[unit]
         del earlier  # before its successor is allocated
-        self.on_move()
+        self._moving()
         here = unit.devices <= {self.device.torch_device}
         if self.in_place or (here and not self.device.is_host and not unit.adaptation):
             if self.in_place and not (here and unit.is_usable_in_place()):

@@ -94,6 +94,10 @@ class Manager:
     def in_place(self) -> bool:
         return self.device.is_host and self.budget is None
 
+    def reading(self) -> Memory | None:
+        """The allocator's figures. A CPU's budget counts only our own buffers."""
+        return None if self.device.is_host else self.device.memory()
+
     def held_bytes(self) -> int:
         return sum(executor.held_bytes for executor in self.executors)
 
@@ -131,7 +135,6 @@ class Manager:
         memory: Memory | None,
     ) -> None:
         """Plan a pass over `order`, and make room for it. `memory` is a fresh reading."""
-        assert executor.rest is not None
         partners = self._partners(executor)
         executor.last_used, executor.in_place = next(self._clock), self.in_place
         room = self._room(memory)
@@ -194,7 +197,6 @@ class Manager:
 
     def least(self, executor: Executor, order: Sequence[Unit]) -> int:
         """The weights that must be on the device at once."""
-        assert executor.rest is not None
         return executor.cost_of(executor.rest) + smallest_budget(list(map(executor.cost_of, order)))
 
     def _is_outdated(self, executor: Executor, room: int) -> bool:
