@@ -107,6 +107,25 @@ def assert_takes_effect(change, plain, fast, check=assert_same_image, **call):
     assert distance(check(plain, fast, **call), before) > FLOAT32_TOLERANCE
 
 
+def deep_cache(pipe, interval, feeder):
+    """The reference runs every layer, but on most steps `feeder` gives what it gave before."""
+    state = {"step": -1}
+
+    def count(*_):
+        state["step"] += 1
+
+    def replace(module, args, output):
+        if state["step"] % interval == 0:
+            state["kept"] = (output[0].clone(),) if isinstance(output, tuple) else output.clone()
+        kept = state["kept"]
+        return (kept[0].clone(),) if isinstance(kept, tuple) else kept.clone()
+
+    return [
+        pipe.unet.register_forward_pre_hook(count),
+        pipe.unet.get_submodule(feeder).register_forward_hook(replace),
+    ]
+
+
 def python(script, *args, **environment):
     """Start `script` in a new process that can import the test helpers."""
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment

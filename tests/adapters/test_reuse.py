@@ -6,31 +6,12 @@ import pytest
 import tiny
 import torch
 from diffusers.hooks import FirstBlockCacheConfig, TaylorSeerCacheConfig
-from helpers import assert_same_image, distance, pipelines
+from helpers import assert_same_image, deep_cache, distance, pipelines
 from standin import DEVICE, model
 
 import hotplate
 
 SMALL = {"height": 32, "width": 32}
-
-
-def deep_cache(pipe, interval, feeder):
-    """The reference runs every layer, but on most steps `feeder` gives what it gave before."""
-    state = {"step": -1}
-
-    def count(*_):
-        state["step"] += 1
-
-    def replace(module, args, output):
-        if state["step"] % interval == 0:
-            state["kept"] = (output[0].clone(),) if isinstance(output, tuple) else output.clone()
-        kept = state["kept"]
-        return (kept[0].clone(),) if isinstance(kept, tuple) else kept.clone()
-
-    return [
-        pipe.unet.register_forward_pre_hook(count),
-        pipe.unet.get_submodule(feeder).register_forward_hook(replace),
-    ]
 
 
 @pytest.mark.parametrize(
