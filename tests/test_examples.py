@@ -12,8 +12,7 @@ import pytest
 import standin
 import tiny
 import torch
-from adapters.test_reuse import deep_cache
-from helpers import FLOAT32_TOLERANCE, distance
+from helpers import FLOAT32_TOLERANCE, deep_cache, distance
 from PIL import Image
 from torchao import quantization
 

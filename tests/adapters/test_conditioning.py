@@ -113,7 +113,11 @@ def test_an_ip_adapters_scale_builds_nothing(device):
         pipe.set_ip_adapter_scale(step / 3)
         return tensors
 
+    assert_same_image(*pipes, **call | {"steps": 9})
+    graphs = vars(pipe.unet)["_hotplate"].graphs._graphs
+    captured = list(graphs.values())
     assert_same_image(*pipes, **call, callback_on_step_end=fade)
+    assert captured and list(map(id, graphs.values())) == list(map(id, captured))
     assert programs(pipe) == first
     for each in pipes:
         each.unload_ip_adapter()

@@ -57,6 +57,17 @@ def test_deep_cache_with_a_controlnet_and_guidance_that_stops_halfway():
     assert passes == [2, 1, 1]
 
 
+def test_an_interval_in_the_call_holds_for_that_call():
+    plain, pipe = pipelines("sd15", compile=False)
+    exact = tiny.generate(plain, **SMALL)
+    deep_cache(plain, 3, "up_blocks.1")
+    reused = tiny.generate(pipe, cache_interval=3, **SMALL)
+    assert np.array_equal(reused, tiny.generate(plain, **SMALL))
+    assert np.array_equal(tiny.generate(pipe, **SMALL), exact) and distance(reused, exact) > 1e-4
+    with pytest.raises(hotplate.OptionError, match="give 0 to 2"):
+        tiny.generate(pipe, cache_interval=3, cache_layer_id=9)
+
+
 def test_skipped_blocks_are_not_streamed():
     pipe = hotplate.accelerate(tiny.pipeline("sd15"), cache_interval=2, compile=False)
     hotplate.accelerate(pipe, memory=hotplate.report(pipe).plan["unet"].weight_bytes * 3 // 4)

@@ -264,3 +264,15 @@ def test_a_shortage_on_such_a_device_is_not_for_ever(plain_device, monkeypatch):
     monkeypatch.setattr("hotplate.residency.manager.monotonic", lambda: float("inf"))
     assert_same_image(plain, pipe, **SMALL)
     assert hotplate.report(pipe).streamed_bytes_per_step == 0
+
+
+def test_a_model_that_was_loaded_onto_disk(tmp_path):
+    plain, pipe = tiny.pipeline("flux"), tiny.pipeline("flux")
+    plain.transformer.save_pretrained(tmp_path / "model")
+    places = {name: "cpu" for name, _ in plain.transformer.named_children()}
+    pipe.transformer = type(plain.transformer).from_pretrained(
+        tmp_path / "model",
+        device_map=places | {"single_transformer_blocks": "disk"},
+        offload_folder=tmp_path / "offloaded",
+    )
+    assert_same_image(plain, hotplate.accelerate(pipe, compile=False), **SMALL)

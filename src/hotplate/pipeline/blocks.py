@@ -97,6 +97,7 @@ class Viewed(Block):
 class ConditionedBlock(Viewed):
     _wrappers = (conditioning.Conditioned,)
     _state: State | None = None
+    _scales: conditioning.Scales | None = None
 
     @staticmethod
     def applies_to(module: nn.Module, root: nn.Module) -> bool:
@@ -104,26 +105,29 @@ class ConditionedBlock(Viewed):
         is_direct = hasattr(root, "down_blocks") and conditioning.prompt_layers(module)
         return bool(is_direct or conditioning.image_prompters(module))
 
+    def follow_scales(self) -> None:
+        if scales := self._scales:
+            nesting, graphs = scales.nesting, self.component.graphs
+            if scales.follow():
+                graphs.expect_other_weights()
+            if scales.nesting != nesting:
+                graphs.clear()
+
     def _compiled(self, args: Any, kwargs: Any) -> Any:
         (runner,) = self._runners()
         with tape.paused():
-            if (state := runner.state(conventions.is_inert)) is not self._state:
-                self._layers, self._scales = self._read(self.module)
+            state = runner.state(conventions.is_inert)
+            if state is not self._state or self._scales is None:
+                self._layers = conditioning.prompt_layers(self.module)
+                self._scales = conditioning.Scales(self.module, self.component.device)
                 self._state = state
-        steady = self.component.graphs.steady
-        projections = _projections(self._layers, kwargs, steady.project)
-        return self._launch(runner, (args, kwargs, projections, self._scales), {}, state)
-
-    def _read(self, module: nn.Module) -> tuple[dict[str, Any], Any]:
-        numbers, nesting = conditioning.scales_of(conditioning.image_prompters(module))
-        with torch.inference_mode(False):
-            scales = numbers and torch.tensor(numbers, dtype=torch.float32).to(
-                self.component.device
-            )
-        return conditioning.prompt_layers(module), (scales, nesting) if numbers else None
+            self.follow_scales()
+        projections = _projections(self._layers, kwargs, self.component.graphs.steady.project)
+        return self._launch(runner, (args, kwargs, projections, self._scales.argument()), {}, state)
 
     def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
-        layers, scales = self._read(twin)
+        layers = conditioning.prompt_layers(twin)
+        scales = conditioning.Scales(twin, self.component.device).argument()
         projections = _projections(layers, kwargs, lambda layer, prompt: layer(prompt))
         viewer = conditioning.Conditioned(twin)
         yield described(self._runners()[0], viewer, (args, kwargs, projections, scales), {})

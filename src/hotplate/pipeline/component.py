@@ -8,9 +8,9 @@ from torch import nn
 
 from hotplate.digests import digest
 from hotplate.options import Options
-from hotplate.pipeline import bundled, calibrating, conventions, entry, gates, methods
+from hotplate.pipeline import bundled, calibrating, conditioning, conventions, entry, gates, methods
 from hotplate.pipeline.adapters import Adapters
-from hotplate.pipeline.blocks import Block
+from hotplate.pipeline.blocks import Block, ConditionedBlock
 from hotplate.pipeline.calls import Call, Ledger
 from hotplate.pipeline.casts import Casts
 from hotplate.pipeline.concessions import Concession
@@ -159,6 +159,13 @@ class Component:
         self.executor.refresh(sample=False)
         self.adapters.group(self._host)
         self.blocks = blocks_of(self, kept)
+        swept = {
+            block: conditioning.swept_in(block.module, name)
+            for name, block in self.blocks.items()
+            if isinstance(block, ConditionedBlock)
+        }
+        self.scaled_blocks = [block for block, found in swept.items() if found]
+        self.graphs.swept = {k: v for found in swept.values() for k, v in found.items()}
         is_convolutional = any(
             isinstance(m, nn.Conv2d) and self.structure.unit_of[name] != REST
             for name, m in self.structure.modules.items()

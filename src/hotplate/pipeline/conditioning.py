@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from hotplate.pipeline.views import view_of
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.replica import named_modules
+from hotplate.programs.state import Swept
 from hotplate.torch_private import tree_flatten, tree_unflatten
 
 
@@ -43,12 +44,39 @@ def image_prompters(block: nn.Module) -> dict[str, Any]:
     return {n: m for n, m in modules if "IPAdapter" in type(m).__name__ and "scale" in vars(m)}
 
 
-def scales_of(prompters: dict[str, Any]) -> tuple[list[float], str]:
-    """All their scales in a row, and how those are nested."""
-    scales, structure = tree_flatten([each.scale for each in prompters.values()])
-    if not all(isinstance(scale, Real) for scale in scales):
-        raise Uncompilable("an IP-Adapter's scale is not a number")
-    return list(map(float, scales)), str(structure)
+def swept_in(block: nn.Module, prefix: str) -> Swept:
+    return {f"{prefix}.{name}": "scale" for name in image_prompters(block)}
+
+
+class Scales:
+    """All the scales of a block's IP-Adapters, in a tensor whose address graphs may keep."""
+
+    def __init__(self, block: nn.Module, device: torch.device) -> None:
+        self._prompters, self._device = list(image_prompters(block).values()), device
+        self._shown = ""
+        self._tensor: torch.Tensor | None = None
+        self.nesting: str | None = None  # None if one of them is not a number
+        self.follow()
+
+    def follow(self) -> bool:
+        """Return whether they have changed. The address changes only with the nesting."""
+        given = [each.scale for each in self._prompters]
+        if (shown := repr(given)) == self._shown:
+            return False
+        numbers, structure = tree_flatten(given)
+        nesting = str(structure) if all(isinstance(n, Real) for n in numbers) else None
+        if nesting is not None and numbers:
+            with torch.inference_mode(False):
+                values = torch.tensor(list(map(float, numbers)), dtype=torch.float32)
+                kept = self._tensor if nesting == self.nesting else None
+                self._tensor = values.to(self._device) if kept is None else kept.copy_(values)
+        self._shown, self.nesting = shown, nesting
+        return True
+
+    def argument(self) -> Any:
+        if self.nesting is None:
+            raise Uncompilable("an IP-Adapter's scale is not a number")
+        return None if self._tensor is None else (self._tensor, self.nesting)
 
 
 class _Scale:
@@ -89,7 +117,7 @@ class Conditioned(nn.Module):
         super().__init__()
         self.block = view_of(block)
         # Tells `State` which attributes are inputs of the program, and so need no guard.
-        self.swept = tuple(f"/block.{path}:scale" for path in image_prompters(block))
+        self.swept = swept_in(block, "block")
 
     def forward(
         self, args: Any, kwargs: Any, projections: dict[str, torch.Tensor], scales: Any
@@ -103,8 +131,7 @@ class Conditioned(nn.Module):
 
     @contextlib.contextmanager
     def _scaled(self, scales: Any) -> Iterator[None]:
-        paths = (path.removeprefix("/").removesuffix(":scale") for path in self.swept)
-        prompters: list[Any] = [self.get_submodule(path) for path in paths]
+        prompters: list[Any] = [self.get_submodule(name) for name in self.swept]
         saved = [each.scale for each in prompters]
         numbers, structure = tree_flatten(saved)
         lifted = tree_unflatten([_Scale(scales[0][i]) for i in range(len(numbers))], structure)

@@ -42,10 +42,17 @@ def remove_offloading(root: nn.Module) -> None:
                 if hook.group.offload_to_disk_path is not None:
                     _read_back(hook.group)
             else:
+                _restore_to_host(hook)
                 remove_hook_from_module(module)
         if registry := vars(module).get("_diffusers_hook"):
             for name in _GROUP_HOOKS:
                 registry.remove_hook(name, recurse=False)
+
+
+def _restore_to_host(hook: Any) -> None:
+    """Weights that were loaded straight to disk came from the meta device, and would stay there."""
+    devices = getattr(hook, "original_devices", {})
+    devices |= {name: torch.device("cpu") for name, was in devices.items() if was.type == "meta"}
 
 
 def _read_back(group: Any) -> None:

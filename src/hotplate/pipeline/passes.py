@@ -64,6 +64,8 @@ class Pass:
             component.current = self
             with self.executor.running_a_pass():
                 args, kwargs = on_device(component.device, self.args, self.kwargs)
+                for block in component.scaled_blocks:  # a graph would not call them
+                    block.follow_scales()
                 graphs = component.graphs_for(gate)
                 if graphs is not None and self.executor.has_current_copies:
                     switches = conventions.switches()

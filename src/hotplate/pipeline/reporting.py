@@ -97,7 +97,7 @@ def _notes(component: Component) -> list[str]:
     notes += [f"runs without rewrites: {line}" for line in grouped(lost)]
     if component.quantizer:
         notes += component.quantizer.notes()
-    if component.executor.offload:
+    if component.executor.offload and not component.manager.in_place:
         notes.append(f"is offloaded: {component.executor.offload.value}")
     if component.graphs.failure:
         lacks = "a recorded pass" if component.manager.device.is_host else "a CUDA graph"

@@ -25,6 +25,8 @@ from hotplate.torch_private import tree_flatten, tree_leaves, tree_unflatten
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
 
+_OPTIONS = ("cache_interval", "cache_layer_id", "cache_block_id")
+
 Run = Callable[[Any, Any], Any]
 
 
@@ -46,6 +48,18 @@ def check(options: Options, models: Mapping[str, nn.Module]) -> None:
                 f"cache_layer_id and cache_block_id choose a branch of a UNet, and "
                 f"{type(model).__name__} is none; drop them"
             )
+
+
+def options_of_call(
+    options: Options, models: Mapping[str, nn.Module], call: Callable[..., Any], kwargs: Any
+) -> Options:
+    """Take our options out of a call's `kwargs`. SD and SDXL would silently ignore them."""
+    given = [name for name in _OPTIONS if name in kwargs]
+    if not (ours := [name for name in given if name not in inspect.signature(call).parameters]):
+        return options
+    options = options.updated(**{name: kwargs.pop(name) for name in ours})
+    check(options, models)
+    return options
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from hotplate.pipeline import (
     reuse,
     shortage,
 )
-from hotplate.pipeline.holder import Holder, holder_of
+from hotplate.pipeline.holder import Holder, holder_of, models_of
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
 from hotplate.torch_private import uncompiled
@@ -85,10 +85,11 @@ def _encode_prompt(holder: Holder, plain: Callable[..., Any], /, *args: Any, **k
 
 
 def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    options = reuse.options_of_call(holder.options, models_of(holder.pipe), plain, kwargs)
     try:
         with holder.calling(conventions.pipeline_bytes(args, kwargs)) as (_, components):
             calibrating.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
-            with reuse.during_call(holder.options, components):
+            with reuse.during_call(options, components):
                 return plain(*args, **kwargs)
     except BudgetError as error:
         if not error.needed:

@@ -11,7 +11,7 @@ from torch import nn
 from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.replica import named_modules
-from hotplate.programs.state import State, has_own_forward
+from hotplate.programs.state import State, Swept, has_own_forward
 from hotplate.programs.steady import Prelude, Steady
 from hotplate.torch_private import (
     FORWARD_HOOKS,
@@ -70,6 +70,7 @@ class Graphs:
         self._early: _Graph | None = None
         self.failure = ""
         self.steady = Steady()
+        self.swept: Swept = {}  # attributes that the owner copies into tensors which graphs read
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -133,7 +134,7 @@ class Graphs:
             seen = self._sightings[key] = self._sightings.get(key, 0) + 1
             if seen < self._patience or key in self._refused or not may_capture():
                 return forward(*args, **kwargs)
-            self._state = state = self._state or State(module, keep_alive=False)
+            self._state = state = self._state or State(module, False, self.swept)
             result = self._timed(key, forward, args, kwargs, tensors)
             if _runs_other_code(module, state) or state.watch.changed():
                 self._wait_longer()
@@ -149,7 +150,7 @@ class Graphs:
         return tree_map_only(torch.Tensor, torch.Tensor.clone, graph.outputs)
 
     def expect_other_weights(self) -> None:
-        """Call before a pass, run without a graph, that refills the addresses which graphs read."""
+        """Call when the addresses that graphs read get other contents."""
         self._early = None
         for graph in self._graphs.values():
             for prelude in graph.preludes.values():

@@ -34,11 +34,19 @@ _MAX_DEPTH = 8
 # Ours, or plumbing that runs outside the block's own forward.
 _PATCHES = frozenset({"forward", "__getstate__", "_hotplate", "_hf_hook", "_diffusers_hook"})
 
+Swept = dict[str, str]  # a module's name -> one of its attributes
+
 
 class State:
-    """A reading of `block`. It holds until `watch.changed()`."""
+    """A reading of `block`. It holds until `watch.changed()`.
 
-    def __init__(self, block: nn.Module, keep_alive: bool = True) -> None:
+    The attributes that are `swept` reach programs as tensors, so their values are no part of it.
+    """
+
+    def __init__(
+        self, block: nn.Module, keep_alive: bool = True, swept: Swept | None = None
+    ) -> None:
+        self._swept: Swept = swept or vars(block).get("swept", {})
         self.values: dict[str, str] = {}  # attribute's path -> description
         self.watch = Watch()
         self.hooks: list[Any] = []  # on the modules inside
@@ -51,7 +59,6 @@ class State:
         tree = [(name, self._module(name, module)) for name, module in modules.items()]
         # Models reach these through registries too, which no scan of their code can follow.
         tree.append(("", self._library(nn.functional)))
-        self.values |= dict.fromkeys(vars(block).get("swept", ()), "an input")
         self.code = digest(tree)
         self.has_opaque_code = OPAQUE in "".join(description for _, description in tree)
         self._instances = [each for each in self._instances if keep_alive or each is not block]
@@ -77,9 +84,14 @@ class State:
     ) -> str:
         self._paths[id(value)] = path
         self._instances.append(value)
-        self.watch.table(vars(value))
+        if swept := self._swept.get(path.removeprefix("/")):
+            self.watch.table_but(vars(value), [swept])
+        else:
+            self.watch.table(vars(value))
         for name, attribute in vars(value).items():
-            if name not in skip and not hasattr(type(attribute), "is_transparent"):
+            if name == swept:
+                self.values[f"{path}:{name}"] = "an input"
+            elif name not in skip and not hasattr(type(attribute), "is_transparent"):
                 at = f"{path}:{name}"
                 literal = isinstance(attribute, _LITERALS)
                 self.values[at] = repr(attribute) if literal else self._value(attribute, at, depth)

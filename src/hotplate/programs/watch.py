@@ -1,6 +1,6 @@
 """Telling, in microseconds, whether any of a set of Python containers has changed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -15,11 +15,18 @@ class Watch:
         self._tables: dict[int, Any] = {}
         self._collections: dict[int, Any] = {}
         self._entries: dict[tuple[int, str], Mapping[str, Any]] = {}
+        self._sized: list[Any] = []
         self._cells: list[Any] = []
         self._instances: list[Any] = []
 
     def table(self, table: Mapping[Any, Any]) -> None:
         self._tables[id(table)] = table
+
+    def table_but(self, table: Mapping[str, Any], ignored: Collection[str]) -> None:
+        """Watch `table`, except for the values under `ignored`."""
+        self._sized.append(table)
+        for name in table.keys() - set(ignored):
+            self.entry(table, name)
 
     def collection(self, collection: list[Any] | set[Any]) -> None:
         self._collections[id(collection)] = collection
@@ -41,7 +48,8 @@ class Watch:
         self._views = [table.values() for table in self._tables.values()]
         self._views += self._collections.values()
         self._getters = [(table.get, name) for (_, name), table in self._entries.items()]
-        self._lengths = list(map(len, self._views))
+        self._counted = [*self._views, *self._sized]
+        self._lengths = list(map(len, self._counted))
         self._seen = list(self._values())
         return self
 
@@ -54,12 +62,12 @@ class Watch:
         )
 
     def changed(self) -> bool:
-        return list(map(len, self._views)) != self._lengths or not all(
+        return list(map(len, self._counted)) != self._lengths or not all(
             map(is_, self._values(), self._seen)
         )
 
     def checkpoint(self) -> "Checkpoint":
-        tables = [table for table in self._tables.values() if isinstance(table, dict)]
+        tables = [t for t in (*self._tables.values(), *self._sized) if isinstance(t, dict)]
         entries = [(table, name) for (_, name), table in self._entries.items()]
         return Checkpoint([*tables, *self._collections.values()], entries, self._cells)
 
