@@ -1,11 +1,18 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotplate.serve.policy import Ticket, next_batch
+from hotplate.serve.policy import Queue, Ticket
 
 
 def ticket(arrived, model, loras="", call=1):
     return Ticket(arrived, model, loras, call, largest_batch=call)
+
+
+def next_batch(waiting, latest, now, max_wait):
+    queue = Queue()
+    for position, each in enumerate(waiting):
+        queue.add(position, each)
+    return queue.next_batch(latest, now, max_wait)
 
 
 def kind(each):
@@ -74,3 +81,45 @@ def test_a_full_batch_goes_before_one_that_can_still_grow():
     waiting = [ticket(0, "a", call=2), ticket(1, "b", call=2), ticket(2, "b", call=2)]
     assert next_batch(waiting, waiting[0], now=3, max_wait=10) == [1, 2]
     assert next_batch(waiting, waiting[1], now=10, max_wait=10) == [0]
+
+
+@given(arrivals, st.randoms(use_true_random=False))
+def test_a_queue_that_clients_leave_chooses_as_a_search_of_all_who_wait(tickets, random):
+    queue, latest = Queue(), None
+    for each in tickets:
+        queue.add(each, each)
+        if random.random() < 0.3:
+            queue.discard(random.choice(tickets))
+        waiting = list(queue)
+
+        def cost(batch, latest=latest):
+            switch = [kind(batch[0])[:n] != kind(latest)[:n] for n in (1, 2)] if latest else []
+            return len(batch) < batch[0].largest_batch, switch, batch[0].arrived
+
+        batches = [[b for b in waiting if kind(b) == kind(a)][: a.largest_batch] for a in waiting]
+        assert queue.next_batch(latest, 0, 100) == min(batches, key=cost, default=[])
+        assert {m for m in "abc" if queue.awaits(m)} == {a.model for a in waiting}
+        latest = random.choice(tickets)
+    for each in tickets:
+        queue.discard(each)
+    assert not any(map(len, (queue, queue._kinds, queue._leaders)))
+
+
+def test_ten_times_the_queue_is_ten_times_the_work():
+    def lookups(length):
+        counts = []
+
+        class Counted(str):
+            def __hash__(self):
+                counts.append(1)
+                return super().__hash__()
+
+        queue, latest = Queue(), None
+        for n in range(length):
+            queue.add(each := ticket(n, f"model {n % 30}", Counted(n), call=2), each)
+        while queue:
+            (latest,) = queue.next_batch(latest, now=0, max_wait=1)
+            queue.discard(latest)
+        return len(counts)
+
+    assert 0 < lookups(2560) < 11 * lookups(256)

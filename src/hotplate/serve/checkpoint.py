@@ -137,19 +137,24 @@ class Checkpoint:
         own, busy = (hotplate.report(each._pipe).plan.values() for each in (self, running))
         missing = sum(max(0, part.weight_bytes - part.device_bytes) for part in own)
         wanted = missing + max(part.activation_bytes for part in (*own, *busy))
-        to_park = [each for each in idle if not each.is_parked]
-        while missing and manager.spare_bytes(manager.device.memory()) < wanted:
-            if not to_park:
+        # Read once, since the manager walks every checkpoint to tell.
+        lacking = wanted - manager.spare_bytes(manager.device.memory()) if missing else 0
+        to_park = (each for each in idle if not each.is_parked)
+        while lacking > 0:
+            if (each := next(to_park, None)) is None:
                 return False
-            to_park.pop(0)._park()
+            lacking -= each._park()
         self.is_parked, held = False, manager.held_bytes()
         self._pipe.to(self.device)
         return manager.held_bytes() > held
 
-    def _park(self) -> None:
+    def _park(self) -> int:
+        """Return the bytes that this frees on the device."""
         self.is_parked = True
+        held = sum(part.device_bytes for part in hotplate.report(self._pipe).plan.values())
         for task in self.tasks.values():  # shared weights stay until all their pipelines are parked
             task.pipe.to("cpu")
+        return held
 
     def reports(self) -> Sequence[hotplate.Report]:
         """Each pipeline counts the programs that its own calls built. The loaded one is first."""

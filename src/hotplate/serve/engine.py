@@ -47,8 +47,7 @@ class Engine:
         try:
             results = await asyncio.gather(*(_finished(job, request) for job in jobs))
         finally:
-            for job in jobs:
-                job.future.cancel()
+            self.worker.withdraw(jobs)
         drawn = [each for each, _ in results]
         began, ended = min(each.began for each in drawn), max(each.ended for each in drawn)
         height, width, _ = drawn[0].pixels.shape

@@ -20,7 +20,7 @@ from hotplate.serve.errors import ApiError, log
 from hotplate.serve.images import Pixels
 from hotplate.serve.loras import Loras
 from hotplate.serve.metrics import DeviceMetrics
-from hotplate.serve.policy import Ticket, next_batch
+from hotplate.serve.policy import Queue, Ticket
 from hotplate.serve.tasks import Drawing, Task
 
 Result = TypeVar("Result")
@@ -61,20 +61,28 @@ class Worker:
     def __init__(self, max_wait: float, metrics: DeviceMetrics) -> None:
         self._max_wait, self._metrics = max_wait, metrics
         self._changed = threading.Condition()
-        self._waiting: list[Job] = []
+        self._waiting: Queue[Job] = Queue()
         self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._is_open = True
         self._latest: Ticket | None = None
         self._prefetched: tuple[str, Loras] | None = None
         # Weak, so that a checkpoint that Ray drops is freed after its last image.
         self.last_used: weakref.WeakKeyDictionary[Checkpoint, float] = weakref.WeakKeyDictionary()
-        metrics.queued.set_function(lambda: sum(not job.future.done() for job in self._waiting))
+        metrics.queued.set_function(lambda: len(self._waiting))
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._changed:
             self._require_open()
-            self._waiting = [*self._waiting, *jobs]
+            for job in jobs:
+                self._waiting.add(job, job.ticket)
             self._changed.notify()
+
+    def withdraw(self, jobs: Sequence[Job]) -> None:
+        """Those that are running end after the current step."""
+        with self._changed:
+            for job in jobs:
+                job.future.cancel()
+                self._waiting.discard(job)
 
     def between_batches(self, chore: Callable[[], Result]) -> "Future[Result]":
         future: Future[Result] = Future()
@@ -100,9 +108,10 @@ class Worker:
             while self._take_a_turn():
                 pass
         finally:
-            self.close()
-            for job in self._waiting:
-                job.settle(_stopped())
+            with self._changed:
+                self.close()
+                for job in self._waiting:
+                    job.settle(_stopped())
             for _, future in self._chores:
                 if future.set_running_or_notify_cancel():
                     future.set_exception(_stopped())
@@ -121,7 +130,8 @@ class Worker:
                     future.set_exception(error)
         with self._changed:
             batch = self._upcoming()
-            self._waiting = [job for job in self._waiting if job not in batch]
+            for job in batch:
+                self._waiting.discard(job)
         try:
             self._run_batch(batch)
         finally:
@@ -132,9 +142,7 @@ class Worker:
 
     def _upcoming(self) -> list[Job]:
         with self._changed:
-            self._waiting = waiting = [job for job in self._waiting if not job.future.done()]
-        tickets = [job.ticket for job in waiting]
-        return [waiting[i] for i in next_batch(tickets, self._latest, monotonic(), self._max_wait)]
+            return self._waiting.next_batch(self._latest, monotonic(), self._max_wait)
 
     def _run_batch(self, batch: list[Job]) -> None:
         if not (batch := [job for job in batch if not job.future.done()]):
@@ -196,9 +204,9 @@ class Worker:
 
     def _prefetch(self, upcoming: Checkpoint, loras: Loras, running: Checkpoint) -> None:
         upcoming.adapters.activate(loras)  # first, since they are merged into the copy
-        awaited = {job.checkpoint for job in self._waiting}
         idle = [each for each in self.last_used if each not in (upcoming, running)]
-        idle.sort(key=lambda each: (each in awaited, self.last_used[each]))
+        with self._changed:
+            idle.sort(key=lambda each: (self._waiting.awaits(each.name), self.last_used[each]))
         if upcoming.bring_in(running, idle):
             self._metrics.prefetches.labels(upcoming.name).inc()
 
