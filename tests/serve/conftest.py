@@ -5,7 +5,7 @@ import tiny
 from filelock import FileLock
 from served import Server
 
-from hotplate.serve.config import make_config
+from hotplate.serve.settings import make_config
 
 
 @pytest.fixture(scope="session")

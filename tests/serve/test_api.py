@@ -112,6 +112,7 @@ def test_edits(server):
         ({"model": "aa"}, 404, "model", "did you mean 'a'"),
         ({"model": "../b"}, 404, "model", "not served"),
         ({"lora": {"name": "../loras/damaged"}}, 404, "lora", "not served"),
+        ({"lora": {"name": "styles\\oil.safetensors"}}, 404, "lora", "mean 'styles/oil'"),
         ({"lora": {"path": "ink v1.5"}}, 400, "lora", "'lora.0.path' is not known"),
         ({"lora": "ink v1.5"}, 400, "lora", '{"name"'),
         ({"lora": [{"name": "damaged"}] * 2}, 400, "lora", "twice"),

@@ -7,7 +7,7 @@ import pytest
 
 from hotplate import OptionError, Quantize
 from hotplate.cli import main
-from hotplate.serve.config import make_config
+from hotplate.serve.settings import make_config
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -57,6 +57,37 @@ def test_paths_are_relative_to_the_file(tmp_path):
     assert config.options == {"cache_dir": tmp_path / "etc/cache", "quantize": Quantize("int8", 2)}
 
 
+def test_values_as_people_type_them(tmp_path):
+    for folder in ("my models", "odd "):
+        (tmp_path / folder).mkdir()
+    lines = [
+        'host = " 0.0.0.0 "',
+        'dtype = "torch.Float16 "',
+        'variant = "fp16 "',
+        'allowed-hosts = "https://Box:8000/, other.test"',
+        'limits = {body = "8gb", uploads = "8 GiB", upload-pixels = "100"}',
+        'quantize = {format = "FP8", cache-dir = "kept"}',
+        "[models]",
+        'a-1 = "my models "',
+        'b = {path = "odd ", size = "1024 X 768", guidance-scale = 0}',
+        'c = " org/name "',
+        'd = "./gone"',
+    ]
+    (tmp_path / "serve.toml").write_bytes(" \r\n".join(lines).encode("utf-8-sig"))
+    config = make_config(tmp_path / "serve.toml", {})
+    assert (config.host, config.dtype, config.variant) == ("0.0.0.0", "float16", "fp16")
+    assert config.allowed_hosts == ["box", "other.test"]
+    assert (config.limits.body, config.limits.uploads) == (8 * 10**9, 8 << 30)
+    assert config.options == {"quantize": Quantize("fp8", cache_dir=tmp_path / "kept")}
+    assert {name: model.path for name, model in config.models.items()} == {
+        "a-1": f"{tmp_path}/my models",
+        "b": f"{tmp_path}/odd ",
+        "c": "org/name",
+        "d": f"{tmp_path}/gone",
+    }
+    assert config.models["b"].size == (1024, 768)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -80,6 +111,18 @@ def test_paths_are_relative_to_the_file(tmp_path):
         ('[models.a]\npath = "x"\nsize = 512', "WIDTHxHEIGHT"),
         ('models.a = "C:\\models"', "line 1"),
         ('models.a =\u00a0"x"', "no-break spaces"),
+        ("models.a = \u201ex\u201d", "curly quotes"),
+        ("models.a = x  # the \u201cbest\u201d", "with text in quotes"),
+        ('models.a = "D:\\trained\\new"', "as a backslash makes in double quotes"),
+        ("models.a = 'models\\sdxl'", "backslashes, which do not separate folders"),
+        ("models.a = 'x'\ncache_dir = 'my\\cache'", "backslashes"),
+        ('models.a = "\u201c/x\u201d"', "quotes as part of it"),
+        ('models.a = " "', "models.a is empty"),
+        ('models.a = "x"\nlora_dir = "~nobody-at-all/loras"', "cannot be reached"),
+        ('models.a = "x"\nmax-batch = 1\nmax_batch = 2', "set twice"),
+        ('models.a = "x"\nlimits.uploads = "lots"', "limits.uploads='lots'"),
+        ('models.a = "x"\nallowed_hosts = ["*"]', "wildcards"),
+        ('models.a = "x"\ncompile = "maybe"', "compile='maybe'"),
         ('models.a = "é"'.encode("cp1252"), "save it as UTF-8"),
         ('models.a = "x"'.encode("utf-16"), "save it as UTF-8"),
     ],
@@ -96,6 +139,10 @@ def test_a_bad_file_names_its_cause(tmp_path, text, words):
     [
         (["--model=a=x", "--host=0.0.0.0"], 2, "--no-auth"),
         (["--model=a=x", "--model=a=y"], 2, "two models are named 'a'"),
+        (["--config=~nobody-at-all/x"], 2, "cannot read ~nobody-at-all/x"),
+        (["--model=~nobody-at-all/x", "--port=0", "--device=cpu"], 1, "~nobody-at-all/x"),
+        (["--model=a=./gone", "--port=0", "--device=cpu"], 1, "'./gone' does not exist"),
+        (["--model", "a=.", "b=/no/such", "--port=0", "--device=cpu"], 1, "does not exist"),
         (["--config=missing.toml"], 2, "cannot read missing.toml"),
         (["--model=a=/no/such", "--port=0", "--device=cpu"], 1, "'/no/such' does not exist"),
     ],

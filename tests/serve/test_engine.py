@@ -198,6 +198,15 @@ def test_images_are_encoded_off_the_devices_thread(rig, monkeypatch):
     assert [answer["data"][0]["b64_json"] for answer in running.answers({}, {})] == [True, True]
 
 
+def test_small_files_that_decode_to_large_pictures_share_a_limit(rig):
+    running = rig(limits={"uploads": 5 * 64 * 64 * 4 // 2})
+    edit = {"image": file_of(Image.new("1", (8, 8))), "size": "64x64", "strength": 1}
+    *accepted, refused, plain = running.answers(edit | {"n": 2}, edit, edit, {})
+    assert (refused.status, refused.code) == (429, "uploads_full")
+    assert [len(answer["data"]) for answer in (*accepted, plain)] == [2, 1, 1]
+    assert running.engine._pictures._held == 0
+
+
 def test_loaded_loras_are_bounded_and_the_folder_is_read_afresh(rig, tmp_path):
     running = rig(lora_dir=tmp_path, limits={"loras": 2}, max_wait=0, max_batch=1)
     plain = tiny.pipeline("sdxl")

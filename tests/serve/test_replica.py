@@ -1,9 +1,11 @@
 """A replica in this process, with a stand-in for Ray's multiplexing. No Ray is started."""
 
 import asyncio
+import gc
 import io
 import logging
 import threading
+import weakref
 from types import SimpleNamespace
 
 import diffusers
@@ -14,7 +16,7 @@ from hotplate.serve.request import checked_request
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 
 
-def multiplexed(**_):
+def multiplexed(max_num_models_per_replica):
     """As in Ray, the first caller loads, and nothing is kept if it is cancelled."""
     models, lock = {}, asyncio.Lock()
 
@@ -22,6 +24,8 @@ def multiplexed(**_):
         async def get(name):
             async with lock:
                 if name not in models:
+                    if len(models) == max_num_models_per_replica:
+                        del models[next(iter(models))]
                     models[name] = await load(name)
             return models[name]
 
@@ -47,7 +51,10 @@ def replica(config_of, files, monkeypatch, diffusers_log):
     context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="only"))
     stand_in = SimpleNamespace(multiplexed=multiplexed, get_replica_context=lambda: context)
     monkeypatch.setattr(ray, "serve", stand_in)
-    config = config_of(models={"a": str(files / "a")}, device="cpu", compile=False, warm_up=False)
+    models = {name: str(files / name) for name in "ab"}
+    models["odd"] = {"path": models["a"], "size": "61x67"}
+    settings = {"device": "cpu", "compile": False, "warm_up": False, "lora_dir": files / "loras"}
+    config = config_of(models=models, **settings)
     replica = ray.Replica(config, 1)
     fields = {"prompt": "a fox", "num_inference_steps": 1}
     replica.ask = lambda **more: replica.generate(checked_request(fields | more, config))
@@ -84,5 +91,46 @@ def test_a_replica_that_has_stopped_sends_the_gateway_elsewhere(replica):
 
 
 def test_the_end_of_a_long_prompt_stays_out_of_the_log(replica, diffusers_log):
-    asyncio.run(replica.ask(prompt="a red fox " * 80))
+    asyncio.run(replica.ask(prompt="a red fox " * 80, lora={"name": "styles/oil"}))
     assert "truncated" not in diffusers_log.getvalue()
+    assert "No LoRA keys" not in diffusers_log.getvalue()
+
+
+def test_a_checkpoint_that_makes_way_is_freed_before_the_next_loads(replica):
+    load, earlier, held = replica._engine.load, [], []
+
+    def watched_load(name):
+        held.append(sum(model() is not None for model in earlier))
+        checkpoint = load(name)
+        earlier.append(weakref.ref(checkpoint._pipe.unet))
+        return checkpoint
+
+    async def take_turns():
+        for model in "aba":
+            await replica.ask(model=model)
+
+    replica._engine.load = watched_load
+    gc.disable()  # as it nearly is for old objects in a process that has imported torch
+    try:
+        asyncio.run(take_turns())
+    finally:
+        gc.enable()
+    assert held == [0, 0, 0]
+
+
+def test_a_bad_default_size_is_not_blamed_on_the_client(replica, caplog):
+    assert asyncio.run(replica.ask(model="odd", size="64x64")).status == 500
+    assert "use size 64x64" in caplog.text
+
+
+def test_arguments_as_serve_run_gives_them(monkeypatch):
+    from hotplate.serve import ray
+
+    monkeypatch.delenv("HOTPLATE_API_KEY", raising=False)
+    texts = {"device": "CPU", "compile": "false", "cache-interval": "3", "models-per-replica": "2"}
+    gateway = ray.app({"models": {1.5: "unused"}} | texts)._bound_deployment
+    config, replicas = gateway.init_args
+    assert list(config.models) == ["1.5"]
+    assert (config.options["compile"], config.options["cache_interval"]) == (False, 3)
+    assert replicas._bound_deployment.init_args[1] == 2
+    assert replicas._bound_deployment.ray_actor_options["num_gpus"] == 0

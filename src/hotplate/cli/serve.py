@@ -77,8 +77,9 @@ def _add_option_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_extra()
-    from hotplate.serve.config import Config, make_config
+    from hotplate.serve.config import Config
     from hotplate.serve.server import serve
+    from hotplate.serve.settings import make_config
 
     given = {n: v for n in Config.model_fields if (v := getattr(args, n, None)) is not None}
     if args.model:
@@ -88,11 +89,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _named_models(values: list[str]) -> dict[str, str]:
+    from hotplate.serve.paths import is_on_disk
+
     models: dict[str, str] = {}
     for value in values:
         name, has_name, path = (part.strip() for part in value.partition("="))
-        if not has_name or Path(value).expanduser().exists():
-            name, path = Path(value).absolute().name.removesuffix(".safetensors"), value
+        if not has_name or is_on_disk(value):
+            name, path = Path(value.strip()).absolute().name.removesuffix(".safetensors"), value
         if name in models:
             raise OptionError(f"two models are named {name!r}; give each its own, as NAME=PATH")
         models[name] = path

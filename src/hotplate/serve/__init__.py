@@ -1,6 +1,6 @@
 """The OpenAI images API over many checkpoints and LoRAs. Needs the extra `serve`.
 
-`app` has the routes, which check a request and hand it to a backend. `engine` is that backend for
-one device: its `worker` runs what `policy` chooses. `server` joins them in one process, and `ray`
-across a cluster.
+`app` has the routes, whose `desk` checks a request and hands it to a backend. `engine` is that
+backend for one device: its `worker` runs what `policy` chooses. `server` joins them in one process,
+and `ray` across a cluster.
 """

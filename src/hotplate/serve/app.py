@@ -5,103 +5,32 @@ import base64
 import hashlib
 import re
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Callable
 from importlib import resources
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import prometheus_client as prometheus
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
-from pydantic_core import to_json
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from hotplate.serve import bodies
 from hotplate.serve.access import check_access
 from hotplate.serve.config import Config
+from hotplate.serve.desk import Backend, Desk
 from hotplate.serve.errors import ApiError
 from hotplate.serve.loras import LoraFolder
-from hotplate.serve.metrics import SECONDS
-from hotplate.serve.request import ImageRequest, check_model, checked_request
+from hotplate.serve.request import check_model
 
-_CLIENT_LEFT = 499  # nginx's status for it
 _RETRY = {"Retry-After": "1"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
-
-
-class Backend(Protocol):
-    def require_ready(self) -> None:
-        """Raise an `ApiError` if a request could not be taken now."""
-
-    async def generate(self, request: ImageRequest) -> dict[str, Any]: ...
-
-    async def metrics(self) -> Iterable[prometheus.Metric]: ...
-
-
-class _Desk:
-    """Admits requests for images, sees them through, and counts them."""
-
-    def __init__(self, config: Config, backend: Backend, log: Callable[[str], None]) -> None:
-        self._config, self._backend, self._log = config, backend, log
-        self._accepted = 0
-        self.registry = registry = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=registry)
-        prometheus.Gauge(
-            "hotplate_open_requests", "Requests accepted and not yet answered", registry=registry
-        ).set_function(lambda: self._accepted)
-        self._seconds = prometheus.Histogram(
-            "hotplate_request_seconds",
-            "Requests for images, from their headers to their answer",
-            ["model", "status"],
-            registry=registry,
-            buckets=SECONDS,
-        )
-
-    async def answer(
-        self, http: Request, read: Callable[[Request], Awaitable[dict[str, Any]]]
-    ) -> Response:
-        began, model, status, limits = time.monotonic(), "", 500, self._config.limits
-        self._accepted += 1
-        try:
-            self._backend.require_ready()
-            if self._accepted > limits.queue:
-                message = f"{limits.queue} requests are waiting already; try again shortly"
-                raise ApiError(429, message, code="queue_full")
-            request = checked_request(await read(bodies.limited(http, limits.body)), self._config)
-            model = request.model
-            body = await _while_connected(http, self._backend.generate(request))
-            status = 200
-            return Response(to_json(body), media_type="application/json")
-        except (ClientDisconnect, asyncio.CancelledError) as error:
-            status = _CLIENT_LEFT
-            if isinstance(error, asyncio.CancelledError):  # Ray's way to say so
-                raise
-            return Response(status_code=status)
-        except (ApiError, HTTPException) as error:
-            status = error.status if isinstance(error, ApiError) else error.status_code
-            raise
-        finally:
-            self._accepted -= 1
-            seconds = time.monotonic() - began
-            self._seconds.labels(model, status).observe(seconds)
-            self._log(f"{status} {http.scope['path']} {model or '-'} {seconds:.3f} s")
-
-
-async def _while_connected(http: Request, work: Coroutine[Any, Any, Any]) -> Any:
-    async def leaving() -> None:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.create_task(work), asyncio.create_task(leaving())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
-    finally:
-        working.cancel()
-        watching.cancel()
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: _RETRY,
+    500: {"X-Should-Retry": "false"},  # or OpenAI's clients have the failing work done thrice
+    503: _RETRY,
+}
+_ROUTES = "this server has /v1/images/generations, /v1/images/edits, /v1/models and /v1/loras"
 
 
 def create_app(
@@ -117,20 +46,20 @@ def create_app(
     async def index() -> Response:
         return HTMLResponse(page, headers=page_headers)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
         return {"status": "alive"}
 
-    @app.get("/ready")
+    @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> dict[str, str]:
         backend.require_ready()
         return {"status": "ready"}
 
-    app.include_router(_guarded_routes(config, backend, _Desk(config, backend, log)))
+    app.include_router(_guarded_routes(config, backend, Desk(config, backend, log)))
     return app
 
 
-def _guarded_routes(config: Config, backend: Backend, desk: _Desk) -> APIRouter:
+def _guarded_routes(config: Config, backend: Backend, desk: Desk) -> APIRouter:
     async def guard(http: Request) -> None:
         check_access(http, config)
 
@@ -173,7 +102,7 @@ async def _error_response(http: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
         headers |= error.headers or {}
-        hint = "; the API is under /v1" if error.status_code == 404 else ""
+        hint = f"; {_ROUTES}" if error.status_code == 404 else ""
         error = ApiError(error.status_code, f"{error.detail}{hint}")
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"the server failed with {type(error).__name__}; its log has more")

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Request
@@ -17,12 +18,20 @@ _FILES = ("image", "mask")
 STALL_SECONDS = 60.0
 
 
-def limited(request: Request, limit: int) -> Request:
-    """The same request, whose body cannot be read past `limit`, nor waited for without end."""
+def limited(request: Request, limit: int, hold: Callable[[int], None]) -> Request:
+    """The same request, whose body cannot be read past `limit`, nor waited for without end.
+
+    `hold` is told the body's size as soon as that is known, and may refuse it.
+    """
+
     # Starlette's own limit answers in plain text, which OpenAI's clients cannot explain.
-    message = f"the request is larger than {format_bytes(limit)}; send a smaller file"
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise ApiError(413, message, code="request_too_large")
+    def admit(nbytes: int) -> None:
+        if nbytes > limit:
+            message = f"the request is larger than {format_bytes(limit)}; send a smaller file"
+            raise ApiError(413, message, code="request_too_large")
+        hold(nbytes)
+
+    admit(int(request.headers.get("content-length", 0)))
     received = 0
 
     async def receive() -> Message:
@@ -34,8 +43,7 @@ def limited(request: Request, limit: int) -> Request:
             stalled = f"no more of the body came for {STALL_SECONDS:g} seconds; send it again"
             raise ApiError(408, stalled, code="request_timeout") from error
         received += len(event.get("body", b""))
-        if received > limit:
-            raise ApiError(413, message, code="request_too_large")
+        admit(received)
         return event
 
     return Request(request.scope, receive)
@@ -71,7 +79,9 @@ async def edit_fields(request: Request) -> dict[str, Any]:
         if loras := _bracketed_loras(form):
             fields["lora"] = loras
     if "image" not in fields:
-        raise ApiError(400, "image is missing; upload a file as multipart/form-data", "image")
+        # OpenAI's client sends JSON instead of a form if it is given `images` and no file.
+        advice = "upload it as multipart/form-data, since URLs and file ids are not fetched"
+        raise ApiError(400, f"image is missing; {advice}", "image")
     return fields
 
 

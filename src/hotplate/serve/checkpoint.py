@@ -1,7 +1,6 @@
 """A served model: its pipelines for each task, which share their weights and LoRAs."""
 
 import contextlib
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from PIL import Image
 
 import hotplate
 from hotplate import loading
-from hotplate.errors import HotplateError
+from hotplate.errors import HotplateError, OptionError
 from hotplate.residency.device import best_device, resolve_device
 from hotplate.residency.manager import manager_for
 from hotplate.serve import images
@@ -26,17 +25,6 @@ from hotplate.serve.tasks import Drawing, Task
 GENERATE, EDIT, INPAINT = "text to image", "image to image", "inpainting"
 _DERIVED = {EDIT: "AutoPipelineForImage2Image", INPAINT: "AutoPipelineForInpainting"}
 _USUAL_SIDE, _WARM_UP_SIDE = 1024, 256
-
-
-def quieten_libraries() -> None:
-    """Keep prompts, and a progress bar for each LoRA that is loaded, out of the process's log."""
-    loading.hide_progress_bars()
-    for handler in diffusers.utils.logging.get_logger().handlers:
-        handler.addFilter(_quotes_no_prompt)
-
-
-def _quotes_no_prompt(record: logging.LogRecord) -> bool:
-    return "part of your input was truncated" not in str(record.msg)
 
 
 def load_checkpoint(name: str, config: Config) -> "Checkpoint":
@@ -75,7 +63,10 @@ class Checkpoint:
         self.tasks = {task: Task(each) for task, each in _pipelines(pipe).items()}
         self._multiple = _size_multiple(pipe)
         self._size = self._model.size or _default_size(pipe)
-        self._check_size(self._size)
+        try:
+            self._check_size(self._size)
+        except ApiError as error:  # the settings' fault, which no client should be told is theirs
+            raise OptionError(error.message) from error
 
     def prepare(self, request: ImageRequest) -> tuple[Task, Drawing, tuple[int, int]]:
         """Turn a request into arguments and a size. This touches no device."""

@@ -2,14 +2,18 @@
 
 import asyncio
 import dataclasses
+import logging
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
 from typing import Any
 
+import diffusers
 from prometheus_client import Metric
 
+from hotplate import loading
 from hotplate.serve import images
+from hotplate.serve.allowance import Allowance
 from hotplate.serve.checkpoint import Checkpoint, load_checkpoint
 from hotplate.serve.config import Config
 from hotplate.serve.loras import LoraFolder
@@ -20,11 +24,18 @@ from hotplate.serve.worker import Drawn, Job, Worker
 
 # A scrape waits this long for a busy device, and then gives the previous reading of its memory.
 _READING_SECONDS = 0.25
+# Each holds a few copies of an upload at its full size, which can come to gigabytes.
+_DECODERS = 2
+# The first quotes the prompt. The second comes with every LoRA that leaves a text encoder alone.
+_UNWANTED_WARNINGS = ("part of your input was truncated", "No LoRA keys associated to")
 
 
 class Engine:
     def __init__(self, config: Config) -> None:
+        _quieten_libraries()
         self._config = config
+        self._decoders = ThreadPoolExecutor(_DECODERS, "hotplate-decode")
+        self._pictures = Allowance(config.limits.uploads)
         self._loras = LoraFolder(config.lora_dir)
         self._metrics = DeviceMetrics()
         self._reading: Future[None] | None = None
@@ -42,12 +53,16 @@ class Engine:
         if request.image is None and not request.lora:  # nothing to read, so spare the thread hop
             jobs = self._jobs(checkpoint, request)
         else:
-            jobs = await asyncio.to_thread(self._jobs, checkpoint, request)
-        self.worker.submit(jobs)
-        try:
-            results = await asyncio.gather(*(_finished(job, request) for job in jobs))
-        finally:
-            self.worker.withdraw(jobs)
+            threads = None if request.image is None else self._decoders
+            loop = asyncio.get_running_loop()
+            jobs = await loop.run_in_executor(threads, self._jobs, checkpoint, request)
+        with self._pictures.share() as hold:
+            hold(jobs[0].drawing.picture_bytes)  # the jobs share them
+            self.worker.submit(jobs)
+            try:
+                results = await asyncio.gather(*(_finished(job, request) for job in jobs))
+            finally:
+                self.worker.withdraw(jobs)
         drawn = [each for each, _ in results]
         began, ended = min(each.began for each in drawn), max(each.ended for each in drawn)
         height, width, _ = drawn[0].pixels.shape
@@ -97,3 +112,14 @@ async def _finished(job: Job, request: ImageRequest) -> tuple[Drawn, dict[str, A
     # Nothing is stored, so a URL holds the image itself.
     value = f"data:image/{format};base64,{text}" if request.response_format == "url" else text
     return drawn, {request.response_format: value, "seed": job.drawing.seed}
+
+
+def _quieten_libraries() -> None:
+    """Keep prompts, and the chatter of each LoRA that is loaded, out of the process's log."""
+    loading.hide_progress_bars()
+    for handler in diffusers.utils.logging.get_logger().handlers:
+        handler.addFilter(_is_wanted)
+
+
+def _is_wanted(record: logging.LogRecord) -> bool:
+    return not any(words in str(record.msg) for words in _UNWANTED_WARNINGS)

@@ -40,8 +40,9 @@ def quoted(value: object) -> str:
 
 
 def suggestion(name: str, known: Iterable[str], otherwise: str = "check it, or drop it") -> str:
-    close = difflib.get_close_matches(name[:_LONGEST_QUOTE], list(known), n=1)
-    return f"did you mean {close[0]!r}?" if close else otherwise
+    spellings = {each.casefold(): each for each in known}
+    close = difflib.get_close_matches(name[:_LONGEST_QUOTE].strip().casefold(), spellings, n=1)
+    return f"did you mean {spellings[close[0]]!r}?" if close else otherwise
 
 
 def first_fault(error: ValidationError, known: Iterable[str]) -> tuple[str, str]:

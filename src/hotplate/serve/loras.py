@@ -13,6 +13,8 @@ from hotplate.errors import LoraError
 from hotplate.loading import OwnLoras
 from hotplate.serve.errors import ApiError, quoted, suggestion
 
+_SUFFIX = ".safetensors"
+
 
 @dataclass(frozen=True)
 class LoraFile:
@@ -49,7 +51,7 @@ class LoraFolder:
                 version = (status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size)
                 return LoraFile(name, path, version)
         others = [other for other in self._paths if other != name]
-        advice = suggestion(name, others, "/v1/loras lists those that are")
+        advice = suggestion(name.removesuffix(_SUFFIX), others, "/v1/loras lists those that are")
         raise ApiError(404, f"{quoted(name)} is not served; {advice}", "lora", "lora_not_found")
 
 
@@ -69,7 +71,7 @@ def _lora_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             if path.is_dir():
                 yield from _lora_files(path, (*above, real))
-            elif path.suffix == ".safetensors" and path.is_file():
+            elif path.suffix == _SUFFIX and path.is_file():
                 yield path
 
 

@@ -5,6 +5,7 @@ The gateway has the routes, and imports no torch. Each replica has an engine and
 
 import asyncio
 import contextlib
+import gc
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,10 @@ except ImportError as error:
     ) from error
 
 from hotplate.serve.app import create_app
-from hotplate.serve.config import Config, make_config
+from hotplate.serve.config import Config
 from hotplate.serve.errors import ApiError, log
 from hotplate.serve.request import ImageRequest
+from hotplate.serve.settings import make_config, snake_case
 
 if TYPE_CHECKING:
     from hotplate.serve.checkpoint import Checkpoint
@@ -37,15 +39,15 @@ _DRAIN_SECONDS = 600
 
 class Replica:
     def __init__(self, config: Config, capacity: int) -> None:
-        from hotplate.serve.checkpoint import quieten_libraries
         from hotplate.serve.engine import Engine
 
-        quieten_libraries()
         self._engine = engine = Engine(config)
         self._thread = threading.Thread(target=engine.worker.run, name="hotplate", daemon=True)
         self._thread.start()
 
         async def load(name: str) -> "Checkpoint":
+            # Ray only forgets the checkpoint that makes way, and its models are in cycles.
+            engine.worker.between_batches(gc.collect)
             loaded = engine.worker.between_batches(lambda: engine.load(name))
             return await asyncio.wrap_future(loaded)
 
@@ -130,14 +132,15 @@ class Gateway:
 
 def app(arguments: dict[str, Any]) -> Any:
     """Takes the settings of the TOML file, or `config`, its path, and `models_per_replica`."""
-    settings = dict(arguments)
+    settings = snake_case(arguments)
     file, capacity = settings.pop("config", None), settings.pop("models_per_replica", 3)
     if not str(capacity).isdecimal() or int(capacity) < 1:
         raise OptionError(f"models_per_replica={capacity!r} is not a count; give 1 or more")
     config = make_config(file, settings)
+    is_on_cpu = str(config.options.get("device")).strip().lower().startswith("cpu")
     replicas = serve.deployment(
         Replica,
-        ray_actor_options={"num_gpus": 0 if config.options.get("device") == "cpu" else 1},
+        ray_actor_options={"num_gpus": 0 if is_on_cpu else 1},
         # Enough waiting at a replica for it to batch, and to see which checkpoint comes next.
         max_ongoing_requests=4 * config.max_batch,
         autoscaling_config={

@@ -11,12 +11,19 @@ from hotplate.serve.errors import ApiError, first_fault, quoted, suggestion
 SEEDS = 2**64
 # OpenAI's clients send these by habit, and they mean nothing to a diffusers pipeline.
 _IGNORED = frozenset(
-    ("user", "safety_identifier", "quality", "style", "moderation", "input_fidelity")
+    ("user", "safety_identifier", "quality", "complexity", "style", "moderation", "input_fidelity")
 )
+# The other fields of OpenAI's clients, and why each is refused unless it is switched off.
+_UNSUPPORTED = {
+    **dict.fromkeys(("stream", "partial_images"), "partial images are not streamed"),
+    **dict.fromkeys(("store", "previous_request_id", "encrypted_edit_state"), "nothing is stored"),
+    **dict.fromkeys(("frame_count", "frame_duration_ms", "svg"), "GIF and SVG are not drawn"),
+    **dict.fromkeys(("images", "markup"), "an edit takes the files image and mask alone"),
+}
 
 
-def _format(value: object) -> object:
-    return value.lower().replace("jpg", "jpeg") if isinstance(value, str) else value
+def _keyword(value: object) -> object:
+    return value.strip().lower().replace("jpg", "jpeg") if isinstance(value, str) else value
 
 
 def _listed(value: object) -> object:
@@ -36,12 +43,10 @@ class ImageRequest(Strict):
     model: str
     n: Count = 1
     size: Size = None
-    response_format: Literal["b64_json", "url"] = "b64_json"
-    output_format: Annotated[Literal["png", "jpeg", "webp"], BeforeValidator(_format)] = "png"
+    response_format: Annotated[Literal["b64_json", "url"], BeforeValidator(_keyword)] = "b64_json"
+    output_format: Annotated[Literal["png", "jpeg", "webp"], BeforeValidator(_keyword)] = "png"
     output_compression: int = Field(95, ge=0, le=100)
-    background: Literal["auto", "opaque"] = "auto"
-    stream: bool = False
-    partial_images: int = 0
+    background: Annotated[Literal["auto", "opaque"], BeforeValidator(_keyword)] = "auto"
     negative_prompt: str | None = None
     num_inference_steps: Count | None = None
     guidance_scale: Scale | None = None
@@ -56,15 +61,16 @@ class ImageRequest(Strict):
 
 def checked_request(fields: dict[str, Any], config: Config) -> ImageRequest:
     given = {name: v for name, v in fields.items() if v is not None and name not in _IGNORED}
+    for key in list(given):
+        name = key.partition("[")[0]  # a form writes an object as svg[model]
+        if name in _UNSUPPORTED and str(given.pop(key)).lower() not in ("false", "0"):
+            raise ApiError(400, f"{_UNSUPPORTED[name]}; drop {name}", name)
     try:
         request = ImageRequest.model_validate({"model": next(iter(config.models))} | given)
     except ValidationError as error:
         name, message = first_fault(error, [*ImageRequest.model_fields, *LoraChoice.model_fields])
         raise ApiError(400, message, name.partition(".")[0][:100]) from error
     check_model(request.model, config)
-    for name in ("stream", "partial_images"):
-        if getattr(request, name):
-            raise ApiError(400, f"partial images are not streamed; drop {name}", name)
     if len({lora.name for lora in request.lora}) < len(request.lora):
         raise ApiError(400, "a LoRA is named twice; name it once, with the summed scale", "lora")
     limits = config.limits

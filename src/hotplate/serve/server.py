@@ -23,6 +23,7 @@ from hotplate.serve.access import is_loopback
 from hotplate.serve.app import create_app
 from hotplate.serve.config import Config
 from hotplate.serve.errors import ApiError
+from hotplate.serve.paths import is_on_disk
 from hotplate.serve.request import ImageRequest
 
 if TYPE_CHECKING:
@@ -107,13 +108,12 @@ def serve(config: Config) -> None:
 
 
 def _load(config: Config, backend: _Local) -> "Engine":
-    # These take seconds to import, during which /health answers.
-    from hotplate.serve.checkpoint import quieten_libraries
+    # This takes seconds to import, during which /health answers.
     from hotplate.serve.engine import Engine
 
-    quieten_libraries()
     engine = Engine(config)
-    for name, model in config.models.items():
+    # Paths that are not on disk first, so that a mistyped one does not wait for all the others.
+    for name, model in sorted(config.models.items(), key=lambda row: is_on_disk(row[1].path)):
         _say(f"loading {name} from {model.path}")
         backend.checkpoints[name] = engine.load(name)
     # Or a full collection would now and then hold every thread up to walk torch and the models.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from PIL import Image
 
 from hotplate.serve.config import Model
 from hotplate.serve.errors import ApiError
@@ -22,6 +23,12 @@ class Drawing:
     shared: tuple[tuple[str, Any], ...]
     own: dict[str, Any]
     seed: int
+
+    @property
+    def picture_bytes(self) -> int:
+        """Pillow keeps four bytes for a pixel in colour."""
+        pictures = (each for each in self.own.values() if isinstance(each, Image.Image))
+        return sum(each.width * each.height * (1 if each.mode == "L" else 4) for each in pictures)
 
 
 class Task:
