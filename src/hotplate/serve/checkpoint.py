@@ -1,7 +1,6 @@
 """A served model: its pipelines for each task, which share their weights and LoRAs."""
 
 import contextlib
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from PIL import Image
 
 import hotplate
 from hotplate import loading
-from hotplate.errors import HotplateError
+from hotplate.errors import HotplateError, OptionError
 from hotplate.residency.device import best_device, resolve_device
 from hotplate.residency.manager import manager_for
 from hotplate.serve import images
@@ -26,17 +25,6 @@ from hotplate.serve.tasks import Drawing, Task
 GENERATE, EDIT, INPAINT = "text to image", "image to image", "inpainting"
 _DERIVED = {EDIT: "AutoPipelineForImage2Image", INPAINT: "AutoPipelineForInpainting"}
 _USUAL_SIDE, _WARM_UP_SIDE = 1024, 256
-
-
-def quieten_libraries() -> None:
-    """Keep prompts, and a progress bar for each LoRA that is loaded, out of the process's log."""
-    loading.hide_progress_bars()
-    for handler in diffusers.utils.logging.get_logger().handlers:
-        handler.addFilter(_quotes_no_prompt)
-
-
-def _quotes_no_prompt(record: logging.LogRecord) -> bool:
-    return "part of your input was truncated" not in str(record.msg)
 
 
 def load_checkpoint(name: str, config: Config) -> "Checkpoint":
@@ -75,7 +63,10 @@ class Checkpoint:
         self.tasks = {task: Task(each) for task, each in _pipelines(pipe).items()}
         self._multiple = _size_multiple(pipe)
         self._size = self._model.size or _default_size(pipe)
-        self._check_size(self._size)
+        try:
+            self._check_size(self._size)
+        except ApiError as error:  # the settings' fault, which no client should be told is theirs
+            raise OptionError(error.message) from error
 
     def prepare(self, request: ImageRequest) -> tuple[Task, Drawing, tuple[int, int]]:
         """Turn a request into arguments and a size. This touches no device."""
@@ -137,19 +128,24 @@ class Checkpoint:
         own, busy = (hotplate.report(each._pipe).plan.values() for each in (self, running))
         missing = sum(max(0, part.weight_bytes - part.device_bytes) for part in own)
         wanted = missing + max(part.activation_bytes for part in (*own, *busy))
-        to_park = [each for each in idle if not each.is_parked]
-        while missing and manager.spare_bytes(manager.device.memory()) < wanted:
-            if not to_park:
+        # Read once, since the manager walks every checkpoint to tell.
+        lacking = wanted - manager.spare_bytes(manager.device.memory()) if missing else 0
+        to_park = (each for each in idle if not each.is_parked)
+        while lacking > 0:
+            if (each := next(to_park, None)) is None:
                 return False
-            to_park.pop(0)._park()
+            lacking -= each._park()
         self.is_parked, held = False, manager.held_bytes()
         self._pipe.to(self.device)
         return manager.held_bytes() > held
 
-    def _park(self) -> None:
+    def _park(self) -> int:
+        """Return the bytes that this frees on the device."""
         self.is_parked = True
+        held = sum(part.device_bytes for part in hotplate.report(self._pipe).plan.values())
         for task in self.tasks.values():  # shared weights stay until all their pipelines are parked
             task.pipe.to("cpu")
+        return held
 
     def reports(self) -> Sequence[hotplate.Report]:
         """Each pipeline counts the programs that its own calls built. The loaded one is first."""
