@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import diffusers
 import numpy as np
@@ -342,8 +343,8 @@ def test_pipelines_on_two_devices_share_a_component_across_threads():
     second.vae, second.text_encoder = first.vae, first.text_encoder
     pipes = [first, hotplate.accelerate(second, device=standin.SECOND)]
     generate = lambda job: tiny.generate(pipes[job % 2], steps=1, height=32, width=32)  # noqa: E731
-    with ThreadPoolExecutor(2) as pool:
-        images = list(pool.map(generate, range(8), timeout=60))
+    with ThreadPool(2) as pool:  # of daemons, so that a deadlock fails the test and does not hang
+        images = pool.map_async(generate, range(8), chunksize=1).get(timeout=60)
     assert all(np.array_equal(image, generate(job)) for job, image in enumerate(images))
 
 

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _PLAIN_LORA = ("peft.tuners.lora.layer", "peft.tuners.lora.torchao")
-# Positions of a term's down, up, bias and magnitude.
+# Where peft keeps a term's down, up, bias and magnitude, and their positions in a unit.
+_FACTORS = [("lora_A", "weight"), ("lora_B", "weight"), ("lora_B", "bias")]
+_FACTORS += [("lora_magnitude_vector", "weight")]
 _Factors = tuple[Unit, tuple[Any, ...]]
 
 
@@ -205,17 +207,13 @@ class Adapters:
 
 
 def _factor_slots(layer: Any, adapter: str) -> list[Slot | None]:
-    def slot(modules: Any, name: str) -> Slot | None:
-        table = vars(modules[adapter])[PARAMETERS] if adapter in (modules or ()) else {}
+    def slot(kind: str, name: str) -> Slot | None:
+        modules = vars(layer)[CHILDREN].get(kind)
+        module = None if modules is None else vars(modules)[CHILDREN].get(adapter)
+        table = {} if module is None else vars(module)[PARAMETERS]
         return None if table.get(name) is None else Slot(table, name)
 
-    magnitude = slot(layer.lora_magnitude_vector, "weight")
-    return [
-        slot(layer.lora_A, "weight"),
-        slot(layer.lora_B, "weight"),
-        slot(layer.lora_B, "bias"),
-        magnitude,
-    ]
+    return [slot(kind, name) for kind, name in _FACTORS]
 
 
 def _obstacle(layer: Any, uses: Counter[Any]) -> str:

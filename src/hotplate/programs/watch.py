@@ -76,17 +76,14 @@ class Checkpoint:
     """Undoes what a run on fake tensors did to real objects."""
 
     def __init__(self, containers: list[Any], entries: list[Any], cells: list[Any]) -> None:
-        self._containers = [(live, _contents(live)) for live in containers]
+        self._containers = [(c, dict(c) if isinstance(c, dict) else list(c)) for c in containers]
         self._entries = [(table, name, table[name]) for table, name in entries if name in table]
         self._cells = [(cell, cell.cell_contents) for cell in cells]
 
     def restore(self) -> None:
         for live, saved in self._containers:
-            now = _contents(live)
-            if len(now) == len(saved) and all(map(is_, now, saved)):
-                continue
-            is_table = isinstance(live, dict)
-            refill(live, zip(saved[::2], saved[1::2], strict=True) if is_table else saved)
+            if len(live) != len(saved) or not all(map(is_, _members(live), _members(saved))):
+                refill(live, saved)
         for table, name, value in self._entries:
             if table.get(name) is not value:
                 table[name] = value
@@ -94,7 +91,5 @@ class Checkpoint:
             cell.cell_contents = value
 
 
-def _contents(container: Any) -> list[Any]:
-    return list(
-        chain.from_iterable(container.items()) if isinstance(container, dict) else container
-    )
+def _members(container: Any) -> Iterable[Any]:
+    return chain(container, container.values()) if isinstance(container, dict) else container
