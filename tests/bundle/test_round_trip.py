@@ -1,6 +1,9 @@
 """What was saved comes back: the same image bit for bit, with nothing built or calibrated."""
 
 import copy
+import cProfile
+import math
+import pstats
 from pathlib import Path
 
 import diffusers
@@ -8,7 +11,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import assert_same_image, distance
+from helpers import assert_same_image, distance, rows
 from standin import DEVICE
 
 import hotplate
@@ -295,3 +298,39 @@ def test_a_quantized_model_in_a_pipeline_that_does_not_quantize(is_copy, tmp_pat
     assert np.array_equal(tiny.generate(loaded, steps=1), tiny.generate(plain, steps=1))
     with pytest.raises(hotplate.BundleError, match="changing quantize"):
         hotplate.accelerate(loaded, quantize="int4")
+
+
+@pytest.mark.parametrize("is_from_0_1_0", [False, True])
+def test_a_layer_that_was_widened_by_hand(is_from_0_1_0, small, reseal, tmp_path):
+    unet = small.pipeline().unet
+    unet.conv_in.weight = torch.nn.Parameter(unet.conv_in.weight.repeat(1, 2, 1, 1))
+    folder = hotplate.save(hotplate.accelerate(unet, compile=False), tmp_path / "bundle")
+    if is_from_0_1_0:
+        reseal(folder, "model/model.json", lambda record: record.pop("reshaped"))
+    sample = rows(1, 6, 8, 8)
+    assert torch.equal(hotplate.load(folder)(sample, 1).sample, unet(sample, 1).sample)
+
+
+def test_an_infinite_number_in_an_encoders_configuration(tmp_path):
+    encoder = hotplate.accelerate(tiny.pipeline("sd15").text_encoder, compile=False)
+    encoder.config.limits = [-math.inf, math.inf]
+    loaded = hotplate.load(hotplate.save(encoder, tmp_path / "bundle"))
+    assert loaded.config.limits == [-math.inf, math.inf]
+
+
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+def test_work_grows_no_faster_than_the_number_of_loras(tmp_path):
+    from peft import LoraConfig
+
+    def calls_to_save_and_load(count):
+        sizes = {"attention_head_dim": 8, "num_attention_heads": 1, "joint_attention_dim": 8}
+        model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes)
+        for index in range(count):
+            model.add_adapter(LoraConfig(r=1, target_modules=["to_q", "to_v"]), f"lora_{index}")
+        hotplate.accelerate(model, compile=False)
+        with cProfile.Profile() as profile:
+            hotplate.load(hotplate.save(model, tmp_path / "bundle"))
+        return pstats.Stats(profile).total_calls
+
+    _, few, more, many = map(calls_to_save_and_load, (1, 1, 4, 16))  # the first imports
+    assert (many - more) / 12 < 1.1 * (more - few) / 3

@@ -4,6 +4,8 @@ import errno
 import os
 import re
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -194,3 +196,41 @@ def test_a_kill_at_any_point_leaves_one_bundle_whole(
         image = small.draw(hotplate.load(folder))
         outcomes.append([torch.equal(image, each) for each in images].index(True))
     assert outcomes == [0, 0, 1, 0][: len(outcomes)]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"in_channels": 4}, r"conv_in.weight has the shape \[32, 3, 3, 3\].* \[32, 4, 3, 3\]"),
+        ({"layers_per_block": 2}, "no weight for unet.down_blocks.0.resnets.1"),
+        ({"mid_block_type": None}, "unet.mid_block.*for a layer that the model lacks"),
+    ],
+)
+def test_a_configuration_that_does_not_fit_the_weights_is_refused(config, message, bundle, reseal):
+    reseal(bundle[0], "unet/config.json", lambda content: content.update(config))
+    with pytest.raises(hotplate.BundleError, match=message):
+        hotplate.load(bundle[0])
+
+
+def test_loads_in_many_threads_leave_torch_as_it_was(bundle, small):
+    def patched():
+        return torch.nn.Module.register_parameter, torch.nn.init.kaiming_uniform_
+
+    before, interval = patched(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            pipes = list(pool.map(hotplate.load, [bundle[0]] * 16))
+    finally:
+        sys.setswitchinterval(interval)
+    assert patched() == before
+    assert torch.equal(small.draw(pipes[-1]), bundle[1])
+
+
+def test_a_manifest_may_be_saved_again_on_windows_and_other_files_may_not(bundle, small):
+    folder, image = bundle
+    for name, encoding in ((manifest.NAME, "utf-8-sig"), ("unet/config.json", "utf-8")):
+        assert torch.equal(small.draw(hotplate.load(folder)), image)
+        (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
+    with pytest.raises(hotplate.BundleError, match=r"config\.json is cut or altered.*line endings"):
+        hotplate.load(folder)

@@ -22,6 +22,12 @@ def mapped_bytes(file):
     return sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text()))) << 10
 
 
+def opened(path):
+    return weight_file.WeightFile(
+        files.Files(path.parent, files.listing(path.parent)).open(path.name)
+    )
+
+
 def test_the_safetensors_library_reads_the_weights(bundle, small):
     found = safetensors.torch.load_file(bundle[0] / "unet/weights.safetensors")
     weights = {name: tensor for name, tensor in found.items() if not name.startswith("__padding__")}
@@ -37,15 +43,36 @@ def test_every_kind_of_tensor_keeps_its_values_and_strides(tmp_path):
         "sliced": torch.rand(4, 6)[:, ::2],
         "image": torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
         "complex": torch.rand(3, dtype=torch.complex64),
+        "conjugate": torch.rand(3, dtype=torch.complex64).conj(),
         "half": torch.rand(7).bfloat16(),
     }
     weight_file.write(tmp_path / "w", [tensors, {}])
-    file = weight_file.WeightFile(files.Files(tmp_path, files.listing(tmp_path)).open("w"))
+    file = opened(tmp_path / "w")
     for name, tensor in tensors.items():
         torch.testing.assert_close(
             file[name], tensor, rtol=0, atol=0, check_stride=name != "sliced"
         )
     assert tensors.keys() <= safetensors.torch.load_file(tmp_path / "w").keys()
+
+
+def test_each_dtype_passes_both_ways_between_us_and_the_library(tmp_path):
+    data = torch.tensor([0, 1, 1] * 8, dtype=torch.uint8)
+    dtypes = {*safetensors.torch._TYPES.values(), *weight_file._DTYPES.values()}
+    tensors = {str(dtype): data.clone().view(dtype) for dtype in sorted(dtypes, key=str)}
+    weight_file.write(tmp_path / "ours", [tensors])
+    safetensors.torch.save_file(tensors, tmp_path / "theirs")
+    for found in (safetensors.torch.load_file(tmp_path / "ours"), opened(tmp_path / "theirs")):
+        for name, tensor in tensors.items():
+            assert found[name].dtype == tensor.dtype
+            assert torch.equal(found[name].view(torch.uint8), data)
+
+
+def test_a_tensor_must_be_there_and_fill_its_bytes(tmp_path):
+    weight_file.write(path := tmp_path / "w", [{"a": torch.ones(2), "b": torch.ones(5)}])
+    path.write_bytes(path.read_bytes().replace(b'"shape":[2]', b'"shape":[3]'))
+    for name, message in {"a": "do not fit its shape", "c": "has no tensor c"}.items():
+        with pytest.raises(ValueError, match=message):
+            opened(path)[name]
 
 
 @pytest.mark.parametrize("memory", [None, BUDGET])

@@ -1,5 +1,6 @@
 """A bundle's files and their checksums. Each chunk has its own, so threads keep up with a disk."""
 
+import contextlib
 import json
 import mmap
 import os
@@ -29,7 +30,11 @@ def _readers() -> int:
 def _checksum(descriptor: int, chunk: int) -> str:
     # Read, and not mapped: the pages stay out of this process, and a bad disk is no SIGBUS.
     if not hasattr(_own, "buffer"):
-        _own.buffer = memoryview(mmap.mmap(-1, _READ_BYTES, access=mmap.ACCESS_COPY))
+        memory = mmap.mmap(-1, _READ_BYTES, access=mmap.ACCESS_COPY)
+        # Faulting it in by small pages takes longer than hashing a small model.
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        _own.buffer = memoryview(memory)
     state, buffer = xxhash.xxh3_128(), _own.buffer
     position, end = chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES
     while position < end and (count := os.preadv(descriptor, [buffer[: end - position]], position)):
@@ -70,7 +75,10 @@ class File:
             raise self._fault(f"cannot be read ({error.strerror})") from error
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         if (nbytes := os.fstat(self.descriptor).st_size) != self.nbytes:
-            raise self._fault(f"is cut or altered: it has {nbytes} bytes instead of {self.nbytes}")
+            raise BundleError(
+                f"{path} is cut or altered: it has {nbytes} bytes instead of {self.nbytes}; "
+                f"{REMEDY} (git must fetch LFS files, and leave line endings as they are)"
+            )
         # No lock, so that a fork cannot leave one held. At worst a chunk is checked twice.
         self._unchecked = set(_chunks(nbytes))
 

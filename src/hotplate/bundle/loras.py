@@ -1,14 +1,13 @@
 """A model's LoRAs. peft injects their layers again, so they stay ordinary ones."""
 
+import copy
 import dataclasses
-import re
-import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from hotplate.bundle import changes, values
+from hotplate.bundle import changes, skeletons, values
 from hotplate.bundle.changes import join, naming
 from hotplate.bundle.classes import Unsavable
 from hotplate.bundle.tensors import Collector, Record
@@ -18,6 +17,7 @@ from hotplate.pipeline.lora_files import add_dora
 
 # The dicts in which a layer keeps a value for each adapter.
 _TABLES = ("r", "lora_alpha", "scaling", "lora_bias", "use_rslora")
+_PATTERN = "pattern"
 _FACTORS = ("lora_A", "lora_B", "lora_magnitude_vector")
 # The layers hold all that computes. These say how a LoRA was made, for diffusers to report or save.
 _CONFIG = (
@@ -87,20 +87,13 @@ def _describe_layer(layer: Any) -> Record:
 
 def inject(model: Any, record: Record, file: WeightFile) -> None:
     """Leaves the factors empty, for `tensors.assign`."""
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import LoraConfig
 
     layers = {path: layer for path, layer in record["layers"].items() if layer["adapters"]}
-    flags = [(weight, weight.requires_grad) for weight in model.parameters()]
-    for name in dict.fromkeys(name for layer in layers.values() for name in layer["adapters"]):
-        # A list of names would match by their endings too.
-        paths = "|".join(re.escape(path) for path in layers if name in layers[path]["adapters"])
-        with warnings.catch_warnings(action="ignore"):  # about a second adapter
-            config = LoraConfig(target_modules=paths, init_lora_weights=False)
-            inject_adapter_in_model(config, model, name, low_cpu_mem_usage=True)
-    for path, described in layers.items():
-        _restore(model.get_submodule(path), described, path, file)
-    for weight, flag in flags:
-        weight.requires_grad_(flag)
+    wrapped = _wrapped([model.get_submodule(path) for path in layers])
+    for (path, described), layer in zip(layers.items(), wrapped, strict=True):
+        _restore(layer, described, path, file)
+        model.set_submodule(path, layer)
     known = {field.name for field in dataclasses.fields(LoraConfig)}
     model.peft_config = {
         name: LoraConfig(**{k: v for k, v in values.decode_all(fields).items() if k in known})
@@ -109,15 +102,36 @@ def inject(model: Any, record: Record, file: WeightFile) -> None:
     model._hf_peft_config_loaded = True
 
 
+def _wrapped(layers: list[nn.Module]) -> nn.ModuleList:
+    """Each in peft's layer for its kind, with one adapter for `_restore` to copy.
+
+    Given the model, peft would compare every module with every adapted layer, for each adapter.
+    """
+    from peft import LoraConfig, inject_adapter_in_model
+
+    holder = nn.ModuleList(layers).eval()
+    flags = [(weight, weight.requires_grad) for weight in holder.parameters()]
+    if layers:
+        config = LoraConfig(target_modules=r"\d+", init_lora_weights=False)
+        with skeletons.CONSTRUCTING:
+            inject_adapter_in_model(config, holder, _PATTERN, low_cpu_mem_usage=True)
+    for weight, flag in flags:
+        weight.requires_grad_(flag)
+    return holder
+
+
 def _restore(layer: Any, described: Record, path: str, file: WeightFile) -> None:
+    factors = layer.lora_A[_PATTERN], layer.lora_B[_PATTERN]
+    layer.delete_adapter(_PATTERN)
+    size = "features" if isinstance(factors[0], nn.Linear) else "channels"
     for name, adapter in described["adapters"].items():
         for table in _TABLES:
             getattr(layer, table)[name] = values.decode(adapter[table])
-        down, up = layer.lora_A[name], layer.lora_B[name]
-        size = "features" if isinstance(down, nn.Linear) else "channels"
+        down, up = layer.lora_A[name], layer.lora_B[name] = copy.deepcopy(factors)
         vars(down)[f"out_{size}"] = vars(up)[f"in_{size}"] = adapter["r"]
-        if adapter["dropout"]:
-            layer.lora_dropout[name] = nn.Dropout(adapter["dropout"]).train(adapter["training"])
+        dropout = nn.Dropout(adapter["dropout"]) if adapter["dropout"] else nn.Identity()
+        layer.lora_dropout[name] = dropout.train(adapter["training"])
+        layer.use_dora[name] = False
         if adapter["dora"]:
             add_dora(layer, name, torch.empty(1, device="meta"))
     layer.set_adapter(described["active"])

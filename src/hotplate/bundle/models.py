@@ -25,9 +25,12 @@ def write(component: Component, folder: Path, seen: dict[Hashable, Address]) -> 
     with changes.naming(label):
         record = skeletons.describe(model)
     config = skeletons.config_of(model)
-    record["changes"] = changes.of_model(model, skeletons.build(record, config), label)
+    fresh = skeletons.build(record, config)
+    record["changes"] = changes.of_model(model, fresh, label)
+    # People widen a layer or a table by hand, and leave the configuration as it was.
+    record["reshaped"] = tensors.mismatches(tensors.shapes_of(model), tensors.shapes_of(fresh))
 
-    own = list(component.units.values())
+    own = dict.fromkeys(component.units.values())
     used = [unit for unit in component.executor.order if unit in own]
     units = dict.fromkeys([component.units[REST], *used, *own, *component.adapters.units])
     collector = Collector(label, list(units), seen)
@@ -51,7 +54,16 @@ def read(files: Files, folder: str, made: dict[Address, torch.Tensor]) -> nn.Mod
     model = skeletons.build(record, files.json(f"{folder}/{CONFIG}"))
     changes.apply(model, record["changes"])
     file = weight_file.WeightFile(files.open(f"{folder}/{WEIGHTS}"))
+    configured = tensors.shapes_of(model)
     tensors.assign(model, record["weights"], file, folder, made)
+    if "reshaped" in record:  # without it, as from 0.1.0, any other shape may be meant
+        shapes = {name: list(made[folder, name].shape) for name in record["weights"]}
+        if unfit := {*tensors.mismatches(shapes, configured)} - {*record["reshaped"]}:
+            name = min(unfit)
+            raise ValueError(
+                f"{folder}.{name} has the shape {shapes[name]}, "
+                f"where {folder}/{CONFIG} makes it {configured[name]}"
+            )
     if record["loras"]:
         loras.inject(model, record["loras"], file)
         tensors.assign(model, record["loras"]["weights"], file, folder, made)

@@ -1,6 +1,7 @@
 """A model's configuration, and a model without weights that is made from it."""
 
 import json
+import threading
 from typing import Any
 
 import transformers
@@ -15,6 +16,9 @@ from hotplate.bundle import classes, values
 Record = dict[str, Any]
 # The first is a path on the saving machine, and the second would quantize on loading.
 _DROPPED = ("_name_or_path", "quantization_config")
+# accelerate, transformers and peft make empty layers by patching torch for the whole process. Two
+# threads that overlapped would restore each other's patches, and leave them on for good.
+CONSTRUCTING = threading.Lock()
 
 
 def config_of(model: Any) -> Record:
@@ -56,12 +60,12 @@ def edit(config: Any, edits: Record) -> None:
 def build(record: Record, config: Record) -> nn.Module:
     cls = classes.named(record["class"], (ModelMixin, PreTrainedModel))
     # Not the meta device as a whole: some models keep tables that are neither weight nor buffer.
-    with init_empty_weights(include_buffers=False), no_init_weights():
+    with CONSTRUCTING, init_empty_weights(include_buffers=False), no_init_weights():
         if issubclass(cls, ModelMixin):
             model = cls.from_config(dict(config))
             edit(model.config, record["edited"])
             return model.eval()
-        own = cls.config_class.from_dict(json.loads(json.dumps(config)))
+        own = cls.config_class.from_dict(json.loads(json.dumps(config), object_hook=_as_float))
         own._attn_implementation = record["attention"]
         if remote := _hub_kernel(own):
             raise ValueError(f"it names {remote}, which is code from the Hub")
@@ -69,6 +73,11 @@ def build(record: Record, config: Record) -> nn.Module:
     if "generation" in record:
         model.generation_config = transformers.GenerationConfig.from_dict(record["generation"])
     return model.eval()
+
+
+def _as_float(entry: Record) -> Any:
+    """transformers tags infinities as it writes, and only its readers of files undo that."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 def _hub_kernel(config: Any) -> str | None:

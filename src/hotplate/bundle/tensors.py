@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hotplate.bundle import classes, values, weight_file
-from hotplate.bundle.changes import join, naming
+from hotplate.bundle.changes import join, modules_of, naming
 from hotplate.bundle.weight_file import WeightFile
 from hotplate.quantize.formats import Scheme
 from hotplate.quantize.stored import StoredWeight
@@ -72,6 +72,18 @@ def _slots(module: nn.Module) -> Iterator[tuple[Slot, str]]:
             yield Slot(attributes[table], name), kind
 
 
+def shapes_of(model: nn.Module) -> dict[str, list[int]]:
+    return {
+        join(path, slot.name): list(slot.table[slot.name].shape)
+        for path, module in modules_of(model)
+        for slot, _ in _slots(module)
+    }
+
+
+def mismatches(shapes: Mapping[str, list[int]], configured: Mapping[str, list[int]]) -> list[str]:
+    return [name for name, shape in shapes.items() if shape != configured.get(name, shape)]
+
+
 def _flatten(tensor: Any, name: str, group: Group) -> Record:
     if type(tensor) in (torch.Tensor, nn.Parameter):
         weight_file.check(tensor)
@@ -114,6 +126,8 @@ def assign(
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, record in records.items():
         path, _, own = name.rpartition(".")
+        if path not in modules:
+            raise ValueError(f"it has a weight {folder}.{name}, for a layer that the model lacks")
         tie, kind = record.get("tied_to"), record["kind"]
         tensor = made[tie[0], tie[1]] if tie else _rebuild(record, name, file)
         vars(modules[path]).pop(own, None)

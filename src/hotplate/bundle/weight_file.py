@@ -34,6 +34,8 @@ _DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
@@ -46,7 +48,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 def check(tensor: torch.Tensor) -> None:
     if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
-        raise Unsavable(f"a tensor that safetensors has no form for ({tensor.dtype})")
+        raise Unsavable(f"a tensor that a bundle has no form for ({tensor.dtype})")
 
 
 def write(path: Path, groups: Iterable[Mapping[str, torch.Tensor]]) -> None:
@@ -81,7 +83,13 @@ def write(path: Path, groups: Iterable[Mapping[str, torch.Tensor]]) -> None:
     with path.open("wb") as file:
         file.write(_LENGTH.pack(len(text)) + text)
         for piece in filter(torch.numel, pieces):
-            flat = piece.cpu().contiguous().as_strided((piece.numel(),), (1,))
+            flat = (
+                piece.cpu()
+                .resolve_conj()
+                .resolve_neg()
+                .contiguous()
+                .as_strided((piece.numel(),), (1,))
+            )
             file.write(flat.view(torch.uint8).numpy().data)
 
 
@@ -99,15 +107,19 @@ class WeightFile:
         (length,) = _LENGTH.unpack(file.read(0, _LENGTH.size))
         self._start = min(_LENGTH.size + length, file.nbytes)
         self._header = json.loads(file.read(_LENGTH.size, self._start))
-        self._orders = json.loads(self._header["__metadata__"]["orders"])
+        self._orders = json.loads((self._header.get("__metadata__") or {}).get("orders", "{}"))
         self._mapping = map_file(file.descriptor)
         self._bytes = memoryview(self._mapping)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        entry = self._header[name]
-        dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
-        if count := math.prod(shape):
-            offset = self._start + entry["data_offsets"][0]
+        if (entry := self._header.get(name)) is None:
+            raise ValueError(f"{self._file.path} has no tensor {name}")
+        dtype, shape, (start, end) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+        count = math.prod(shape)
+        if start < 0 or end - start != count * dtype.itemsize:
+            raise ValueError(f"in {self._file.path}, the bytes of {name} do not fit its shape")
+        if count:
+            offset = self._start + start
             data = torch.frombuffer(self._bytes, dtype=dtype, count=count, offset=offset)
             tensor = data.view(shape)
         else:
