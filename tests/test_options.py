@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from hotplate import OptionError
+from hotplate import OptionError, Quantize
 from hotplate.options import Options, cache_limit
 from hotplate.sizes import Share, format_bytes, parse_size
 
@@ -13,6 +13,9 @@ from hotplate.sizes import Share, format_bytes, parse_size
     ("typed", "meant"),
     [
         ("8GiB", 8 << 30),
+        ("8gb", 8 * 10**9),
+        ("8 GiB\r", 8 << 30),
+        ("8\N{NO-BREAK SPACE}GB", 8 * 10**9),
         ("8gib", 8 << 30),
         ("8Gi", 8 << 30),
         ("8G", 8 * 10**9),
@@ -119,3 +122,47 @@ def test_the_cache_limit_is_a_size(monkeypatch):
         monkeypatch.setenv("HOTPLATE_CACHE_LIMIT", wrong)
         with pytest.raises(OptionError, match="HOTPLATE_CACHE_LIMIT"):
             cache_limit()
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("FP8", Quantize("fp8")), (" Int4\r", Quantize("int4")), (" None ", None)]
+)
+def test_a_format_is_read_as_people_type_it(typed, meant):
+    assert Options().updated(quantize=typed).quantize == meant
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Options().updated(memory="8,5 GB"), "has a comma"),
+        (lambda: Options().updated(memory="8,000 MB"), "has a comma"),
+        (lambda: Options().updated(cache_interval="3"), "is text"),
+        (lambda: Options().updated(cache_dir=" "), "is not a path"),
+        (lambda: Options().updated(cache_dir="a\0b"), "null byte"),
+        (lambda: Options().updated(cache_dir="~no-such-user"), "home directory"),
+        (lambda: Quantize("float8"), "use fp8, int8, int4"),
+        (lambda: Quantize(quality_level="3"), "is text"),
+        (lambda: Quantize(conv_mae_threshold="0,006"), "is text"),
+        (lambda: Quantize(prompts=Path("prompts.txt")), "a list of strings"),
+    ],
+)
+def test_a_refusal_names_its_cause(make, cause):
+    with pytest.raises(OptionError, match=cause):
+        make()
+
+
+@pytest.mark.parametrize(
+    "typed", ["~/my models", "~/my models/", " ~/my models\r\n", "my models", Path("~/my models")]
+)
+def test_a_folder_is_read_as_people_type_it(typed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HOTPLATE_CACHE", str(typed))
+    option, variable = Options().updated(cache_dir=typed).cache_dir, Options().cache_folder()
+    assert option == variable == Quantize(cache_dir=typed).cache_dir == tmp_path / "my models"
+
+
+def test_blanks_stay_in_a_folder_that_has_them_and_in_a_path_object(tmp_path):
+    (tmp_path / "old ").mkdir()
+    for typed in (f"{tmp_path}/old ", tmp_path / "new "):
+        assert Options().updated(cache_dir=typed).cache_dir == Path(typed)

@@ -37,6 +37,11 @@ class HotplateWarning(UserWarning):
     """hotplate took a slower path, or one that changes the image. `report` has the details."""
 
 
+def bad_number(name: str, value: object, wanted: str) -> OptionError:
+    fault = "is text and not a number" if isinstance(value, str) else "is out of range"
+    return OptionError(f"{name}={value!r} {fault}; give {wanted}")
+
+
 def summary(error: BaseException) -> str:
     """A library's error, short enough to stand inside one of ours."""
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__

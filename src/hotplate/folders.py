@@ -1,4 +1,4 @@
-"""Folders as people type them, and files that appear in one step."""
+"""Paths as people type them, and files that appear in one step."""
 
 import contextlib
 import os
@@ -6,23 +6,35 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from hotplate.errors import OptionError
+from hotplate.errors import OptionError, summary
 
 DRAFT_PREFIX = ".hotplate-"
 
 
-def checked_folder(value: object, name: str) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise OptionError(f"{name}={value!r} is not a path; give a folder")
+def typed_path(value: object, name: str, kind: str) -> Path:
+    """With `~` expanded. `kind` is what to ask for instead, such as "a folder"."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip():
+        raise OptionError(f"{name}={value!r} is not a path; give {kind}")
     try:
-        folder = Path(value).expanduser().absolute()
-        is_file = folder.exists() and not folder.is_dir()
-    except PermissionError:  # it may never be needed, and writing there says what is wrong
-        return folder
-    except (OSError, RuntimeError) as error:  # the second for an unknown ~user
-        raise OptionError(f"{name} {value} cannot be reached ({error}); check the path") from error
-    if is_file:
-        raise OptionError(f"{name}={str(folder)!r} is a file; give a folder")
+        path = Path(text).expanduser()
+        # Blanks around a path come from pasting, or from a script with Windows line endings.
+        if isinstance(value, str) and not os.path.lexists(path):
+            path = Path(text.strip()).expanduser()
+        # It may be new or never needed, and using it says what is wrong.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            path.stat()
+    except (OSError, ValueError, RuntimeError) as error:  # the last for an unknown ~user
+        cause = getattr(error, "strerror", None) or summary(error)
+        raise OptionError(f"{name} {text} cannot be reached ({cause}); check the path") from error
+    return path
+
+
+def checked_folder(value: object, name: str) -> Path:
+    folder = typed_path(value, name, "a folder").absolute()
+    with contextlib.suppress(PermissionError):
+        if folder.exists() and not folder.is_dir():
+            raise OptionError(f"{name}={str(folder)!r} is a file; give a folder")
     return folder
 
 
@@ -36,8 +48,14 @@ def draft_of(path: Path) -> Iterator[Path]:
         yield Path(folder) / path.name
 
 
-def write_text(path: Path, text: str) -> None:
-    """Other processes see the old file or the new one, never a part."""
+@contextlib.contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. Other processes see the old file or the new one, never a part."""
     with draft_of(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        yield draft
         draft.replace(path.resolve())
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing_file(path) as draft:
+        draft.write_text(text, encoding="utf-8")

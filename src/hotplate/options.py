@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
-from hotplate.errors import OptionError
+from hotplate.errors import OptionError, bad_number
 from hotplate.folders import checked_folder
 from hotplate.quantize_options import Quantize
 from hotplate.sizes import Share, parse_size
@@ -47,12 +47,11 @@ class Options:
         if given.get("memory") is not None:
             given["memory"] = parse_size(given["memory"], "memory")
         if not isinstance(given.get("quantize"), Quantize | None):
-            is_off = str(given["quantize"]).lower() in ("false", "none")
+            is_off = str(given["quantize"]).strip().lower() in ("false", "none")
             given["quantize"] = None if is_off else Quantize(given["quantize"])
         if given.get("cache_dir") is not None:
             given["cache_dir"] = checked_folder(given["cache_dir"], "cache_dir")
-        if not isinstance(given.get("compile", True), bool):
-            raise OptionError(f"compile={given['compile']!r} is not understood; pass True or False")
+        require_bool(given.get("compile", True), "compile")
         for name, lowest in _WHOLE_NUMBERS.items():
             if name in given:
                 given[name] = _whole_number(given[name], name, lowest)
@@ -61,22 +60,29 @@ class Options:
     def cache_folder(self) -> Path:
         if self.cache_dir is not None:
             return self.cache_dir
-        if configured := os.environ.get("HOTPLATE_CACHE"):
+        if configured := os.environ.get("HOTPLATE_CACHE", "").strip():
             return checked_folder(configured, "HOTPLATE_CACHE")
         return platformdirs.user_cache_path("hotplate")
+
+
+def require_bool(value: object, name: str) -> None:
+    """The text "false" would count as true."""
+    if not isinstance(value, bool):
+        raise OptionError(f"{name}={value!r} is not understood; pass True or False")
 
 
 def _whole_number(value: Any, name: str, lowest: int) -> int:
     if value is None:
         return lowest
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < lowest:
-        raise OptionError(f"{name}={value!r} is out of range; give a whole number from {lowest} up")
+        raise bad_number(name, value, f"a whole number from {lowest} up")
     return int(value)
 
 
 def cache_limit() -> int:
     """The size past which the cache drops its least recently used programs."""
-    limit = parse_size(os.environ.get("HOTPLATE_CACHE_LIMIT") or "10GiB", "HOTPLATE_CACHE_LIMIT")
+    configured = os.environ.get("HOTPLATE_CACHE_LIMIT", "").strip()
+    limit = parse_size(configured or "10GiB", "HOTPLATE_CACHE_LIMIT")
     if isinstance(limit, Share):
         raise OptionError('HOTPLATE_CACHE_LIMIT cannot be a share; give a size such as "10GiB"')
     return limit

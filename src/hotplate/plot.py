@@ -40,9 +40,8 @@ def _axis(values: list[float], start: float, end: float) -> tuple[Callable[[floa
     """A logarithmic scale over whole decades, and their exponents."""
     low = math.floor(math.log10(min(values)))
     high = max(low + 1, math.ceil(math.log10(max(values))))
-    return lambda v: start + (end - start) * (math.log10(v) - low) / (high - low), range(
-        low, high + 1
-    )
+    decade = (end - start) / (high - low)
+    return lambda value: start + decade * (math.log10(value) - low), range(low, high + 1)
 
 
 def _chart(layers: list[LayerChoice], highest_mae: float | None, lowest_density: float) -> str:

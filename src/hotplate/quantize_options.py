@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from hotplate.errors import OptionError
+from hotplate.errors import OptionError, bad_number
 from hotplate.folders import checked_folder
 
 FORMATS = ("fp8", "int8", "int4")
@@ -46,10 +46,11 @@ class Quantize:
             or not isinstance(level, Integral)
             or not 0 <= int(level) <= HIGHEST_LEVEL
         ):
-            raise OptionError(
-                f"quality_level={level!r} is out of range; give a whole number from 0, which "
-                f"quantizes everything, to {HIGHEST_LEVEL}, the most careful"
+            wanted = (
+                f"a whole number from 0, which quantizes everything, to {HIGHEST_LEVEL}, "
+                "the most careful"
             )
+            raise bad_number("quality_level", level, wanted)
         checked["quality_level"] = None if level is None else int(level)
         for kind in ("conv", "linear"):
             self._check_number(f"{kind}_mae_threshold", 1, "from 0 to 1, such as 0.006")
@@ -76,7 +77,7 @@ class Quantize:
             or not isinstance(value, Real)
             or not 0 <= float(value) <= highest
         ):
-            raise OptionError(f"{name}={value!r} is out of range; give a number {advice}")
+            raise bad_number(name, value, f"a number {advice}")
         vars(self)[name] = float(value)
 
     @property
@@ -94,9 +95,8 @@ class Quantize:
 
     def thresholds(self, kind: str) -> tuple[float | None, float]:
         """The highest MAE and the lowest density for a "conv" or a "linear"."""
-        return getattr(self, f"{kind}_mae_threshold"), getattr(
-            self, f"{kind}_compute_density_threshold"
-        )
+        highest_mae = getattr(self, f"{kind}_mae_threshold")
+        return highest_mae, getattr(self, f"{kind}_compute_density_threshold")
 
     def covers(self, component: str, layer: str) -> bool:
         """`component` is a name in a pipeline, or "" for a lone module."""

@@ -27,6 +27,11 @@ def parse_size(value: object, name: str) -> int | Share:
         value = int(value)
     match = _AMOUNT.fullmatch(str(value).strip())
     if match is None:
+        if isinstance(value, str) and "," in value:
+            raise OptionError(
+                f"{name}={value!r} has a comma, which could mark decimals or thousands; "
+                'give "8.5 GB" or "8500 MB"'
+            )
         raise OptionError(f"{name}={value!r} is not an amount of memory; {_EXAMPLES}")
     number, unit, prefix, binary = float(match[1]), match[2], match[3], match[4]
     if unit == "%":

@@ -120,6 +120,8 @@ def test_what_is_not_a_bundle_is_never_replaced(other, small, tmp_path, monkeypa
             hotplate.save(other, tmp_path / name)
     with pytest.raises(hotplate.HotplateError, match="not been accelerated"):
         hotplate.save(small.pipeline(), tmp_path / "new")
+    with pytest.raises(hotplate.OptionError, match="programs_only='false' is not understood"):
+        hotplate.save(other, tmp_path / "new", programs_only="false")
     assert files.listing(tmp_path) == before
     for source, message in {"plain": "not a bundle", "nothing": "does not exist"}.items():
         with pytest.raises(hotplate.BundleError, match=message):
@@ -128,7 +130,7 @@ def test_what_is_not_a_bundle_is_never_replaced(other, small, tmp_path, monkeypa
 
 def test_paths_as_people_type_them_and_files_of_their_own(other, small, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    folder = hotplate.save(other, "~/my models/first/")
+    folder = hotplate.save(other, " ~/my models/first/\r")
     (folder / "README.md").write_text("mine")
     (tmp_path / "link").symlink_to(folder)
     hotplate.save(other, "~/link")

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -152,6 +153,15 @@ def test_a_pipeline_without_a_vae_runs_in_bf16(hotplate_command):
         (["--height", "1k"], ["--height", "whole number"]),
         (["--seed", 2**64], ["--seed", "2^64"]),
         (["--guidance-scale", "nan"], ["--guidance-scale"]),
+        (["--memory", "8,5 GB"], ["comma", "8.5 GB"]),
+        (["--height", "1024X1024"], ["--height", "whole number"]),
+        (["--size", "1024X1024"], ["unknown arguments: --size"]),
+        (["--prompt", "caf\udce9"], ["--prompt", "not UTF-8"]),
+        (["--model", " "], ["not a path", "Hub id"]),
+        (["--lora", "./absent/"], ["--lora", "does not exist"]),
+        (["--lora", "~no-such-user/a.safetensors"], ["--lora", "home directory"]),
+        (["--lora", "x" * 300], ["--lora", "too long"]),
+        (["--output", "~no-such-user/a.png"], ["--output", "home directory"]),
         (["--output", "fox.txt"], ["fox.txt", ".png", ".mp4"]),
         (["--output", "fox"], ["no known format"]),
         (["--output", "."], ["is a folder"]),
@@ -243,3 +253,23 @@ def test_a_cache_interval_shows_in_the_report(generate):
     outcome = generate("sd15", "--seed", 1, "--cache-interval", 2, "--cache-block-id", 1)
     assert "DeepCache" in outcome.out and not same(read("output.png"), plain("sd15", 1))
     assert generate("sd15", "--cache-interval", 0).failed_with("at least 1")
+
+
+def test_flags_are_read_as_people_type_them(hotplate_command, saved_pipeline, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("my model").symlink_to(saved_pipeline("sd15"))
+    tiny.write_lora(tiny.pipeline("sd15"), "my lora.safetensors")
+    flags = {"--model": " ~/my model/ ", "--device": " CPU ", "--dtype": " FP32\r"}
+    flags |= {"--memory": "8gb", "--cache-dir": "~/my cache/", "--output": "~/my fox.PNG\r"}
+    flags |= {"--lora": " ~/my lora.safetensors : 0\r", "--seed": " 7"}
+    outcome = hotplate_command("generate", "--no-compile", *SMALL, *sum(flags.items(), ()))
+    assert outcome.status == 0, outcome.err
+    assert same(read("my fox.PNG"), plain("sd15", 7))
+
+
+def test_a_pipe_is_not_replaced_by_a_file(generate, no_slow_work):
+    os.mkfifo("pipe")
+    assert generate("sd15", "--quantize", "INT8", "--calibration-json", "pipe").failed_with(
+        "a pipe"
+    )
+    assert Path("pipe").is_fifo()

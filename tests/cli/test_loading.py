@@ -8,9 +8,11 @@ import pytest
 import tiny
 import torch
 from diffusers.loaders.single_file_utils import DIFFUSERS_DEFAULT_PIPELINE_PATHS
+from helpers import output_of, python
 from huggingface_hub.utils import _http, httpx
 from safetensors.torch import save_file
 
+import hotplate
 from hotplate import HotplateError
 from hotplate.loading import call_arguments, default_dtype, load_pipeline
 
@@ -179,7 +181,9 @@ def test_a_folder_that_is_no_whole_pipeline_is_refused(saved_pipeline, tmp_path)
         load(folder)
 
 
-@pytest.mark.parametrize("model", ["./absent", "/absent", "a/b/c", "absent.safetensors", ""])
+@pytest.mark.parametrize(
+    "model", ["./absent", "/absent", "a/b/c", "absent.safetensors", "a--b", "modèle"]
+)
 def test_a_missing_path_is_not_sought_on_the_hub(model, hub):
     hub(lambda request: pytest.fail(f"asked for {request.url}"))
     with pytest.raises(HotplateError, match="does not exist; give a Hub id"):
@@ -228,3 +232,12 @@ def test_the_default_dtype_is_one_that_the_device_is_fast_in(
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert default_dtype(torch.device(device)) == dtype
+
+
+def test_a_bundle_can_be_read_while_diffusers_is_imported():
+    script = """
+        import sys
+        from hotplate import loading
+        print({"diffusers", "transformers"} & sys.modules.keys())
+    """
+    assert output_of(python(script, PYTHONPATH=hotplate.__path__[0] + "/..")) == "set()"

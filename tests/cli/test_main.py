@@ -11,7 +11,7 @@ from hotplate.cli import doctor
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["generate"], ["calibrate"], ["serve"], ["doctor"], ["bench"]]
+    "command", [[], ["generate"], ["build"], ["calibrate"], ["serve"], ["doctor"], ["bench"]]
 )
 def test_help_imports_no_heavy_library(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "hotplate", *command, "--help"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from hotplate.bundle import manifest
-from hotplate.errors import BundleError, summary
+from hotplate.errors import BundleError
 from hotplate.folders import DRAFT_PREFIX, checked_folder, draft_of
 
 _LOCK = ".saving"
@@ -19,19 +19,9 @@ _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 _CANNOT_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
-def resolved(given: object, name: str) -> Path:
-    try:
-        return checked_folder(given, name).resolve()
-    except (OSError, RuntimeError) as error:  # the second for a loop of links or an unknown ~user
-        raise BundleError(
-            f"{name} {given} cannot be reached: {summary(error)}; "
-            "check the path and its permissions"
-        ) from error
-
-
 def destination(given: object, name: str) -> Path:
     """Raise unless a bundle may take the place of `given`. A link stays, and its target changes."""
-    folder = resolved(given, name)
+    folder = checked_folder(given, name).resolve()
     if os.path.ismount(folder) or folder == Path.cwd():
         what = "the current folder" if folder == Path.cwd() else "a mount point"
         raise BundleError(

@@ -1,22 +1,25 @@
 """Fetching a bundle from the Hugging Face Hub, and saying why the Hub did not deliver."""
 
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download
+from huggingface_hub.utils import validate_repo_id
 
 from hotplate.bundle import manifest
 from hotplate.errors import BundleError, summary
 
-_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DOWNLOADS = 8
 
 
 def is_id(name: str) -> bool:
-    return bool(_ID.fullmatch(name))
+    try:
+        validate_repo_id(name)
+    except hub_errors.HFValidationError:
+        return False
+    return True
 
 
 def has_bundle(repo: str) -> bool:

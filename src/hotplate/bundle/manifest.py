@@ -13,6 +13,7 @@ from hotplate.errors import BundleError
 NAME, WEIGHTS = "manifest.json", "weights.safetensors"
 FORMAT, VERSION = "hotplate-bundle", 1
 REMEDY = "copy or build the bundle again"
+_LIBRARIES = ("diffusers", "transformers", "peft", "torch")
 
 Manifest = dict[str, Any]
 
@@ -26,9 +27,6 @@ def is_in(folder: Path) -> bool:
 
 def is_program(name: str) -> bool:
     return name.startswith("programs/")
-
-
-_LIBRARIES = ("diffusers", "transformers", "peft", "torch")
 
 
 def write(folder: Path, content: Manifest) -> None:

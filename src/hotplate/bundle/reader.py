@@ -1,17 +1,16 @@
 """`load`. It imports no torch, so that the disk is busy while the libraries are being imported."""
 
-import contextlib
-import gc
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hotplate.bundle import atomic, hub, manifest
 from hotplate.bundle.files import File, Files
-from hotplate.errors import BundleError, HotplateWarning, OptionError
-from hotplate.options import Options
+from hotplate.errors import BundleError, HotplateWarning
+from hotplate.folders import checked_folder
+from hotplate.garbage import without_collections
+from hotplate.options import Options, require_bool
 
 # `load` waits for the checksums of this many bytes of weights. The first call waits for the rest.
 CHECKED_AT_ONCE = 1 << 30
@@ -29,10 +28,7 @@ def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **o
         options: Those of `accelerate`, such as `device` and `memory`. They override the bundle's.
     """
     Options().updated(**options)
-    if not isinstance(trust_programs, bool):
-        raise OptionError(
-            f"trust_programs={trust_programs!r} is not understood; pass True or False"
-        )
+    require_bool(trust_programs, "trust_programs")
     folder, is_trusted = _locate(source, trust_programs)
     content = manifest.read(folder)
     if content.get("parts") is None:
@@ -53,7 +49,7 @@ def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **o
             HotplateWarning,
             stacklevel=2,
         )
-    with _without_collections():
+    with without_collections():
         from hotplate.api import accelerate
         from hotplate.bundle.restoring import restore
 
@@ -62,29 +58,17 @@ def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **o
         return accelerate(target, **saved | options)
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Searching what imports create for garbage, again and again, is a quarter of their time."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if not gc.get_freeze_count():  # this makes it all old, without a search
-            gc.freeze()
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
-
-
 def _locate(source: Any, trust_programs: bool) -> tuple[Path, bool]:
-    folder = atomic.resolved(source, "the bundle")
-    for candidate in (folder, atomic.previous(folder)) if folder.name else (folder,):
-        if candidate.is_dir():
-            return candidate, True
-    if not isinstance(source, str) or not hub.is_id(source):
+    folder = checked_folder(source, "the bundle").resolve()
+    try:
+        for candidate in (folder, atomic.previous(folder)) if folder.name else (folder,):
+            if candidate.is_dir():
+                return candidate, True
+    except PermissionError as error:
+        raise BundleError(f"the bundle {folder} cannot be reached; check permissions") from error
+    if not isinstance(source, str) or not hub.is_id(repo := source.strip()):
         raise BundleError(f"the bundle {folder} does not exist; give a folder or a Hub id")
-    return hub.download(source, trust_programs).resolve(), trust_programs
+    return hub.download(repo, trust_programs).resolve(), trust_programs
 
 
 def _turn(file: str) -> int:

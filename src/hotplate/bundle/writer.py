@@ -15,7 +15,7 @@ from hotplate.api import checked_models
 from hotplate.bundle import atomic, files, manifest, models, parts, values
 from hotplate.bundle.tensors import Address
 from hotplate.errors import BundleError, HotplateError, summary
-from hotplate.options import Options
+from hotplate.options import Options, require_bool
 from hotplate.pipeline import bundled, calibrating
 from hotplate.pipeline.calls import boundary
 from hotplate.pipeline.component import Component, component_of
@@ -38,6 +38,7 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
     """
     target = uncompiled(target)
     checked_models(target, "save")
+    require_bool(programs_only, "programs_only")
     folder = atomic.destination(folder, "folder")
     with _held(target) as (options, components), atomic.replacing(folder) as draft:
         for component in components.values():

@@ -1,11 +1,13 @@
 """The `hotplate` command. Commands import torch only when they run, so that `--help` is quick."""
 
 import argparse
-import importlib.metadata
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import hotplate
 from hotplate.cli import bench, build, calibrate, doctor, generate, serve
 from hotplate.cli.terminal import plain_messages
 from hotplate.errors import HotplateError, OptionError
@@ -28,6 +30,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
+    # Or Python spends a second of its exit searching torch and diffusers for garbage.
+    atexit.register(gc.freeze)
     verbose = False
     try:
         args, unknown = _parser().parse_known_args(argv)
@@ -53,8 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="hotplate", description="Run diffusers pipelines compiled, under any memory budget."
     )
-    version = importlib.metadata.version("hotplate")
-    parser.add_argument("--version", action="version", version=f"hotplate {version}")
+    parser.add_argument("--version", action="version", version=f"hotplate {hotplate.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (command, summary) in _COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.

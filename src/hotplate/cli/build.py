@@ -3,7 +3,7 @@
 import argparse
 
 import hotplate
-from hotplate.cli import flags, generate
+from hotplate.cli import flags, loras
 from hotplate.cli.calibration_output import CalibrationOutput
 from hotplate.errors import OptionError
 from hotplate.sizes import format_bytes
@@ -11,7 +11,7 @@ from hotplate.sizes import format_bytes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
-    generate.add_lora_flag(parser.add_argument_group("LoRAs that the bundle has active"))
+    loras.add_lora_flag(parser.add_argument_group("LoRAs that the bundle has active"))
     add = parser.add_argument_group("output").add_argument
     add("--output", required=True, metavar="FOLDER", help="new, empty, or a bundle to replace")
     add(
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
     hotplate.accelerate(pipe, **options).set_progress_bar_config(disable=True)
     if args.lora:
-        generate.load_loras(pipe, args.lora)
+        loras.load_loras(pipe, args.lora)
     with loading.explaining_refusals(pipe):
         exercise(pipe, height=args.height, width=args.width, frames=args.frames)
     hotplate.save(pipe, folder, programs_only=args.programs_only)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from hotplate.errors import OptionError
+from hotplate.garbage import without_collections
 from hotplate.options import DTYPES, Options
 from hotplate.quantize_options import DEFAULT_LEVEL, FORMATS, HIGHEST_LEVEL, Quantize
 
@@ -29,6 +30,19 @@ def number(
 
 
 count = number(int, 1, math.inf, "a whole number of at least 1")
+
+
+def prompt(text: str) -> str:
+    """Python passes on bytes that it cannot decode, and tokenizers then fail obscurely."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError(f"{text!a} is not UTF-8, so convert it") from None
+    return text
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
 
 
 def _flag(sets: str, help: str, **how: Any) -> tuple[list[str], dict[str, Any]]:
@@ -63,7 +77,12 @@ QUANTIZE_FLAGS = {
     ),
     "--linear-mae-threshold": _flag("linear_mae_threshold", "the same for linears", **_NUMBER),
     "--calibration-prompts": _flag(
-        "prompts", "default: built-in ones", nargs="+", action="extend", metavar="PROMPT"
+        "prompts",
+        "default: built-in ones",
+        type=prompt,
+        nargs="+",
+        action="extend",
+        metavar="PROMPT",
     ),
     "--calibration-dir": _flag(
         "cache_dir", "where calibrations are kept (default: in the cache)", metavar="FOLDER"
@@ -94,7 +113,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
     group.add_argument("--variant", help="which weight files to load, such as fp16")
     group.add_argument(
         "--dtype",
-        type=str.lower,
+        type=_word,
         choices=[*DTYPES, *DTYPES.values()],
         metavar="{fp32,bf16,fp16}",
         help="default: fp32 on a CPU, 16 bits on a GPU",
@@ -156,7 +175,7 @@ def add_quantize_flags(
 ) -> None:
     """Add `--quantize`, and the flags that refine it: all of them, or `only` some."""
     add = parser.add_argument_group("quantization").add_argument
-    add("--quantize", type=str.lower, choices=FORMATS, required=required, help=help)
+    add("--quantize", type=_word, choices=FORMATS, required=required, help=help)
     for flag in only or QUANTIZE_FLAGS:
         add(flag, **QUANTIZE_FLAGS[flag][1])
 
@@ -183,7 +202,8 @@ def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | 
             except OptionError as error:
                 raise OptionError(str(error).replace(f"{field}=", f"{flag} ", 1)) from error
 
-    from hotplate.quantize.formats import require_format
+    with without_collections():
+        from hotplate.quantize.formats import require_format
 
     require_format(format, chosen_device(args))
     return quantize
@@ -205,11 +225,12 @@ def accelerate_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def chosen_device(args: argparse.Namespace) -> "torch.device":
-    from hotplate.residency.device import best_device, resolve_device
+    with without_collections():
+        from hotplate.residency.device import best_device, resolve_device
 
     if args.device is None:
         return best_device()
-    return resolve_device(int(args.device) if args.device.isdecimal() else args.device)
+    return resolve_device(int(args.device) if args.device.strip().isdecimal() else args.device)
 
 
 def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dtype":
@@ -224,9 +245,8 @@ def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dty
 
 def load_model(args: argparse.Namespace, device: "torch.device") -> Any:
     """Load the pipeline that the flags name into host memory, in the dtype for `device`."""
-    from hotplate.loading import hide_progress_bars, load_pipeline, require_dtype, takes
+    from hotplate.loading import load_pipeline, require_dtype, takes
 
-    hide_progress_bars()
     dtype, is_trusted = chosen_dtype(args, device), bool(args.trust_programs)
     pipe = load_pipeline(args.model, dtype=dtype, variant=args.variant, trust_programs=is_trusted)
     if args.dtype is not None:

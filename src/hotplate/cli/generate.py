@@ -1,16 +1,14 @@
 """`hotplate generate`: write an image or a video."""
 
 import argparse
-import itertools
 import math
 import secrets
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hotplate
-from hotplate.cli import flags, output
+from hotplate.cli import flags, loras, output
 from hotplate.cli.calibration_output import CalibrationOutput
-from hotplate.errors import HotplateError, OptionError
+from hotplate.errors import HotplateError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -22,13 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rate = flags.number(float, 0.1, 1000, "a rate from 0.1 to under 1000")
     flags.add_model_flags(parser)
     group = parser.add_argument_group("generation", "defaults are the model's own")
-    group.add_argument("--prompt", help="needed if the model takes one")
-    group.add_argument("--negative-prompt", metavar="PROMPT", help="what to steer away from")
+    group.add_argument("--prompt", type=flags.prompt, help="needed if the model takes one")
+    group.add_argument(
+        "--negative-prompt", type=flags.prompt, metavar="PROMPT", help="what to steer away from"
+    )
     group.add_argument("--seed", type=seed, metavar="N", help="default: random, and printed")
     group.add_argument("--steps", type=flags.count, metavar="N", help="denoising steps")
     flags.add_size_flags(group)
     group.add_argument("--guidance-scale", type=scale, metavar="SCALE")
-    add_lora_flag(group)
+    loras.add_lora_flag(group)
     group = parser.add_argument_group("output")
     group.add_argument(
         "--output",
@@ -38,44 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--fps", type=rate, default=16, help="frame rate of a video (default: 16)")
     flags.add_accelerate_flags(parser)
     flags.add_quantize_flags(parser)
-
-
-def add_lora_flag(group: "argparse._ActionsContainer") -> None:
-    group.add_argument(
-        "--lora",
-        type=_lora,
-        action="append",
-        default=[],
-        metavar="FILE[:SCALE]",
-        help="a LoRA's file, folder or Hub id, and its scale (default: 1); may be repeated",
-    )
-
-
-def _lora(text: str) -> tuple[str, float]:
-    """A path may hold colons of its own, so one that exists is taken whole."""
-    source, colon, scale = text.rpartition(":")
-    if not colon or Path(text).expanduser().exists():
-        source, scale = text, "1"
-    if not source.strip() or (
-        source.endswith(".safetensors") and not Path(source).expanduser().is_file()
-    ):
-        raise argparse.ArgumentTypeError(f"{source!r} does not exist")
-    return source, flags.number(float, -1e6, 1e6, "a scale, such as the 0.8 of FILE:0.8")(scale)
-
-
-def load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
-    from hotplate.loading import OwnLoras
-
-    if not hasattr(pipe, "load_lora_weights"):
-        raise OptionError(f"{type(pipe).__name__} takes no --lora; drop it")
-    own, taken = OwnLoras(pipe), set().union(*pipe.get_list_adapters().values())
-    free = (name for index in itertools.count() if (name := f"lora_{index}") not in taken)
-    names = [next(free) for _ in loras]
-    for name, (source, _) in zip(names, loras, strict=True):
-        pipe.load_lora_weights(source, adapter_name=name)
-    pipe.enable_lora()
-    pipe.set_adapters(names, [scale for _, scale in loras])
-    own.restore()
 
 
 def run(args: argparse.Namespace) -> int:
@@ -105,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 
     pipe = hotplate.accelerate(pipe, **options)
     if args.lora:
-        load_loras(pipe, args.lora)
+        loras.load_loras(pipe, args.lora)
     pipe.set_progress_bar_config(desc="generating", unit="step")
     frames = _generate(pipe, arguments)
     output.write(frames, path, args.fps)

@@ -20,11 +20,14 @@ _VIDEO_SUFFIXES = (*_VIDEO_CODECS, *_STILLS_OR_ANIMATIONS)
 
 def writable_path(given: str, flag: str, example: str) -> Path:
     """Raise unless `given` names a file in a folder that can be written."""
-    path = Path(given).expanduser()
-    with _writing(path, flag), folders.draft_of(path):
+    path = folders.typed_path(given, flag, f"a file, such as {example}")
+    with _writing(path, flag):
         if path.is_dir():
             raise OptionError(f"{flag} {path} is a folder; name a file, such as {path / example}")
-    return path
+        if path.exists() and not path.is_file():  # a new file would take the place of /dev/null
+            raise OptionError(f"{flag} {path} is a device or a pipe; name a file")
+        with folders.draft_of(path):
+            return path
 
 
 def checked_path(given: str) -> Path:
@@ -53,7 +56,7 @@ def write(frames: "NDArray[Any]", path: Path, fps: float) -> None:
     from PIL import Image
 
     suffix = path.suffix.lower()
-    with _writing(path, "--output"), folders.draft_of(path) as draft:
+    with _writing(path, "--output"), folders.replacing_file(path) as draft:
         if suffix in _VIDEO_CODECS:
             # The default, 16, would stretch other sizes. The codecs only need them to be even.
             imageio.mimwrite(
@@ -66,7 +69,6 @@ def write(frames: "NDArray[Any]", path: Path, fps: float) -> None:
             # Pillow's default quality for JPEG and WebP leaves artefacts that can be seen.
             quality = {"quality": 95} if suffix in (".jpg", ".jpeg", ".webp") else {}
             first.save(draft, **quality, **(animation if rest else {}))  # type: ignore[arg-type]
-        draft.replace(path.resolve())
 
 
 def write_text(text: str, path: Path, flag: str) -> None:

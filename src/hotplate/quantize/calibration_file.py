@@ -16,16 +16,15 @@ _NEIGHBOURS = 32
 @dataclass
 class Record:
     measured: dict[str, Measurement] = field(default_factory=dict)
-    choices: dict[str, tuple[frozenset[str], float]] = field(
-        default_factory=dict
-    )  # by the settings
+    # By the settings: the layers that were chosen, and the model's error with them.
+    choices: dict[str, tuple[frozenset[str], float]] = field(default_factory=dict)
     ranges: dict[str, float] = field(default_factory=dict)  # the usual maximum of an input row
 
 
 def read(file: Path) -> Record:
     """A file that is missing, damaged or another model's reads as empty, and is made again."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        content = dict(json.loads(file.read_text(encoding="utf-8-sig")))
+    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+        content = dict(json.loads(file.read_bytes()))
         is_whole = content.pop("checksum", None) == _checksum(file, content)
         if is_whole and content.get("version") == FORMAT_VERSION:
             return Record(
@@ -43,9 +42,8 @@ def neighbours(file: Path) -> list[Record]:
     """The latest few other calibrations in `file`'s folder."""
     others = [other for other in file.parent.glob("*.json") if other != file]
     with contextlib.suppress(OSError):  # someone is clearing the folder
-        return list(
-            map(read, sorted(others, key=lambda other: -other.stat().st_mtime)[:_NEIGHBOURS])
-        )
+        others.sort(key=lambda other: other.stat().st_mtime, reverse=True)
+        return [read(other) for other in others[:_NEIGHBOURS]]
     return []
 
 
