@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import hotplate
+from hotplate.quantize import calibration_file
 from hotplate.quantize.measure import Bench
 
 INT8 = ("--device", "cpu", "--quantize", "int8")
@@ -139,3 +140,15 @@ def test_it_calibrates_on_cuda(hotplate_command, saved_pipeline):
     flags = ("--model", saved_pipeline("flux"), "--device", "cuda", "--quantize", format)
     outcome = hotplate_command("calibrate", *flags, "--height", 64, "--width", 64)
     assert f"linears in {format.lower()}" in outcome.out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_stored_file_may_be_saved_again_on_windows_but_not_edited(encoding, tmp_path):
+    file, record = tmp_path / "a.json", calibration_file.Record(ranges={"layer": 1.5})
+    calibration_file.write(file, record)
+    text = file.read_text()
+    file.write_text(text, encoding, newline="\r\n")
+    assert calibration_file.read(file) == record
+    file.write_text(text.replace("1.5", "2.5"), encoding)
+    with pytest.warns(hotplate.HotplateWarning, match=r"a\.json is unreadable, edited"):
+        assert calibration_file.read(file) == calibration_file.Record()

@@ -241,3 +241,13 @@ def test_a_bundle_can_be_read_while_diffusers_is_imported():
         print({"diffusers", "transformers"} & sys.modules.keys())
     """
     assert output_of(python(script, PYTHONPATH=hotplate.__path__[0] + "/..")) == "set()"
+
+
+@pytest.mark.parametrize("name", ["model_index.json", "unet/config.json"])
+def test_a_byte_order_mark_that_diffusers_refuses_is_named(name, saved_ddpm, tmp_path):
+    file = shutil.copytree(saved_ddpm, tmp_path / "model") / name
+    file.write_text(file.read_text(), "utf-8", newline="\r\n")
+    assert load(tmp_path / "model").unet.config.sample_size == 8
+    file.write_text(file.read_text(), "utf-8-sig")
+    with pytest.raises(HotplateError, match=f"{name}.*not a valid JSON.*BOM"):
+        load(tmp_path / "model")

@@ -1,5 +1,6 @@
 """Pipelines in diffusers' own layout, from a folder or from the Hub."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,10 @@ def from_pretrained(folder: Path, name: str, dtype: torch.dtype, variant: str | 
     try:
         return diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, variant=variant)
     except Exception as error:  # every file format and component has errors of its own
+        if isinstance(cause := error.__context__, json.JSONDecodeError):
+            raise HotplateError(
+                f"cannot load {name}: {summary(error)} ({cause}); save it as JSON in plain UTF-8"
+            ) from error
         raise HotplateError(
             f"cannot load {name}: {summary(error)}; check that its files are complete, that "
             f"diffusers {diffusers.__version__} supports it, and whether it needs a --variant"

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import os
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotplate.digests import digest
+from hotplate.errors import HotplateWarning
 from hotplate.folders import write_text
 from hotplate.quantize.measure import Measurement
 
@@ -23,6 +26,19 @@ class Record:
 
 def read(file: Path) -> Record:
     """A file that is missing, damaged or another model's reads as empty, and is made again."""
+    is_there = os.path.lexists(file)  # asked first, since another process may be about to write it
+    record = _parse(file)
+    if record is None and is_there:
+        warnings.warn(
+            f"the calibration {file} is unreadable, edited or renamed, and will be made again; "
+            "to choose layers yourself, use include and exclude",
+            HotplateWarning,
+            stacklevel=1,
+        )
+    return record or Record()
+
+
+def _parse(file: Path) -> Record | None:
     with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
         content = dict(json.loads(file.read_bytes()))
         is_whole = content.pop("checksum", None) == _checksum(file, content)
@@ -35,7 +51,7 @@ def read(file: Path) -> Record:
                 },
                 dict(content.get("ranges", {})),
             )
-    return Record()
+    return None
 
 
 def neighbours(file: Path) -> list[Record]:
@@ -43,7 +59,7 @@ def neighbours(file: Path) -> list[Record]:
     others = [other for other in file.parent.glob("*.json") if other != file]
     with contextlib.suppress(OSError):  # someone is clearing the folder
         others.sort(key=lambda other: other.stat().st_mtime, reverse=True)
-        return [read(other) for other in others[:_NEIGHBOURS]]
+        return [_parse(other) or Record() for other in others[:_NEIGHBOURS]]
     return []
 
 
