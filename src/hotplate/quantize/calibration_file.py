@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import os
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotplate.digests import digest
+from hotplate.errors import HotplateWarning
 from hotplate.folders import write_text
 from hotplate.quantize.measure import Measurement
 
@@ -16,16 +19,28 @@ _NEIGHBOURS = 32
 @dataclass
 class Record:
     measured: dict[str, Measurement] = field(default_factory=dict)
-    choices: dict[str, tuple[frozenset[str], float]] = field(
-        default_factory=dict
-    )  # by the settings
+    # By the settings: the layers that were chosen, and the model's error with them.
+    choices: dict[str, tuple[frozenset[str], float]] = field(default_factory=dict)
     ranges: dict[str, float] = field(default_factory=dict)  # the usual maximum of an input row
 
 
 def read(file: Path) -> Record:
     """A file that is missing, damaged or another model's reads as empty, and is made again."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        content = dict(json.loads(file.read_text(encoding="utf-8-sig")))
+    is_there = os.path.lexists(file)  # asked first, since another process may be about to write it
+    record = _parse(file)
+    if record is None and is_there:
+        warnings.warn(
+            f"the calibration {file} is unreadable, edited or renamed, and will be made again; "
+            "to choose layers yourself, use include and exclude",
+            HotplateWarning,
+            stacklevel=1,
+        )
+    return record or Record()
+
+
+def _parse(file: Path) -> Record | None:
+    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+        content = dict(json.loads(file.read_bytes()))
         is_whole = content.pop("checksum", None) == _checksum(file, content)
         if is_whole and content.get("version") == FORMAT_VERSION:
             return Record(
@@ -36,16 +51,15 @@ def read(file: Path) -> Record:
                 },
                 dict(content.get("ranges", {})),
             )
-    return Record()
+    return None
 
 
 def neighbours(file: Path) -> list[Record]:
     """The latest few other calibrations in `file`'s folder."""
     others = [other for other in file.parent.glob("*.json") if other != file]
     with contextlib.suppress(OSError):  # someone is clearing the folder
-        return list(
-            map(read, sorted(others, key=lambda other: -other.stat().st_mtime)[:_NEIGHBOURS])
-        )
+        others.sort(key=lambda other: other.stat().st_mtime, reverse=True)
+        return [_parse(other) or Record() for other in others[:_NEIGHBOURS]]
     return []
 
 
