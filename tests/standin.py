@@ -48,6 +48,7 @@ class Model:
     peak: int = 0
     failed_allocations: int = 0
     uploads: int = 0  # through `Streaming.upload`
+    finished_uploads: int = 0  # as far as the host knows: `wait` only orders the device's work
     uploaded_bytes: int = 0
     copies: int = 0  # plain ones from the CPU: `.to`, `copy_`, `torch.tensor`
     copied_bytes: int = 0
@@ -358,6 +359,7 @@ class _Upload:
 
     def __init__(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         self.block, self.into, self.source = _block(destination), _host(destination), source
+        self.number = self.block.model.uploads + 1
 
     def poison(self) -> None:
         self.into.unsqueeze(-1).view(torch.uint8).fill_(POISON)
@@ -375,7 +377,9 @@ class _Upload:
                     if later.block is first.block:
                         later.poison()
 
-    synchronize = wait
+    def synchronize(self) -> None:
+        self.wait()
+        self.block.model.finished_uploads = max(self.block.model.finished_uploads, self.number)
 
 
 class _Graph:
@@ -472,6 +476,7 @@ class Streaming(Device):
         with _lock:
             if self.model._pending:
                 self.model._pending[-1].wait()
+            self.model.finished_uploads = self.model.uploads
 
     def pin(self, buffer: torch.Tensor) -> Callable[[], None] | None:
         model, pinned = self.model, self.model._pinned

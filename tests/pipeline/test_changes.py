@@ -22,6 +22,7 @@ from helpers import (
     assert_same_image,
     assert_same_output,
     assert_takes_effect,
+    distance,
     pipelines,
     rows,
     twins,
@@ -186,6 +187,15 @@ def test_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         assert assert_same_output(plain, model).dtype == torch.bfloat16
     assert hotplate.report(model).eager_blocks == {}
+
+
+def test_autocast_of_a_block_that_is_still_given_float32():
+    stack = Stack()
+    stack.first = nn.Identity()
+    plain, model = twins(stack)
+    exact = assert_same_output(plain, model)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert distance(assert_same_output(plain, model), exact) > 1e-4
 
 
 def test_dtype(options):

@@ -10,11 +10,13 @@ import time
 import psutil
 import pytest
 import tiny
+import torch
 from helpers import Stack, assert_same_output, output_of, python, rows, twins
 
 import hotplate
 from hotplate.programs import library
 from hotplate.programs.store import Store
+from hotplate.programs.target import target
 
 STACK = """
     import sys, torch, hotplate
@@ -86,6 +88,21 @@ def test_an_entry_from_another_machine_is_not_loaded(tmp_path, monkeypatch):
     shutil.copytree(built_for, tmp_path / "programs" / "elsewhere")
     monkeypatch.setattr(library, "target", lambda device: "elsewhere")
     assert run_anew(tmp_path) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("hotplate.programs.target._processor", lambda: ["sse2"]),
+        ("hotplate.programs.target._own_code", lambda: "another release"),
+        ("platform.libc_ver", lambda: ("musl", "1")),
+        ("torch.version.git_version", "another build"),
+    ],
+)
+def test_another_machine_or_release_is_another_target(name, other, monkeypatch):
+    here = target.__wrapped__(torch.device("cpu"))
+    monkeypatch.setattr(name, other)
+    assert target.__wrapped__(torch.device("cpu")) != here
 
 
 def test_the_least_recently_used_programs_are_dropped(tmp_path, monkeypatch):

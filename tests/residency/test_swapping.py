@@ -61,6 +61,12 @@ def test_what_fits_stays_and_the_least_recently_used_leaves(compiled):
     assert model.peak <= budget
 
 
+def test_weights_may_be_edited_as_soon_as_a_call_returns():
+    stack = hotplate.accelerate(Stack(), device=DEVICE)
+    stack(rows())
+    assert model.finished_uploads == model.uploads > 0
+
+
 def test_a_shared_component_is_stored_once_and_survives_parking():
     plain, first = pipelines("sdxl", device=DEVICE, compile=False)
     other_plain, second = tiny.pipeline("sdxl", 1), tiny.pipeline("sdxl", 1)

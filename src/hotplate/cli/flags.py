@@ -185,7 +185,7 @@ def value_of(args: argparse.Namespace, flag: str) -> Any:
     return getattr(args, flag.removeprefix("--").replace("-", "_"), None)
 
 
-def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | None:
+def typed_quantize(args: argparse.Namespace, format: str | None) -> Quantize | None:
     given = {flag: v for flag in QUANTIZE_FLAGS if (v := value_of(args, flag)) is not None}
     if format is None:
         if given:
@@ -201,11 +201,16 @@ def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | 
                 quantize = dataclasses.replace(quantize, **{field: value})
             except OptionError as error:
                 raise OptionError(str(error).replace(f"{field}=", f"{flag} ", 1)) from error
+    return quantize
 
-    with without_collections():
-        from hotplate.quantize.formats import require_format
 
-    require_format(format, chosen_device(args))
+def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | None:
+    """As typed, and checked against the device that the flags choose."""
+    if quantize := typed_quantize(args, format):
+        with without_collections():
+            from hotplate.quantize.formats import require_format
+
+        require_format(quantize.format, chosen_device(args))
     return quantize
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hotplate.programs.replica import named_children
-from hotplate.torch_private import PARAMETERS, WEIGHTS
+from hotplate.torch_private import CHILDREN, PARAMETERS, WEIGHTS
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import lay_out
 from hotplate.weights.unit import Slot, memory_of
@@ -92,17 +92,17 @@ def _slots(module: nn.Module) -> Iterator[Slot]:
 
 
 def _own_bytes(module: nn.Module) -> int:
-    if next(module.children(), None) is not None:
-        return 0
-    return sum(weight.numel() * weight.element_size() for weight in module.parameters())
+    weights = () if vars(module)[CHILDREN] else vars(module)[PARAMETERS].values()
+    return sum(each.numel() * each.element_size() for each in weights if each is not None)
 
 
 def _layers(module: nn.Module) -> int:
     """How many products or convolutions `module` has. One with an adapter still counts once."""
-    if "base_layer" in dict(module.named_children()):
+    children, weight = vars(module)[CHILDREN], vars(module)[PARAMETERS].get("weight")
+    if "base_layer" in children:
         return 1
-    weight = dict(module.named_parameters(recurse=False)).get("weight")
-    return (weight is not None and weight.ndim > 1) + sum(map(_layers, module.children()))
+    inside = sum(map(_layers, module.children())) if children else 0
+    return (weight is not None and weight.ndim > 1) + inside
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -131,7 +131,10 @@ def _is_shell(module: nn.Module) -> bool:
 
 
 def _holds_blocks(module: nn.Module) -> bool:
-    return any(map(_is_stack, module.modules()))
+    children = vars(module)[CHILDREN]
+    if not children or "base_layer" in children:
+        return False
+    return _is_stack(module) or any(map(_holds_blocks, module.children()))
 
 
 def unsupported_weight(root: nn.Module) -> str | None:

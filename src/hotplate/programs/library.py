@@ -189,9 +189,10 @@ class Library:
 
     def build(self, requests: Sequence[Request], tally: Tally) -> None:
         """Build, in parallel, what `requests` lack. Afterwards `find` has an answer for each."""
-        started, built = time.perf_counter(), tally.built
+        built = tally.built
         # Compiling may add a guard that shuts out a request, which then needs another round.
         while missing := [request for request in requests if not self.find(request, tally)]:
+            started = time.perf_counter()
             try:
                 self._build_round(missing, tally)
             except HotplateError as error:
@@ -201,8 +202,8 @@ class Library:
             except BaseException:
                 self.rest()
                 raise
+            tally.build_seconds += time.perf_counter() - started  # a failure takes as long
         if tally.built > built:
-            tally.build_seconds += time.perf_counter() - started
             self.store.trim(cache_limit(), keep=self._folders)
 
     def _build_round(self, requests: Sequence[Request], tally: Tally) -> None:

@@ -1,0 +1,154 @@
+"""Break a copy of hotplate on purpose, one way at a time, and check that a test notices each.
+
+python tests/together/mutations.py [NAME ...]
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+PACKAGE = ROOT / "src" / "hotplate"
+
+
+class Mutation(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    test: str  # that must fail
+
+
+MUTATIONS = {
+    "wait-for-an-upload": Mutation(
+        "residency/copies.py",
+        "            self.settle()\n            leaves,",
+        "            leaves,",
+        "residency/test_swapping.py::test_the_loop_as_people_write_it",
+    ),
+    "wait-before-freeing": Mutation(
+        "residency/copies.py",
+        "def __del__(self) -> None:\n        self.settle()",
+        "def __del__(self) -> None:\n        pass",
+        "residency/test_plan.py::test_every_block_is_there_when_needed_whatever_the_real_order",
+    ),
+    "wait-for-the-device": Mutation(
+        "pipeline/holder.py",
+        "held.enter_context(manager_for(device).lock)",
+        "pass",
+        "residency/test_budget.py::test_pipelines_on_two_devices_share_a_component_across_threads",
+    ),
+    "key-of-switches": Mutation(
+        "programs/call.py",
+        "self.feature_map, self.switches)",
+        "self.feature_map)",
+        "pipeline/test_changes.py::test_autocast_of_a_block_that_is_still_given_float32",
+    ),
+    "key-of-code": Mutation(
+        "programs/library.py",
+        "digest(self.state.code, self.call.signature())",
+        "digest(self.call.signature())",
+        "pipeline/test_changes.py::test_patched_code",
+    ),
+    "key-of-the-processor": Mutation(
+        "programs/target.py",
+        "platform.libc_ver(), _processor(),",
+        "platform.libc_ver(),",
+        "programs/test_store.py::test_another_machine_or_release_is_another_target",
+    ),
+    "key-of-a-calibration": Mutation(
+        "pipeline/quantizer.py",
+        "digest(self._sources.content(weights), inputs, schemes)",
+        "digest(inputs, schemes)",
+        "quantize/test_pipelines.py::test_two_checkpoints_never_share_a_calibration",
+    ),
+    "guard-of-attributes": Mutation(
+        "programs/guards.py",
+        " and state.agrees_with(self.reads)",
+        "",
+        "programs/test_guards.py::test_an_attribute_that_was_absent_is_guarded",
+    ),
+    "guard-of-lengths": Mutation(
+        "programs/trace.py",
+        "size_guards(symbols, list(_length_assumptions(graph)))",
+        "size_guards(symbols)",
+        "programs/test_guards.py::test_code_that_depends_on_sizes",
+    ),
+    "guard-of-strides": Mutation(
+        "programs/block.py",
+        "*map(conform, tensors, strides)",
+        "*tensors",
+        "programs/test_guards.py::test_strides_alignment_and_sizes_of_one",
+    ),
+    "guard-of-a-graph": Mutation(
+        "programs/graphs.py",
+        "(self._state.watch.changed() or is_observed())",
+        "is_observed()",
+        "programs/test_tape.py::test_changes_and_autocast_take_effect_after_recording",
+    ),
+    "guard-of-a-prompt": Mutation(
+        "programs/steady.py",
+        " and version(tensor) == self._version >= 0",
+        "",
+        "pipeline/test_between_blocks.py::test_keys_and_values_follow_the_prompt_and_the_weights",
+    ),
+    "guard-of-a-merged-lora": Mutation(
+        "residency/copies.py",
+        "            and self._adaptation is self.unit.adaptation\n",
+        "",
+        "adapters/test_lora.py::test_a_switch_keeps_the_captured_graph",
+    ),
+    "guard-of-an-early-replay": Mutation(
+        "pipeline/blocks.py",
+        "graphs.expect_other_weights()",
+        "pass",
+        "adapters/test_conditioning.py::test_an_ip_adapters_scale_builds_nothing",
+    ),
+    "checksum-of-a-program": Mutation(
+        "programs/store.py",
+        "_checksums(entry.folder) == entry.files",
+        "True",
+        "programs/test_store.py::test_a_damaged_entry_is_rebuilt",
+    ),
+    "wait-before-the-host-is-written": Mutation(
+        "residency/executor.py",
+        "latest.synchronize()",
+        "pass",
+        "residency/test_swapping.py::test_weights_may_be_edited_as_soon_as_a_call_returns",
+    ),
+}
+
+
+def mutated(mutation):
+    source = (PACKAGE / mutation.file).read_text()
+    assert source.count(mutation.right) == 1, f"{mutation.file} has changed"
+    return source.replace(mutation.right, mutation.wrong)
+
+
+def failure_under(mutation):
+    """The line of pytest's summary that names the failure, or "" if the test passes."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(PACKAGE, Path(folder, "hotplate"))
+        (copy / mutation.file).write_text(mutated(mutation))
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no"]
+        run = subprocess.run(
+            [*command, f"tests/{mutation.test}"],
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": folder, "COLUMNS": "200"},
+            capture_output=True,
+            text=True,
+        )
+    assert run.returncode in (0, 1), run.stdout + run.stderr
+    return next((x for x in run.stdout.splitlines() if x.startswith(("FAILED", "ERROR"))), "")
+
+
+if __name__ == "__main__":
+    unnoticed = 0
+    for name in sys.argv[1:] or MUTATIONS:
+        failure = failure_under(MUTATIONS[name])
+        unnoticed += not failure
+        print(f"{name}: {failure or 'NO TEST FAILS'}", flush=True)
+    sys.exit(bool(unnoticed))
