@@ -11,10 +11,11 @@ import pytest
 import tiny
 import torch
 
-from hotplate.bench import peers, random_models, speed, stream
+from hotplate.bench import peers, random_models
 from hotplate.bench.results import Row, render
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Settings
+from hotplate.bench.suites import speed, stream
 from hotplate.cli import main
 
 QUICK = ["--steps", "2", "--rounds", "1", "--round-steps", "1", "--swaps", "3"]
@@ -107,7 +108,7 @@ def test_a_terminated_run_stops_its_worker_and_keeps_its_rows(model, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--rounds", "0"], "not a count"),
+        (["--rounds", "0"], "not a whole number"),
         (["--memory", "8GiB"], "add --suites stream"),
         (["--suites", "stream", "--memory", "lots"], "not an amount of memory"),
         (["--contenders", "cache-dit"], "leaves speed with none"),
@@ -131,7 +132,7 @@ class InstantRunner(Runner):
 
     def __init__(self, folder, **given):
         self.settings = settings(contenders=["compile-whole"], **given)
-        self.folder, self.survey = folder, {"versions": {}}
+        self.folder, self.facts = folder, {"versions": {}}
 
     def measure(self, suite, contender, memory=None, first_step_only=False):
         first = 1 if self.caches(contender).exists() else 9

@@ -11,10 +11,11 @@ import torch
 import transformers
 
 import hotplate
-from hotplate.bench import quantize, random_models, ranking, worker
+from hotplate.bench import layer_ranking, random_models, worker
 from hotplate.bench.results import Row, render
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Settings
+from hotplate.bench.suites import quantize
 
 QUICK = ("--device", "cpu", "--steps", 2, "--rounds", 1, "--round-steps", 1, "--samples", 2)
 
@@ -131,8 +132,8 @@ def test_targets_are_met_and_missed_in_the_right_direction():
 
 
 def test_spearman_sees_only_order_and_shares_ties():
-    assert ranking.spearman([1, 2, 3], [1000, 10, 9]) == pytest.approx(-1)
-    assert ranking.spearman([1, 2, 3, 4], [5, 5, 6, 70]) == pytest.approx(0.9**0.5)
+    assert layer_ranking.spearman([1, 2, 3], [1000, 10, 9]) == pytest.approx(-1)
+    assert layer_ranking.spearman([1, 2, 3, 4], [5, 5, 6, 70]) == pytest.approx(0.9**0.5)
 
 
 @pytest.mark.parametrize(

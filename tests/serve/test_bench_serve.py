@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from hotplate.bench import checkpoints, serve, soak
+from hotplate.bench import random_models
 from hotplate.bench.results import Row
 from hotplate.bench.settings import Job, Settings
+from hotplate.bench.suites import serve, soak
 from hotplate.cli import main
 
 
@@ -44,7 +45,7 @@ def test_soak(measured):
 
 
 def test_the_random_sdxl_has_the_real_ones_parameters():
-    models = checkpoints.sdxl_skeletons(settings(model="sdxl"))
+    models = random_models.sdxl_skeletons(settings(model="sdxl"))
     millions = {name: round(model.num_parameters() / 1e6) for name, model in models.items()}
     assert millions == {"unet": 2567, "text_encoder": 123, "text_encoder_2": 695, "vae": 84}
 

@@ -1,9 +1,11 @@
 """Clocks and memory readings."""
 
 import gc
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 import torch
@@ -54,6 +56,13 @@ def link_speed(device: torch.device) -> float:
 def host_bytes() -> int:
     gc.collect()
     return psutil.Process().memory_info().rss
+
+
+def peak_host_bytes() -> int:
+    """`getrusage` would count the parent's peak from before this program started."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) << 10
 
 
 def library_bytes(device: torch.device, dtype: torch.dtype) -> int:

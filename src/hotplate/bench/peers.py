@@ -1,5 +1,6 @@
 """The other tools, each set up to be as fast as its documentation allows."""
 
+import importlib.util
 from collections import Counter
 from collections.abc import Callable
 
@@ -11,14 +12,19 @@ from hotplate.errors import HotplateError
 from hotplate.quantize.formats import GROUP
 
 
-def compile_whole(model: nn.Module, device: torch.device) -> None:
-    _channels_last(model)
-    model.compile(mode="reduce-overhead" if device.type == "cuda" else None)
+def missing(package: str) -> str | None:
+    """Why a peer from `package` cannot run, unless it can."""
+    is_installed = importlib.util.find_spec(package.replace("-", "_")) is not None
+    return None if is_installed else f"needs {package}: pip install 'hotplate[bench]'"
 
 
-def compile_regional(model: nn.Module) -> None:
+def torch_compile(model: nn.Module, contender: str, device: torch.device) -> None:
+    """Compile `model` in the way that the contender's name ends with."""
     _channels_last(model)
-    compile_blocks(model)
+    if contender.endswith("regional"):
+        compile_blocks(model)
+    else:
+        model.compile(mode="reduce-overhead" if device.type == "cuda" else None)
 
 
 def compile_blocks(model: nn.Module) -> None:

@@ -1,46 +1,56 @@
-"""FLUX.1-dev's transformer, and SDXL's UNet and VAE, with random weights that time as real ones."""
+"""FLUX.1-dev's transformer, and all of SDXL, with random weights that time as real ones."""
 
 from typing import Any
 
 import diffusers
 import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 from hotplate.bench.settings import Settings
 from hotplate.errors import OptionError
 
 
+def _sdxl_vae() -> Any:
+    return diffusers.AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+        sample_size=1024,
+        scaling_factor=0.13025,
+    )
+
+
 class _Decoder(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.decoder = diffusers.AutoencoderKL(
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-            block_out_channels=(128, 256, 512, 512),
-            layers_per_block=2,
-        ).decoder
+        self.decoder = _sdxl_vae().decoder
 
     def forward(self, latents: torch.Tensor) -> tuple[torch.Tensor]:
         return (self.decoder(latents),)
 
 
+def _cut(blocks: int, settings: Settings) -> int:
+    return min(blocks, settings.depth or blocks)
+
+
 def skeleton(settings: Settings) -> torch.nn.Module:
     """The model on the meta device, with no stack of transformer blocks past `settings.depth`."""
-
-    def cut(blocks: int) -> int:
-        return min(blocks, settings.depth or blocks)
-
     with torch.device("meta"):
         if settings.model == "vae":
             return _Decoder().to(settings.dtype)
         if settings.model == "flux":
             return diffusers.FluxTransformer2DModel(
-                num_layers=cut(19), num_single_layers=cut(38), guidance_embeds=True
+                num_layers=_cut(19, settings),
+                num_single_layers=_cut(38, settings),
+                guidance_embeds=True,
             ).to(settings.dtype)
         return diffusers.UNet2DConditionModel(
             down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
             up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
             block_out_channels=(320, 640, 1280),
-            transformer_layers_per_block=(1, cut(2), cut(10)),
+            transformer_layers_per_block=(1, _cut(2, settings), _cut(10, settings)),
             attention_head_dim=(5, 10, 20),
             cross_attention_dim=2048,
             use_linear_projection=True,
@@ -48,6 +58,52 @@ def skeleton(settings: Settings) -> torch.nn.Module:
             addition_time_embed_dim=256,
             projection_class_embeddings_input_dim=2816,
         ).to(settings.dtype)
+
+
+def sdxl_pipeline(settings: Settings) -> Any:
+    models = sdxl_skeletons(settings)
+    for seed, model in enumerate(models.values()):
+        randomized(model, settings.device, seed).to("cpu", settings.dtype)
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{each}</w>" for each in letters), "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer = transformers.CLIPTokenizer(vocabulary, [], model_max_length=77)
+    scheduler = diffusers.EulerDiscreteScheduler(
+        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear"
+    )
+    return diffusers.StableDiffusionXLPipeline(
+        **models, tokenizer=tokenizer, tokenizer_2=tokenizer, scheduler=scheduler
+    )
+
+
+def sdxl_skeletons(settings: Settings) -> dict[str, Any]:
+    """All of SDXL's models at full size, on the meta device."""
+
+    def text(width: int, layers: int) -> Any:
+        return transformers.CLIPTextConfig(
+            hidden_size=width,
+            intermediate_size=4 * width,
+            projection_dim=width,
+            num_attention_heads=width // 64,
+            num_hidden_layers=_cut(layers, settings),
+        )
+
+    unet: Any = skeleton(settings)
+    unet.register_to_config(sample_size=128)
+    with torch.device("meta"):
+        return {
+            "unet": unet,
+            "text_encoder": transformers.CLIPTextModel(text(768, 12)),
+            "text_encoder_2": transformers.CLIPTextModelWithProjection(text(1280, 32)),
+            "vae": _sdxl_vae(),
+        }
+
+
+def randomized(model: Any, device: torch.device, seed: int = 0) -> Any:
+    generator = torch.Generator(device).manual_seed(seed)
+    for layer in model.eval().requires_grad_(False).modules():
+        randomize(layer, generator)
+    return model
 
 
 def randomize(layer: torch.nn.Module, generator: torch.Generator) -> None:

@@ -8,14 +8,17 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hotplate.bench import quality
 from hotplate.bench.results import Row
 from hotplate.bench.settings import SUITES, Job, Settings
 from hotplate.errors import HotplateError
+from hotplate.sizes import Share
 
 # Inductor keeps its precompiled headers in the temp folder, whatever its cache folder is.
 _CACHES = ("HOTPLATE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR")
@@ -24,14 +27,21 @@ _CACHES = ("HOTPLATE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMP
 class Runner:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings, self.folder = settings, folder
-        survey = self.measure("survey", "plain")
-        if survey.reason is not None:
-            raise HotplateError(survey.reason)
-        self.survey = survey.figures
-        self.link_speed: float = self.survey["hardware"]["link_bytes_per_s"]
+        preflight = self._measure("preflight", Job(settings, folder, "plain"))
+        if preflight.reason is not None:
+            raise HotplateError(preflight.reason)
+        self.facts = preflight.figures  # about the denoiser, the hardware and the versions
+        self.link_speed: float = self.facts["hardware"]["link_bytes_per_s"]
 
     def contenders(self, suite: str) -> list[str]:
         return [name for name in SUITES[suite] if name in self.settings.contenders]
+
+    def budgets(self, weight_bytes: int | None = None) -> list[int]:
+        """Those of `--memory`; else half of `weight_bytes`, which are the denoiser's by default."""
+        width = self.settings.dtype.itemsize if self.settings.weights == "float" else 1
+        half = (weight_bytes or self.facts["denoiser"]["parameters"] * width) // 2
+        total, given = self.facts["hardware"]["device_bytes"], self.settings.memory or [half]
+        return [int(size.fraction * total) if isinstance(size, Share) else size for size in given]
 
     def caches(self, contender: str) -> Path:
         return self.folder / "caches" / contender
@@ -44,15 +54,18 @@ class Runner:
         self, suite: str, contender: str, memory: int | None = None, first_step_only: bool = False
     ) -> Row:
         """Run the suite's `measure` in a worker. A failure becomes the row's reason."""
-        row = Row(contender, memory)
         job = Job(self.settings, self.folder, contender, memory, first_step_only)
-        title = f"{suite}: {row.label}{', cold' if first_step_only else ''}"
+        return self._measure(f"suites.{suite}", job)
+
+    def _measure(self, module: str, job: Job) -> Row:
+        row = Row(job.contender, job.memory)
+        title = f"{module.rpartition('.')[2]}: {row.label}{', cold' if job.first_step_only else ''}"
         print(title, file=sys.stderr, flush=True)
         job_file, lines_file = self.folder / "job.pickle", self.folder / "figures.jsonl"
         job_file.write_bytes(pickle.dumps(job))
         lines_file.write_text("")
         job.output_file.unlink(missing_ok=True)
-        fault = self._work(contender, title, f"hotplate.bench.{suite}", job_file, lines_file)
+        fault = self._work(job.contender, title, f"hotplate.bench.{module}", job_file, lines_file)
         for line in lines_file.read_text().splitlines():
             row.figures |= json.loads(line)
             if "note" in row.figures:
@@ -60,24 +73,25 @@ class Runner:
         row.reason = row.figures.pop("reason", fault)
         return row
 
-    def add_error(self, row: Row, name: str, reference: str) -> None:
-        """Add the distance of the row's output from that of `reference`, relative to its norm."""
-        if outputs := self._outputs(row, reference):
-            got, wanted = outputs
-            row.figures[name] = float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
-
-    def add_strength(self, row: Row, name: str, reference: str) -> None:
-        """Add how much of `reference`'s output is in the row's. Unrelated noise does not count."""
-        if outputs := self._outputs(row, reference):
-            got, wanted = outputs
-            row.figures[name] = float(np.vdot(got, wanted) / np.vdot(wanted, wanted))
-
-    def _outputs(self, row: Row, reference: str) -> list[Any]:
+    def compare(self, row: Row, reference: str, **figures: Callable[[Any, Any], float]) -> None:
+        """Add each of `figures`, as a function of the row's output and that of `reference`."""
         if reference not in self.settings.contenders or row.label == reference or not row.figures:
-            return []
+            return
         jobs = [(row.contender, row.memory), (reference, None)]
         files = [Job(self.settings, self.folder, *job).output_file for job in jobs]
-        return list(map(np.load, files)) if all(file.exists() for file in files) else []
+        if all(file.exists() for file in files):
+            outputs = list(map(np.load, files))
+            row.figures |= {name: figure(*outputs) for name, figure in figures.items()}
+
+    def beside_plain(self, rows: Iterable[Row], *times: str) -> Iterator[Row]:
+        """Add the error to the row `plain`, which comes first, and the ratio of each of `times`."""
+        plain = Row("plain")
+        for row in rows:
+            plain = row if row.contender == "plain" else plain
+            for name in times:
+                row.add_ratio(f"{name}_to_plain_ratio", f"{name}_s", plain.figures.get(f"{name}_s"))
+            self.compare(row, "plain", error=quality.distance)
+            yield row
 
     def _work(self, contender: str, title: str, *arguments: str | Path) -> str | None:
         caches = {name: self.caches(contender) / name.lower() for name in _CACHES}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hotplate.quantize_options import Quantize
 from hotplate.sizes import Share
@@ -10,9 +10,10 @@ from hotplate.sizes import Share
 if TYPE_CHECKING:
     import torch
 
-# Each suite is the module of that name, with its contenders.
+TORCH_COMPILE = ("compile-regional", "compile-whole")
+# Each suite is the module of that name in `suites/`, with its contenders.
 SUITES = {
-    "speed": ("plain", "hotplate", "compile-regional", "compile-whole"),
+    "speed": ("plain", "hotplate", *TORCH_COMPILE),
     "swap": ("plain", "hotplate"),
     "stream": ("plain", "hotplate", "group-offload", "cache-dit", "cache-dit-compiled"),
     "quantize": (
@@ -23,7 +24,7 @@ SUITES = {
         "torchao-whole",
         "compile-whole",
     ),
-    "image": ("plain", "hotplate", "compile-regional", "compile-whole"),
+    "image": ("plain", "hotplate", *TORCH_COMPILE),
     "profile": ("hotplate", "hotplate-quantized"),
     "lora": ("plain", "hotplate", "hotplate-quantized", "compile-regional"),
     "conditioning": ("plain", "hotplate", "compile-regional"),
@@ -35,6 +36,7 @@ SUITES = {
 SERVER_SUITES = ("serve", "soak")
 CONTENDERS = tuple(dict.fromkeys(name for names in SUITES.values() for name in names))
 RANDOM_MODELS = ("flux", "sdxl", "vae")
+PROMPT = "a red fox in the snow"
 ENCODERS = ("google/flan-t5-base", "facebook/dinov2-small")
 
 
@@ -70,6 +72,10 @@ class Settings:
     rank_correlation: int | None  # the most samples to measure exact errors on
 
     @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def is_encoder(self) -> bool:
         folder = Path(self.model).expanduser()
         is_saved = (folder / "config.json").is_file() and not (folder / "model_index.json").exists()
@@ -97,9 +103,19 @@ class Job:
     first_step_only: bool = False
 
     @property
+    def options(self) -> dict[str, Any]:
+        """For `hotplate.accelerate`."""
+        settings = self.settings
+        return {"device": settings.device, "memory": self.memory, "compile": settings.compile}
+
+    @property
     def inputs_file(self) -> Path:
         return self.folder / "inputs.pt"
 
     @property
     def output_file(self) -> Path:
         return self.folder / f"{self.contender}-{self.memory}.npy"
+
+    @property
+    def saved_folder(self) -> Path:
+        return self.folder / "saved" / self.contender

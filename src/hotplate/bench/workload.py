@@ -1,18 +1,22 @@
 """The denoiser under test and the arguments of one step, the same in every process."""
 
 import inspect
+import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import nn
 
 import hotplate
 from hotplate import loading
 from hotplate.bench import encoders, peers, random_models
-from hotplate.bench.settings import RANDOM_MODELS, Job, Settings
+from hotplate.bench.results import Figures
+from hotplate.bench.settings import PROMPT, RANDOM_MODELS, Job, Settings
 from hotplate.errors import HotplateError, OptionError
 from hotplate.torch_private import tree_map_only
 
@@ -55,9 +59,26 @@ class Workload:
         return np.stack([_finite(output).ravel() for output in outputs])
 
     def accelerate(self, target: Any, **options: Any) -> None:
-        device, compile = self.job.settings.device, self.job.settings.compile
-        options = {"device": device, "memory": self.job.memory, "compile": compile} | options
-        hotplate.accelerate(target, **options)
+        hotplate.accelerate(target, **self.job.options | options)
+
+
+def eager_note(target: Any, settings: Settings) -> Iterator[Figures]:
+    if settings.compile and (eager := hotplate.report(target).eager_blocks):
+        yield {"note": f"{len(eager)} blocks ran eagerly"}
+
+
+def png(picture: Image.Image, **how: Any) -> bytes:
+    picture.save(file := io.BytesIO(), "PNG", **how)
+    return file.getvalue()
+
+
+def pixels(file: bytes) -> NDArray[Any]:
+    return np.asarray(Image.open(io.BytesIO(file)))
+
+
+def models_of(whole: Any) -> list[nn.Module]:
+    parts = [whole] if isinstance(whole, nn.Module) else whole.components.values()
+    return [part for part in parts if isinstance(part, nn.Module)]
 
 
 def _finite(output: torch.Tensor) -> NDArray[np.float32]:
@@ -109,7 +130,7 @@ def pipeline_arguments(pipe: Any, settings: Settings, seed: int = 0) -> dict[str
     parameters = inspect.signature(pipe.__call__).parameters
     arguments = loading.call_arguments(
         pipe,
-        prompt=settings.prompt or ("a red fox in the snow" if "prompt" in parameters else None),
+        prompt=settings.prompt or (PROMPT if "prompt" in parameters else None),
         seed=seed,
         steps=settings.steps,
         height=settings.height,

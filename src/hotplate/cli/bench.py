@@ -27,12 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
 
     add = parser.add_argument_group("workload").add_argument
-    add("--depth", type=_count, help="most blocks in a stack, for flux and sdxl (default: all)")
-    add("--height", type=_count, help="default: 1024 for flux and sdxl, else the pipeline's")
-    add("--width", type=_count, help="as --height")
-    add("--batch", type=_count, help="default: 2 for sdxl, else 1")
+    add(
+        "--depth", type=flags.count, help="most blocks in a stack, for flux and sdxl (default: all)"
+    )
+    add("--height", type=flags.count, help="default: 1024 for flux and sdxl, else the pipeline's")
+    add("--width", type=flags.count, help="as --height")
+    add("--batch", type=flags.count, help="default: 2 for sdxl, else 1")
     add("--prompt", help="for a pipeline that takes one")
-    add("--steps", type=_count, default=20, help="of a whole image (default: 20)")
+    add("--steps", type=flags.count, default=20, help="of a whole image (default: 20)")
     add(
         "--weights",
         choices=("float", "float8", "int8"),
@@ -48,24 +50,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", nargs="+", default=[], help="budgets to stream in (default: half the weights)")
     add("--no-compile", dest="compile", action="store_false", help="run hotplate uncompiled")
     add("--skip-cold", action="store_true", help="use the caches in --work-dir as they are")
-    add("--rounds", type=_count, default=5, help="timings behind each median (default: 5)")
-    add("--round-steps", type=_count, default=5, help="steps in one timing (default: 5)")
-    add("--swaps", type=_count, default=200, help="to watch host RAM over (default: 200)")
-    add("--cache-interval", type=_count, default=3, help="in the reuse suite (default: 3)")
-    add("--requests", type=_count, help="default: 96 in each round of serve, 2000 in soak")
-    add("--clients", type=_count, default=16, help="requests in flight at once (default: 16)")
-    add("--timeout", type=_count, default=1800, help="seconds for each process (default: 1800)")
+    add("--rounds", type=flags.count, default=5, help="timings behind each median (default: 5)")
+    add("--round-steps", type=flags.count, default=5, help="steps in one timing (default: 5)")
+    add("--swaps", type=flags.count, default=200, help="to watch host RAM over (default: 200)")
+    add("--cache-interval", type=flags.count, default=3, help="in the reuse suite (default: 3)")
+    add("--requests", type=flags.count, help="default: 96 in each round of serve, 2000 in soak")
+    add("--clients", type=flags.count, default=16, help="requests in flight at once (default: 16)")
+    add(
+        "--timeout", type=flags.count, default=1800, help="seconds for each process (default: 1800)"
+    )
     add("--work-dir", type=Path, help="keep the contenders' caches and workers.log here")
     add("--json", type=Path, metavar="FILE", help="write the results here too, after every row")
 
     default = "the format of the quantize suite (default: fp8 where the device has it, else int8)"
     flags.add_quantize_flags(parser, "--quality-level", help=default)
     add = parser.add_argument_group("quality, in the quantize suite").add_argument
-    add("--samples", type=_count, default=4, help="images or inputs to compare (default: 4)")
-    add("--draws", type=_count, default=3, help="random choices of layers (default: 3)")
+    add("--samples", type=flags.count, default=4, help="images or inputs to compare (default: 4)")
+    add("--draws", type=flags.count, default=3, help="random choices of layers (default: 3)")
     add(
         "--rank-correlation",
-        type=_count,
+        type=flags.count,
         nargs="?",
         const=4,
         metavar="N",
@@ -150,9 +154,3 @@ def _quantize(args: argparse.Namespace, device: "torch.device") -> Quantize | No
     if args.weights != "float":
         raise OptionError("the quantize suite starts from float weights; drop --weights")
     return flags.chosen_quantize(args, args.quantize or best_format(device))
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count; give a whole number from 1")
-    return int(text)

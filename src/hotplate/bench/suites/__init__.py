@@ -1,4 +1,9 @@
-"""Runs the chosen suites, prints their tables, and keeps the JSON file up to date."""
+"""Runs the chosen suites, prints their tables, and keeps the JSON file up to date.
+
+A suite is a module here that `settings.SUITES` lists. Its `measure(job)` runs in a worker and
+yields figures, its `run(runner)` starts the jobs and yields rows, and its `targets(rows, settings)`
+judges them.
+"""
 
 import dataclasses
 import importlib
@@ -16,14 +21,14 @@ def run_suites(
     names: Sequence[str], settings: Settings, folder: Path, json_file: Path | None
 ) -> list[Row]:
     runner = Runner(settings, folder)
-    hardware = runner.survey["hardware"]
+    hardware = runner.facts["hardware"]
     print(
-        f"{settings.model}, {str(settings.dtype).removeprefix('torch.')}, {settings.weights} "
+        f"{settings.model}, {settings.dtype_name}, {settings.weights} "
         f"weights, on {hardware['device']} ({hardware['threads']} threads, "
         f"link {hardware['link_bytes_per_s'] / 1e9:.1f} GB/s), "
-        f"torch {runner.survey['versions']['torch']}"
+        f"torch {runner.facts['versions']['torch']}"
     )
-    results: dict[str, Any] = {"complete": False, "settings": settings, **runner.survey}
+    results: dict[str, Any] = {"complete": False, "settings": settings, **runner.facts}
     results["suites"] = {}
 
     def save() -> None:
@@ -32,7 +37,7 @@ def run_suites(
 
     save()
     for name in names:
-        suite = importlib.import_module(f"hotplate.bench.{name}")
+        suite = importlib.import_module(f"{__name__}.{name}")
         table: dict[str, Any] = {"rows": [], "targets": []}
         results["suites"][name] = table
         try:

@@ -1,10 +1,7 @@
 """Many mixed requests at one server, with each image compared to that of plain diffusers."""
 
-import base64
 import contextlib
-import io
 import itertools
-import math
 import random
 import statistics
 from collections.abc import Iterator
@@ -18,16 +15,14 @@ import numpy as np
 import torch
 import urllib3
 from PIL import Image
-from safetensors.torch import save_file
 
 from hotplate import loading
-from hotplate.bench import checkpoints, serving, workload
+from hotplate.bench import quality, random_loras, served_checkpoints, server_process, workload
 from hotplate.bench.results import Figures, Row, Target, best
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
 
 _REQUESTS, _KINDS = 2000, 60
-_EQUAL_DB = 100
 _LORAS = ("x", "y")
 _LORA_CHOICES: list[dict[str, float]] = [{}, {}, {"x": 1}, {"y": 0.5}, {"x": 0.5, "y": 1}]
 _PROMPTS = ("a red fox", "a lighthouse in a storm", "two pears on a blue plate")
@@ -44,18 +39,18 @@ class _Case:
 def measure(job: Job) -> Iterator[Figures]:
     settings, rng = job.settings, random.Random(0)
     count = settings.requests or _REQUESTS
-    folders, weight_bytes = checkpoints.save_checkpoints(job)
+    folders, budget = served_checkpoints.save(job)
     cases = [_case(settings, rng, seed=2 * number) for number in range(min(count, _KINDS))]
     for name, folder in folders.items():
         _draw_plainly(job, folder, [case for case in cases if case.fields["model"] == name])
     wanted = [image for case in cases for image in case.wanted]
     pairs = [(a, b) for a, b in itertools.combinations(wanted, 2) if a.shape == b.shape]
-    yield {"nearest_other_image_db": max(itertools.starmap(_psnr, pairs), default=None)}
+    yield {"nearest_other_image_db": max(itertools.starmap(quality.image_db, pairs), default=None)}
     cases += [_Case(cases[0].fields | bad) for bad in _BAD_FIELDS]
 
     lora_flag = f"--lora-dir={job.folder / 'loras'}"
     with (
-        serving.server(settings, folders, weight_bytes, lora_flag) as client,
+        server_process.server(settings, folders, f"--memory={budget}", lora_flag) as client,
         ThreadPoolExecutor(settings.clients) as clients,
     ):
         scores, memory = [], []
@@ -79,7 +74,7 @@ def _case(settings: Settings, rng: random.Random, seed: int) -> _Case:
     width, height = settings.width or 64, settings.height or 64
     width += rng.choice((0, 0, 16))
     fields = {
-        "model": rng.choice(checkpoints.NAMES),
+        "model": rng.choice(served_checkpoints.NAMES),
         "prompt": rng.choice(_PROMPTS),
         "seed": seed,
         "n": rng.choice((1, 1, 1, 2)),
@@ -99,8 +94,11 @@ def _case(settings: Settings, rng: random.Random, seed: int) -> _Case:
 
 def _draw_plainly(job: Job, folder: Path, cases: list[_Case]) -> None:
     pipe = loading.load_pipeline(str(folder), dtype=job.settings.dtype).to(job.settings.device)
-    for name in _LORAS:
-        pipe.load_lora_weights(_write_lora(pipe, job.folder / "loras", name), adapter_name=name)
+    files = [job.folder / "loras" / f"{name}.safetensors" for name in _LORAS]
+    for seed, file in enumerate(files):
+        random_loras.write(pipe, file, seed, rank=4)
+    for file in files:
+        pipe.load_lora_weights(file, adapter_name=file.stem)
     editors = (diffusers.AutoPipelineForImage2Image, diffusers.AutoPipelineForInpainting)
     pipes = [pipe, *(editor.from_pipe(pipe) for editor in editors)]
     for case in cases:
@@ -118,43 +116,19 @@ def _draw_plainly(job: Job, folder: Path, cases: list[_Case]) -> None:
             case.wanted.append(np.asarray(image))
 
 
-def _write_lora(pipe: Any, folder: Path, name: str, rank: int = 4) -> Path:
-    generator = torch.Generator().manual_seed(_LORAS.index(name))
-    tensors = {}
-    for path, layer in workload.denoiser_of(pipe).named_modules(prefix=loading.denoiser_name(pipe)):
-        if path.endswith(("to_q", "to_v")):
-            rows, columns = layer.weight.shape
-            for half, shape in (("A", (rank, columns)), ("B", (rows, rank))):
-                noise = torch.randn(shape, generator=generator)
-                tensors[f"{path}.lora_{half}.weight"] = 0.6 * noise / shape[1] ** 0.5
-    folder.mkdir(exist_ok=True)
-    save_file(tensors, folder / f"{name}.safetensors")
-    return folder / f"{name}.safetensors"
-
-
-def _score(client: serving.Client, case: _Case) -> float | None:
+def _score(client: server_process.Client, case: _Case) -> float | None:
     """The PSNR of the request's worst image. None if it did not get the answer that was due."""
-    files = {name: _png(picture) for name, picture in case.pictures.items()}
+    # Copies, since saving a picture is not safe for threads.
+    files = {name: workload.png(picture.copy()) for name, picture in case.pictures.items()}
     with contextlib.suppress(urllib3.exceptions.HTTPError):
         response = client.post(case.fields, **files)
         if not case.wanted:
-            return _EQUAL_DB if response.status in (400, 404) else None
-        if response.status == 200 and len(items := response.json()["data"]) == len(case.wanted):
-            images = (Image.open(io.BytesIO(base64.b64decode(item["b64_json"]))) for item in items)
-            return min(map(_psnr, map(np.asarray, images), case.wanted))
+            return quality.EQUAL_DB if response.status in (400, 404) else None
+        if response.status == 200:
+            images = list(map(workload.pixels, server_process.image_files(response.json())))
+            if len(images) == len(case.wanted):
+                return min(map(quality.image_db, images, case.wanted))
     return None
-
-
-def _png(picture: Image.Image) -> bytes:
-    picture.copy().save(file := io.BytesIO(), "png")  # saving is not safe for threads
-    return file.getvalue()
-
-
-def _psnr(image: Any, wanted: Any) -> float:
-    if image.shape != wanted.shape:
-        return 0
-    error = np.square(image / 255 - wanted / 255).mean()
-    return -10 * math.log10(error) if error else _EQUAL_DB
 
 
 def run(runner: Runner) -> Iterator[Row]:

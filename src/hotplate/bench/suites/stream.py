@@ -1,16 +1,14 @@
 """A step under a memory budget, beside diffusers' group offloading and cache-dit."""
 
-import importlib.util
 from collections.abc import Iterator
 
 import torch
 
 import hotplate
-from hotplate.bench import meters, peers, workload
+from hotplate.bench import meters, peers, quality, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
-from hotplate.sizes import Share
 
 _CACHE_DIT = ("cache-dit", "cache-dit-compiled")
 
@@ -61,7 +59,7 @@ def measure(job: Job) -> Iterator[Figures]:
 
 
 def run(runner: Runner) -> Iterator[Row]:
-    budgets, compute = _budgets(runner), None
+    budgets, compute = runner.budgets(), None
     for contender in runner.contenders("stream"):
         if obstacle := _obstacle(contender, runner.settings.device):
             yield Row(contender, reason=obstacle)
@@ -70,22 +68,15 @@ def run(runner: Runner) -> Iterator[Row]:
         for memory in memories + (budgets if contender in ("hotplate", *_CACHE_DIT) else []):
             row = runner.measure("stream", contender, memory)
             row.add_ratio("host_to_weights_ratio", "host_bytes", row.figures.get("weight_bytes"))
-            runner.add_error(row, "error", "plain")
+            runner.compare(row, "plain", error=quality.distance)
             streamed = row.figures.get("streamed_bytes")
             if memory is None and streamed == 0:
                 compute = row.figures["step_s"]
             elif memory is not None and streamed is not None:
-                runner.add_error(row, "error_to_resident", "hotplate")
+                runner.compare(row, "hotplate", error_to_resident=quality.distance)
                 row.figures["link_s"] = link = streamed / runner.link_speed
                 row.add_ratio("step_to_bound_ratio", "step_s", compute and max(compute, link))
             yield row
-
-
-def _budgets(runner: Runner) -> list[int]:
-    settings, total = runner.settings, runner.survey["hardware"]["device_bytes"]
-    width = settings.dtype.itemsize if settings.weights == "float" else 1
-    given = settings.memory or [runner.survey["denoiser"]["parameters"] * width // 2]
-    return [int(size.fraction * total) if isinstance(size, Share) else size for size in given]
 
 
 def _obstacle(contender: str, device: torch.device) -> str | None:
@@ -93,9 +84,7 @@ def _obstacle(contender: str, device: torch.device) -> str | None:
         return "needs an accelerator with streams"
     if contender in _CACHE_DIT and device.type != "cuda":
         return "needs a CUDA device"
-    if contender in _CACHE_DIT and importlib.util.find_spec("cache_dit") is None:
-        return "needs cache-dit: pip install 'hotplate[bench]'"
-    return None
+    return peers.missing("cache-dit") if contender in _CACHE_DIT else None
 
 
 def targets(rows: list[Row], settings: Settings) -> Iterator[Target]:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import diffusers
 import numpy as np
 
-from hotplate.bench import meters, workload
-from hotplate.bench.quantize import psnr
+from hotplate.bench import meters, quality, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
@@ -41,7 +40,7 @@ def run(runner: Runner) -> Iterator[Row]:
         if contender == _EXACT:
             exact = row
         elif speed := ratio(exact.figures.get("image_s"), row.figures.get("image_s")):
-            row.figures |= {"speed_ratio": speed} | psnr(*map(np.load, files))
+            row.figures |= {"speed_ratio": speed} | quality.psnr(*map(np.load, files))
         yield row
 
 

@@ -1,5 +1,6 @@
 """A real `hotplate serve` in another process, and a client to put load on it."""
 
+import base64
 import contextlib
 import json
 import os
@@ -8,8 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import psutil
@@ -56,19 +56,23 @@ class Client:
         return sum(s.value for family in families for s in family.samples if s.name == metric)
 
 
+def image_files(answer: dict[str, Any]) -> list[bytes]:
+    return [base64.b64decode(item["b64_json"]) for item in answer["data"]]
+
+
+def hotplate_command(name: str, settings: Settings, *flags: str) -> list[str]:
+    common = [f"--device={settings.device}", f"--dtype={settings.dtype_name}"]
+    common += [] if settings.compile else ["--no-compile"]
+    return [sys.executable, "-m", "hotplate", name, *common, *flags]
+
+
 @contextlib.contextmanager
-def server(
-    settings: Settings, models: dict[str, Path], weight_bytes: int, *flags: str
-) -> Iterator[Client]:
-    """Serve `models` with room on the device for two of them."""
-    # On an accelerator the budget has to hold the activations too.
-    memory = int(weight_bytes * (2.1 if settings.device.type == "cpu" else 2.75))
+def server(settings: Settings, models: Mapping[str, object], *flags: str) -> Iterator[Client]:
+    """Serve each model's path or Hub id under its name."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "hotplate", "serve", f"--port={port}", f"--memory={memory}"]
-    command += [f"--device={settings.device}", f"--dtype={str(settings.dtype).split('.')[1]}"]
-    command += [f"--model={name}={folder}" for name, folder in models.items()]
-    command += [*flags, *([] if settings.compile else ["--no-compile"])]
+    named = (f"--model={name}={source}" for name, source in models.items())
+    command = hotplate_command("serve", settings, f"--port={port}", *named, *flags)
     key = secrets.token_hex()
     with subprocess.Popen(command, env=os.environ | {"HOTPLATE_API_KEY": key}) as process:
         try:

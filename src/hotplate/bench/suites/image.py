@@ -1,17 +1,15 @@
 """Whole images, from a prompt to PNG files, with the peers' VAE compiled too."""
 
-import io
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from PIL import Image
 
-import hotplate
 from hotplate.bench import meters, peers, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
+from hotplate.bench.settings import TORCH_COMPILE, Job, Settings
 
 
 def measure(job: Job) -> Iterator[Figures]:
@@ -22,13 +20,11 @@ def measure(job: Job) -> Iterator[Figures]:
         work.accelerate(pipe)
     else:
         pipe.to(device)
-    decoder = getattr(getattr(pipe, "vae", None), "decoder", None)
-    if job.contender == "compile-regional":
-        peers.compile_regional(work.denoiser)
-    elif job.contender == "compile-whole":
-        peers.compile_whole(work.denoiser, device)
-    if decoder is not None and job.contender.startswith("compile"):
-        peers.compile_whole(decoder, workload.HOST)  # one call an image does not repay a graph
+    if job.contender in TORCH_COMPILE:
+        peers.torch_compile(work.denoiser, job.contender, device)
+        if (decoder := getattr(getattr(pipe, "vae", None), "decoder", None)) is not None:
+            # As for a CPU, since one call an image does not repay a CUDA graph.
+            peers.torch_compile(decoder, "compile-whole", workload.HOST)
 
     def draw() -> None:
         _encode(workload.call_pipeline(pipe, settings))
@@ -36,26 +32,21 @@ def measure(job: Job) -> Iterator[Figures]:
     meters.seconds(device, draw, 2)
     yield {"image_s": meters.median_seconds(device, draw, settings.rounds)}
     work.save_output(workload.call_pipeline(pipe, settings))
-    if job.contender == "hotplate" and (eager := hotplate.report(pipe).eager_blocks):
-        yield {"note": f"{len(eager)} blocks ran eagerly"}
+    if job.contender == "hotplate":
+        yield from workload.eager_note(pipe, settings)
 
 
 def _encode(pixels: Any) -> None:
     frames = pixels.reshape(-1, *pixels.shape[-3:]).float().mul(255).round().to(torch.uint8)
     for frame in frames.permute(0, 2, 3, 1).cpu().numpy():
-        Image.fromarray(frame.squeeze()).save(io.BytesIO(), "PNG")
+        workload.png(Image.fromarray(frame.squeeze()))
 
 
 def run(runner: Runner) -> Iterator[Row]:
-    plain = None
-    for contender in runner.contenders("image"):
-        row = runner.measure("image", contender)
-        plain = row.figures.get("image_s") if contender == "plain" else plain
-        row.add_ratio("image_to_plain_ratio", "image_s", plain)
-        runner.add_error(row, "error", "plain")
-        yield row
+    rows = (runner.measure("image", each) for each in runner.contenders("image"))
+    return runner.beside_plain(rows, "image")
 
 
 def targets(rows: list[Row], settings: Settings) -> list[Target]:
-    peer = best(rows, "image_s", "compile-regional", "compile-whole")
+    peer = best(rows, "image_s", *TORCH_COMPILE)
     return [Target("image / best torch.compile", ratio(best(rows, "image_s", "hotplate"), peer), 1)]

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hotplate import loading
-from hotplate.bench import checkpoints, meters, serving, workload
+from hotplate.bench import meters, served_checkpoints, server_process, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
+from hotplate.bench.settings import PROMPT, Job, Settings
 
 _REQUESTS = 96
 _LONE_REQUESTS = 15
@@ -20,13 +20,13 @@ _LONE_REQUESTS = 15
 
 def measure(job: Job) -> Iterator[Figures]:
     settings = job.settings
-    folders, weight_bytes = checkpoints.save_checkpoints(job)
-    models = random.Random(0).choices(checkpoints.NAMES, k=settings.requests or _REQUESTS)
+    folders, memory = served_checkpoints.save(job)
+    models = random.Random(0).choices(served_checkpoints.NAMES, k=settings.requests or _REQUESTS)
     if job.contender == "plain":
         yield {"mixed_image_s": _plain_loop(settings, folders, models)}
         return
     flags = ["--max-batch=1"] if job.contender == "hotplate-unbatched" else []
-    with serving.server(settings, folders, weight_bytes, *flags) as client:
+    with server_process.server(settings, folders, f"--memory={memory}", *flags) as client:
         single = models[:1] * len(models)
         _image_seconds(client, settings, models[: settings.clients])  # the first at this size
         yield {"overhead_s": _overhead(client, settings, single[:_LONE_REQUESTS])}
@@ -43,13 +43,13 @@ def measure(job: Job) -> Iterator[Figures]:
 
 
 def _fields(settings: Settings, model: str) -> dict[str, Any]:
-    fields = {"model": model, "prompt": settings.prompt or "a red fox in the snow", "seed": 0}
+    fields = {"model": model, "prompt": settings.prompt or PROMPT, "seed": 0}
     if settings.width or settings.height:
         fields["size"] = f"{settings.width or settings.height}x{settings.height or settings.width}"
     return fields | {"num_inference_steps": settings.steps}
 
 
-def _image_seconds(client: serving.Client, settings: Settings, models: list[str]) -> float:
+def _image_seconds(client: server_process.Client, settings: Settings, models: list[str]) -> float:
     """Each client sends its next request when it has its answer."""
     with ThreadPoolExecutor(settings.clients) as clients:
         start = time.perf_counter()
@@ -58,7 +58,7 @@ def _image_seconds(client: serving.Client, settings: Settings, models: list[str]
         return (time.perf_counter() - start) / len(models)
 
 
-def _overhead(client: serving.Client, settings: Settings, models: list[str]) -> float:
+def _overhead(client: server_process.Client, settings: Settings, models: list[str]) -> float:
     """What a lone client waits for, other than the pipeline's call and encoding the image."""
     rest = []
     for model in models:

@@ -4,11 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import nn
-
 import hotplate
-from hotplate.bench import meters, peers, workload
+from hotplate.bench import meters, peers, quality, random_loras, workload
 from hotplate.bench.results import Figures, Row, Target, best
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
@@ -16,21 +13,7 @@ from hotplate.errors import HotplateError
 from hotplate.quantize.formats import best_format
 
 _RANK = 64
-_TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2", "proj_mlp")
 _QUANTIZED = "hotplate-quantized"
-
-
-def random_lora(model: nn.Module, seed: int) -> dict[str, torch.Tensor]:
-    """Weak, as trained ones are: it changes each weight by about a fiftieth."""
-    generator = torch.Generator().manual_seed(seed)
-    tensors: dict[str, torch.Tensor] = {}
-    for name, layer in model.named_modules():
-        if name.endswith(_TARGETS) and isinstance(layer, nn.Linear):
-            rows, columns = layer.out_features, layer.in_features
-            down = torch.randn(_RANK, columns, generator=generator) / columns**0.5
-            up = torch.randn(rows, _RANK, generator=generator) * 0.01 / _RANK**0.5
-            tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
-    return tensors
 
 
 def measure(job: Job) -> Iterator[Figures]:
@@ -40,17 +23,17 @@ def measure(job: Job) -> Iterator[Figures]:
     model: Any = work.denoiser
     if not hasattr(model, "load_lora_adapter"):
         raise HotplateError(f"{type(model).__name__} takes no LoRA; give another --model")
-    loras = {name: random_lora(model, seed) for seed, name in enumerate("ab")}
+    loras = {name: random_loras.factors(model, seed, _RANK) for seed, name in enumerate("ab")}
     if is_ours:
         everything = hotplate.Quantize(best_format(device), quality_level=0)
         work.accelerate(model, quantize=everything if job.contender == _QUANTIZED else None)
     bare, before = meters.steady_seconds(device, work.step, settings), work.step().float()
     built = hotplate.report(model).programs_built if is_ours else 0
     for name, tensors in loras.items():
-        model.load_lora_adapter(tensors, prefix=None, adapter_name=name, low_cpu_mem_usage=True)
+        random_loras.load(model, tensors, name)
     model.set_adapters("a")
     if job.contender == "compile-regional":
-        peers.compile_regional(model)
+        peers.torch_compile(model, job.contender, device)
     step = meters.steady_seconds(device, work.step, settings)
     work.save_output(work.step().float() - before)
     names = itertools.cycle("ba")
@@ -71,7 +54,7 @@ def measure(job: Job) -> Iterator[Figures]:
 def run(runner: Runner) -> Iterator[Row]:
     for contender in runner.contenders("lora"):
         row = runner.measure("lora", contender)
-        runner.add_strength(row, "strength", "plain")
+        runner.compare(row, "plain", strength=quality.strength)
         yield row
 
 

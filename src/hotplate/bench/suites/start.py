@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hotplate.bench import meters, storage
+from hotplate.bench import meters, quality, saved_files
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
-from hotplate.sizes import Share
 
 if TYPE_CHECKING:
-    from hotplate.bench.starters import Starter
+    from hotplate.bench.saved_models import SavedModel
 
 _TASK = "start.json"
-_STATES = {"cold": storage.evict, "warm": storage.read}  # of the system's cache of files
+_STATES = {"cold": saved_files.evict, "warm": saved_files.read}  # of the system's cache of files
 _COMMANDS = {"import_s": ("-c", "import hotplate"), "help_s": ("-m", "hotplate", "--help")}
 
 
@@ -29,27 +28,27 @@ def measure(job: Job) -> Iterator[Figures]:
     task = json.loads((job.folder / _TASK).read_text())
     # As in a real worker, `hotplate.load` comes first, and imports diffusers itself.
     is_ours = (task["name"], job.contender) == ("image", "hotplate")
-    loaded = storage.load_bundle(job) if is_ours else None
-    from hotplate.bench.starters import Starter
+    loaded = saved_files.load_bundle(job) if is_ours else None
+    from hotplate.bench.saved_models import SavedModel
 
-    starter = Starter(job)
+    saved = SavedModel(job)
     if task["name"] == "save":
-        yield {"weight_bytes": starter.save()}
+        yield {"weight_bytes": saved.save()}
     elif task["name"] == "image":
-        work = starter.load(loaded)
-        meters.seconds(job.settings.device, lambda: starter.draw(work))
-        yield {"seconds": time.time() - task["began"], "peak_bytes": storage.peak_host_bytes()}
-        if note := starter.doubts(work):
+        work = saved.load(loaded)
+        meters.seconds(job.settings.device, lambda: saved.draw(work))
+        yield {"seconds": time.time() - task["began"], "peak_bytes": meters.peak_host_bytes()}
+        if note := saved.doubts(work):
             yield {"note": note}
         work.save_output()
     else:
-        yield from _measure_loading(starter)
+        yield from _measure_loading(saved)
 
 
-def _measure_loading(starter: "Starter") -> Iterator[Figures]:
+def _measure_loading(saved: "SavedModel") -> Iterator[Figures]:
     """With the libraries imported, which is the same for everyone and hides the rest."""
-    settings, folder = starter.job.settings, starter.folder
-    starter.bring_weights()
+    settings, folder = saved.job.settings, saved.folder
+    saved.bring_weights()
     yield {"library_bytes": meters.library_bytes(settings.device, settings.dtype)}
 
     def timings(state: str, work: Callable[[], None]) -> Iterator[float]:
@@ -59,8 +58,8 @@ def _measure_loading(starter: "Starter") -> Iterator[Figures]:
             yield meters.seconds(settings.device, work)
 
     for state in _STATES:
-        yield {f"{state}_load_s": statistics.median(timings(state, starter.bring_weights))}
-        yield {f"{state}_read_s": min(timings(state, lambda: storage.read(folder)))}
+        yield {f"{state}_load_s": statistics.median(timings(state, saved.bring_weights))}
+        yield {f"{state}_read_s": min(timings(state, lambda: saved_files.read(folder)))}
 
 
 def _work(runner: Runner, name: str, contender: str, memory: int | None = None) -> Row:
@@ -88,19 +87,15 @@ def run(runner: Runner) -> Iterator[Row]:
         if contender == "hotplate":
             row.figures |= _command_seconds(runner.settings.rounds)
         yield row
-        for budget in runner.settings.memory or [size // 2] if contender == "hotplate" else ():
-            total = runner.survey["hardware"]["device_bytes"]
-            nbytes = int(budget.fraction * total) if isinstance(budget, Share) else budget
-            yield _images(runner, contender, nbytes, size, libraries)
+        for memory in runner.budgets(size) if contender == "hotplate" else ():
+            yield _images(runner, contender, memory, size, libraries)
 
 
 def _images(
     runner: Runner, contender: str, memory: int | None, size: int, libraries: int | None
 ) -> Row:
-    row, folder = (
-        Row(contender, memory, {"weight_bytes": size}),
-        storage.saved_at(runner.folder, contender),
-    )
+    row = Row(contender, memory, {"weight_bytes": size})
+    folder = Job(runner.settings, runner.folder, contender).saved_folder
     for state in _STATES if memory is None else ["warm"]:
         timings = []
         for _ in range(runner.settings.rounds):
@@ -113,7 +108,7 @@ def _images(
         row.figures[f"{state}_image_s"] = statistics.median(timings)
     if libraries is not None:
         row.figures["host_to_weights_ratio"] = (result.figures["peak_bytes"] - libraries) / size
-    runner.add_error(row, "error", "plain")
+    runner.compare(row, "plain", error=quality.distance)
     return row
 
 

@@ -1,7 +1,6 @@
-"""The start suite's files: where they are, the system's cache of them, and the disk's speed."""
+"""The start suite's files: reading them, and the system's cache of them. Imports no diffusers."""
 
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,8 @@ from hotplate.bench.settings import Job
 _PIECE_BYTES, _READ_BYTES, _READERS = 16 << 20, 1 << 20, 8
 
 
-def saved_at(folder: Path, contender: str) -> Path:
-    return folder / "saved" / contender
-
-
 def load_bundle(job: Job) -> Any:
-    folder = saved_at(job.folder, job.contender)
-    return hotplate.load(folder, device=job.settings.device, memory=job.memory)
+    return hotplate.load(job.saved_folder, device=job.settings.device, memory=job.memory)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -46,10 +40,3 @@ def read(folder: Path) -> None:
     pieces = [(p, at) for p in _files(folder) for at in range(0, p.stat().st_size, _PIECE_BYTES)]
     with ThreadPoolExecutor(_READERS) as pool:
         list(pool.map(lambda each: piece(*each), pieces))
-
-
-def peak_host_bytes() -> int:
-    """`getrusage` would count the parent's peak from before this program started."""
-    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) << 10

@@ -7,7 +7,7 @@ import hotplate
 from hotplate.bench import meters, peers, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
+from hotplate.bench.settings import TORCH_COMPILE, Job, Settings
 
 # The settings that leave compiled code as it is.
 _TIMING_ONLY = {"contenders", "skip_cold", "rounds", "round_steps", "swaps", "memory", "timeout"}
@@ -22,12 +22,13 @@ _CPU_SPEEDUP = 1.15
 def measure(job: Job) -> Iterator[Figures]:
     settings, device = job.settings, job.settings.device
     work = workload.load(job, device, keep_pipe=True)
-    prepare = {
-        "plain": lambda: None,
-        "hotplate": lambda: work.accelerate(work.denoiser),
-        "compile-regional": lambda: peers.compile_regional(work.denoiser),
-        "compile-whole": lambda: peers.compile_whole(work.denoiser, device),
-    }[job.contender]
+
+    def prepare() -> None:
+        if job.contender == "hotplate":
+            work.accelerate(work.denoiser)
+        elif job.contender in TORCH_COMPILE:
+            peers.torch_compile(work.denoiser, job.contender, device)
+
     first = meters.seconds(device, prepare) + meters.seconds(device, work.step)
     report = hotplate.report(work.denoiser) if job.contender == "hotplate" else None
     if report and report.programs_built and not job.first_step_only:
@@ -36,8 +37,8 @@ def measure(job: Job) -> Iterator[Figures]:
         yield {"first_step_s": first}
     if job.first_step_only:
         return
-    if report and report.eager_blocks and settings.compile:
-        yield {"note": f"{len(report.eager_blocks)} blocks ran eagerly"}
+    if report:
+        yield from workload.eager_note(work.denoiser, settings)
     step = meters.steady_seconds(device, work.step, settings)
     work.save_output()
     yield {"step_s": step}
@@ -56,19 +57,15 @@ def measure(job: Job) -> Iterator[Figures]:
 
 
 def run(runner: Runner) -> Iterator[Row]:
-    plain = None
-    for contender in runner.contenders("speed"):
-        compiles = runner.settings.compile if contender == "hotplate" else contender != "plain"
-        row = _cold_and_warm(runner, contender) if compiles else runner.measure("speed", contender)
-        plain = row.figures.get("step_s") if contender == "plain" else plain
-        row.add_ratio("step_to_plain_ratio", "step_s", plain)
-        runner.add_error(row, "error", "plain")
-        yield row
+    rows = (_cold_and_warm(runner, each) for each in runner.contenders("speed"))
+    return runner.beside_plain(rows, "step")
 
 
 def _cold_and_warm(runner: Runner, contender: str) -> Row:
+    if not (runner.settings.compile if contender == "hotplate" else contender in TORCH_COMPILE):
+        return runner.measure("speed", contender)
     settings = vars(runner.settings)
-    key = [runner.survey["versions"], [settings[n] for n in sorted(settings.keys() - _TIMING_ONLY)]]
+    key = [runner.facts["versions"], [settings[n] for n in sorted(settings.keys() - _TIMING_ONLY)]]
     warmed = runner.caches(contender) / f"warm-{hashlib.sha256(repr(key).encode()).hexdigest()}"
     cold = {}
     if not runner.settings.skip_cold:
@@ -97,7 +94,7 @@ def targets(rows: list[Row], settings: Settings) -> list[Target]:
     elif settings.is_full_size:
         step = _H100_STEPS.get(settings.model, step)
     return [
-        Target("step / best torch.compile", against("step_s", whole, "compile-regional"), step),
+        Target("step / best torch.compile", against("step_s", *TORCH_COMPILE), step),
         Target(f"first step / {whole}", against("first_step_s", whole), 0.1),
         Target(f"cold build / {whole}", against("cold_build_s", whole), 0.5),
     ]

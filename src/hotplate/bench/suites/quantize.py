@@ -1,7 +1,6 @@
 """Calibrated quantization, beside float, a random choice of layers, and torchao."""
 
 import dataclasses
-import importlib.util
 import random
 import shutil
 import statistics
@@ -9,11 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 import hotplate
 from hotplate import loading
-from hotplate.bench import encoders, meters, peers, ranking, workload
+from hotplate.bench import encoders, layer_ranking, meters, peers, quality, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import RANDOM_MODELS, Job, Settings
@@ -28,7 +26,6 @@ _PEERS = (*_TORCHAO, "compile-whole")
 # Shares of the best peer, from an H100's times in ms: the target's, and that peer's.
 _H100_STEPS = {"flux": 78 / 103.1, "sdxl": 24 / 33.9}
 _CALIBRATION_SECONDS = {"sdxl": 30, "flux": 60}
-_LEAST_SQUARED_ERROR = 1e-10  # equal images score 100 dB
 
 
 def measure(job: Job) -> Iterator[Figures]:
@@ -65,8 +62,10 @@ def _measure_quantized(work: Workload) -> Iterator[Figures]:
     if settings.rank_correlation:
         estimates = {x.name: x.error for x in calibration.layers if x.error is not None}
         work.accelerate(work.whole, compile=False)
-        exact, used, had = ranking.exact_errors(work, list(estimates), settings.rank_correlation)
-        yield {"rank_correlation": ranking.spearman(list(estimates.values()), exact)}
+        exact, used, had = layer_ranking.exact_errors(
+            work, list(estimates), settings.rank_correlation
+        )
+        yield {"rank_correlation": layer_ranking.spearman(list(estimates.values()), exact)}
         yield {"note": f"exact errors of {len(exact)} layers on {used} of {had} samples"}
 
 
@@ -96,10 +95,7 @@ def _measure_peer(work: Workload) -> Iterator[Figures]:
     settings = work.job.settings
     if work.job.contender in _TORCHAO:
         peers.torchao_quantize(work.denoiser, _options(work.job).format)
-    if work.job.contender.endswith("whole"):
-        peers.compile_whole(work.denoiser, settings.device)
-    else:
-        peers.compile_regional(work.denoiser)
+    peers.torch_compile(work.denoiser, work.job.contender, settings.device)
     step = meters.steady_seconds(settings.device, work.step, settings)
     yield {"step_s": step, "weight_bytes": meters.weight_bytes(work.denoiser)}
     if work.pipe is None and _FLOAT in settings.contenders:
@@ -109,10 +105,8 @@ def _measure_peer(work: Workload) -> Iterator[Figures]:
 def _measure_step(work: Workload) -> Iterator[Figures]:
     settings = work.job.settings
     step = meters.steady_seconds(settings.device, work.step, settings)
-    report = hotplate.report(work.denoiser)
-    yield {"step_s": step, "weight_bytes": report.weight_bytes}
-    if report.eager_blocks and settings.compile:
-        yield {"note": f"{len(report.eager_blocks)} blocks ran eagerly"}
+    yield {"step_s": step, "weight_bytes": hotplate.report(work.denoiser).weight_bytes}
+    yield from workload.eager_note(work.denoiser, settings)
 
 
 def _options(job: Job) -> hotplate.Quantize:
@@ -168,7 +162,8 @@ def run(runner: Runner) -> Iterator[Row]:
         if contender == _FLOAT:
             base, reference = row, outputs
         elif outputs is not None and reference is not None:
-            row.figures |= (psnr if settings.is_pipeline else relative_error)(outputs, reference)
+            judge = quality.psnr if settings.is_pipeline else quality.relative_error
+            row.figures |= judge(outputs, reference)
         row.add_ratio("step_to_float_ratio", "step_s", base.figures.get("step_s"))
         row.add_ratio("weight_to_float_ratio", "weight_bytes", base.figures.get("weight_bytes"))
         yield row
@@ -177,22 +172,7 @@ def run(runner: Runner) -> Iterator[Row]:
 def _obstacle(contender: str, settings: Settings) -> str | None:
     if contender in _PEERS and not settings.compile:
         return "needs torch.compile; drop --no-compile"
-    if contender in _TORCHAO and importlib.util.find_spec("torchao") is None:
-        return "needs torchao: pip install 'hotplate[bench]'"
-    return None
-
-
-def psnr(images: NDArray[np.float32], reference: NDArray[np.float32]) -> Figures:
-    """Both have the shape (draws, images, values), with values from 0 to 1."""
-    squared = np.square(images - reference).mean(2).clip(min=_LEAST_SQUARED_ERROR)
-    decibels = -10 * np.log10(squared)
-    return {"psnr_db": float(decibels.mean()), "worst_psnr_db": float(decibels.min())}
-
-
-def relative_error(outputs: NDArray[np.float32], reference: NDArray[np.float32]) -> Figures:
-    """The root mean square over inputs, as calibration counts it, and then the mean over draws."""
-    squared = np.square(outputs - reference).sum(2) / np.square(reference).sum(2)
-    return {"error": float(np.sqrt(squared.mean(1)).mean())}
+    return peers.missing("torchao") if contender in _TORCHAO else None
 
 
 def targets(rows: list[Row], settings: Settings) -> Iterator[Target]:

@@ -24,15 +24,13 @@ def measure(job: Job) -> Iterator[Figures]:
     if not isinstance(work.denoiser, diffusers.UNet2DConditionModel):
         raise HotplateError("its denoiser is no conditional UNet; give sdxl, or such a pipeline")
     controlnet = diffusers.ControlNetModel.from_unet(work.denoiser, load_weights_from_unet=False)
-    generator = torch.Generator(job.settings.device).manual_seed(0)
-    for layer in controlnet.to(job.settings.dtype).eval().modules():
-        random_models.randomize(layer, generator)
+    random_models.randomized(controlnet.to(job.settings.dtype), job.settings.device)
     models = [work.denoiser, controlnet]
     for model in models:
         if job.contender == "hotplate":
             work.accelerate(model)
         elif job.contender == "compile-regional":
-            peers.compile_regional(model)
+            peers.torch_compile(model, job.contender, job.settings.device)
     for name, step in (("controlnet", _controlled), ("ip_adapter", _prompted)):
         yield from _sweep(job, name, step(work, controlnet), models)
 

@@ -12,7 +12,16 @@ from hotplate.bench import encoders, meters, random_models, workload
 from hotplate.bench.results import Figures
 from hotplate.bench.settings import RANDOM_MODELS, Job
 
-_PACKAGES = ("hotplate", "torch", "triton", "diffusers", "transformers", "torchao", "cache-dit")
+_PACKAGES = (
+    "hotplate",
+    "torch",
+    "triton",
+    "diffusers",
+    "transformers",
+    "torchao",
+    "cache-dit",
+    "flashpack",
+)
 
 
 def measure(job: Job) -> Iterator[Figures]:

@@ -1,6 +1,5 @@
 """How each contender of the start suite saves a model, and how a new process loads it."""
 
-import importlib.util
 import json
 import mmap
 import shutil
@@ -15,22 +14,17 @@ from accelerate import init_empty_weights
 import hotplate
 from hotplate import loading
 from hotplate.bench import meters, peers, workload
+from hotplate.bench.saved_files import load_bundle
 from hotplate.bench.settings import Job
-from hotplate.bench.storage import load_bundle, saved_at
 from hotplate.bench.workload import HOST, Workload
 from hotplate.errors import HotplateError
 
 _FLASHPACK, _CLASSES = "denoiser.flashpack", "classes.json"
 
 
-def _models(whole: Any) -> list[torch.nn.Module]:
-    parts = [whole] if isinstance(whole, torch.nn.Module) else whole.components.values()
-    return [part for part in parts if isinstance(part, torch.nn.Module)]
-
-
-class Starter:
+class SavedModel:
     def __init__(self, job: Job) -> None:
-        self.job, self.folder = job, saved_at(job.folder, job.contender)
+        self.job, self.folder = job, job.saved_folder
 
     def draw(self, work: Workload) -> None:
         """A lone model has no image to give, and takes as many steps as one would."""
@@ -42,11 +36,11 @@ class Starter:
     def save(self) -> int:
         """Do all that can be done ahead of time, and return the size of the weights."""
         contender = self.job.contender
-        if contender == "flashpack" and importlib.util.find_spec("flashpack") is None:
-            raise HotplateError("it is not installed; pip install 'hotplate[bench]'")
+        if contender == "flashpack" and (reason := peers.missing("flashpack")):
+            raise HotplateError(reason)
         shutil.rmtree(self.folder, ignore_errors=True)
         work = workload.load(self.job, HOST, keep_pipe=True)
-        size = sum(map(meters.weight_bytes, _models(work.whole)))
+        size = sum(map(meters.weight_bytes, workload.models_of(work.whole)))
         if contender == "hotplate":
             work.accelerate(work.whole)
             self.draw(work)
@@ -75,7 +69,7 @@ class Starter:
         if pipe is not None:
             pipe.set_progress_bar_config(disable=True)
         if self.job.contender == "compile-whole":
-            peers.compile_whole(denoiser, settings.device)
+            peers.torch_compile(denoiser, self.job.contender, settings.device)
         inputs = torch.load(self.job.inputs_file, map_location=settings.device, weights_only=False)
         return Workload(self.job, denoiser, inputs, pipe)
 
@@ -112,7 +106,7 @@ class Starter:
         """Load, wait until the device could use every weight, and let the model go."""
         whole, device = self._load_whole(), self.job.settings.device
         whole.to(device)
-        for model in _models(whole):
+        for model in workload.models_of(whole):
             for weight in model.state_dict().values():  # a bundle's waits for its checksums
                 if device == HOST:  # where everyone only maps the file
                     weight.reshape(-1)[:: mmap.PAGESIZE // weight.itemsize].clone()
