@@ -1,4 +1,4 @@
-"""The quantize suite on tiny models. Its jobs run in this process, which saves their imports."""
+"""The quantize and scale suites on tiny models. Jobs run in this process, which saves their imports."""
 
 import json
 from pathlib import Path
@@ -31,7 +31,7 @@ def bench(hotplate_command, monkeypatch):
         outcome = hotplate_command("bench", *flags)
         assert outcome.status == 0
         table = json.loads(Path("a.json").read_text())["suites"][suite]
-        rows = {row["contender"]: row["figures"] for row in table["rows"]}
+        rows = {Row(**row).label: row["figures"] for row in table["rows"]}
         return rows, {target["name"]: target for target in table["targets"]}, outcome.out
 
     return run
@@ -113,6 +113,23 @@ def test_a_whole_image_is_timed_in_bf16_without_a_vae(bench, saved_ddpm):
     flags = ("--dtype", "bf16", "--no-compile", "--contenders", "plain", "hotplate")
     rows, _, _ = bench(saved_ddpm, *flags, suite="speed")
     assert [figures["image_s"] > 0 for figures in rows.values()] == [True, True]
+
+
+def test_scale_holds_each_operation_to_the_growth_of_its_job(bench, monkeypatch):
+    monkeypatch.setattr("hotplate.bench.meters.WARM_UP_STEPS", 1)
+    monkeypatch.setattr("hotplate.bench.suites.scale._TIMES", 2)
+    rows, targets, _ = bench("flux", "--depth", 1, "--no-compile", suite="scale")
+    ours, plain = (rows[f"{name}, blocks: save"] for name in ("hotplate", "plain"))
+    assert ours["tenfold_to_plain_ratio"] == ours["tenfold_s"] / plain["tenfold_s"]
+    assert targets["blocks: save, growth"]["value"] == ours["tenfold_s"] / ours["usual_s"]
+    assert (len(rows), len(targets)) == (23, 13)
+    assert [name for name, target in targets.items() if target["limit"] == 1.25] == [
+        "checkpoints: switch and step, growth",
+        "checkpoints: step, growth",
+        "LoRAs: load one more, growth",
+        "LoRAs: switch and step, growth",
+        "LoRAs: step with one, growth",
+    ]
 
 
 def test_targets_are_met_and_missed_in_the_right_direction():

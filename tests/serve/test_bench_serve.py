@@ -6,7 +6,7 @@ import torch
 from hotplate.bench import random_models
 from hotplate.bench.results import Row
 from hotplate.bench.settings import Job, Settings
-from hotplate.bench.suites import serve, soak
+from hotplate.bench.suites import interfaces, serve, soak
 from hotplate.cli import main
 
 
@@ -19,10 +19,10 @@ def settings(**given):
 def measured(files, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
-    def measure(suite, contender, **given):
+    def measure(suite, contender, memory=None, **given):
         chosen = settings(model=str(files / "a"), steps=2, clients=4, rounds=1, **given)
         with torch.no_grad():
-            parts = list(suite.measure(Job(chosen, tmp_path, contender)))
+            parts = list(suite.measure(Job(chosen, tmp_path, contender, memory)))
         return Row(contender, figures={name: v for part in parts for name, v in part.items()})
 
     return measure
@@ -44,6 +44,20 @@ def test_soak(measured):
     assert figures["worst_image_db"] > 50 > figures["nearest_other_image_db"]
 
 
+def test_every_feature_at_once_draws_one_image_through_each_interface(measured, monkeypatch):
+    monkeypatch.setattr(interfaces, "_SIZES", {"large": (1, 1.25)})  # a command takes seconds
+    row = measured(interfaces, "hotplate-all", 2 << 20, height=32, width=64, cache_interval=2)
+    ratio = row.figures["large_server_s"] / row.figures["large_python_s"]
+    targets = list(interfaces.targets([row], settings()))
+    assert [target.value for target in targets] == [None, ratio, 100]
+    assert "large_command_s" in row.figures
+
+
+def test_the_sizes_of_interfaces_are_odd_multiples_of_16():
+    assert interfaces.odd_sizes(settings()) == {"small": (400, 528), "large": (1040, 1296)}
+    assert interfaces.odd_sizes(settings(height=8, width=8))["small"] == (16, 16)
+
+
 def test_the_random_sdxl_has_the_real_ones_parameters():
     models = random_models.sdxl_skeletons(settings(model="sdxl"))
     millions = {name: round(model.num_parameters() / 1e6) for name, model in models.items()}
@@ -56,6 +70,8 @@ def test_the_random_sdxl_has_the_real_ones_parameters():
         (["--model=flux", "--suites=serve"], "needs a whole pipeline"),
         (["--model=sdxl", "--suites=soak", "--batch=2"], "takes no --batch"),
         (["--model=sdxl", "--requests=2"], "only serve and soak"),
+        (["--model=sdxl", "--suites=interfaces"], "needs a whole pipeline"),
+        (["--model=sdxl", "--suites=scale"], "give --model flux"),
     ],
 )
 def test_flags_that_do_not_fit(capsys, flags, words):

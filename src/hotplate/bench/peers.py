@@ -24,7 +24,8 @@ def torch_compile(model: nn.Module, contender: str, device: torch.device) -> Non
     if contender.endswith("regional"):
         compile_blocks(model)
     else:
-        model.compile(mode="reduce-overhead" if device.type == "cuda" else None)
+        on_cuda = "max-autotune" if contender == "compile-tuned" else "reduce-overhead"
+        model.compile(mode=on_cuda if device.type == "cuda" else None)
 
 
 def compile_blocks(model: nn.Module) -> None:
@@ -48,7 +49,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return repeated
 
 
-def torchao_quantize(model: nn.Module, format: str) -> None:
+def torchao_quantize(model: nn.Module, format: str, tune_compiler: bool = False) -> None:
     """Every linear, in torchao's nearest scheme. "int8-weights" leaves activations in float."""
     from torchao import quantization
 
@@ -59,8 +60,8 @@ def torchao_quantize(model: nn.Module, format: str) -> None:
         "int4": quantization.Int4WeightOnlyConfig,
     }[format]
     scales = {"group_size": GROUP} if format == "int4" else {"granularity": quantization.PerRow()}
-    # By default torchao would retune the compiler for the whole process.
-    quantization.quantize_(model, kind(**scales, set_inductor_config=False))
+    # torchao's tuning holds for the whole process, so it is only for a row that is torchao's own.
+    quantization.quantize_(model, kind(**scales, set_inductor_config=tune_compiler))
 
 
 def group_offload(model: nn.Module, device: torch.device, step: Callable[[], object]) -> None:

@@ -6,8 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotplate.bench.results import Figures
+from hotplate.bench.settings import Settings
 
 EQUAL_DB = 100
+
+
+def same_image_db(settings: Settings) -> int:
+    """In 16 bits, another batch size or kernel rounds every product differently."""
+    return 50 if settings.dtype.itemsize == 4 else 25
 
 
 def distance(output: NDArray[Any], reference: NDArray[Any]) -> float:

@@ -10,6 +10,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 from hotplate.bench.settings import Settings
 from hotplate.errors import OptionError
 
+NARROW_TEXT = (8, 32)  # tokens, and their width
+
 
 def _sdxl_vae() -> Any:
     return diffusers.AutoencoderKL(
@@ -58,6 +60,21 @@ def skeleton(settings: Settings) -> torch.nn.Module:
             addition_time_embed_dim=256,
             projection_class_embeddings_input_dim=2816,
         ).to(settings.dtype)
+
+
+def narrow_flux(settings: Settings, times: int = 1, seed: int = 0) -> Any:
+    """With `times` the blocks, and so narrow that the work around them outweighs theirs."""
+    with torch.device("meta"):
+        model = diffusers.FluxTransformer2DModel(
+            num_layers=times * _cut(19, settings),
+            num_single_layers=times * _cut(38, settings),
+            num_attention_heads=2,
+            attention_head_dim=16,
+            axes_dims_rope=(4, 6, 6),
+            joint_attention_dim=NARROW_TEXT[1],
+            guidance_embeds=True,
+        )
+    return randomized(model.to(settings.dtype), torch.device("cpu"), seed)
 
 
 def sdxl_pipeline(settings: Settings) -> Any:
@@ -116,7 +133,9 @@ def randomize(layer: torch.nn.Module, generator: torch.Generator) -> None:
             parameter.normal_(mean=float(name == "weight"), std=0.02, generator=generator)
 
 
-def inputs(settings: Settings, seed: int = 0) -> dict[str, Any]:
+def inputs(
+    settings: Settings, seed: int = 0, flux_text: tuple[int, int] = (512, 4096)
+) -> dict[str, Any]:
     """The keyword arguments of one step. SDXL's batch is 2, as under guidance."""
     height, width = settings.height or 1024, settings.width or 1024
     if height % 16 or width % 16:
@@ -140,11 +159,11 @@ def inputs(settings: Settings, seed: int = 0) -> dict[str, Any]:
     positions = torch.cartesian_prod(*map(torch.arange, (1, height // 16, width // 16)))
     return {
         "hidden_states": noise(len(positions), 64),
-        "encoder_hidden_states": noise(512, 4096),
+        "encoder_hidden_states": noise(*flux_text),
         "pooled_projections": noise(768),
         "timestep": torch.full((batch,), 0.5, dtype=dtype),
         "guidance": torch.full((batch,), 3.5),
         "img_ids": positions.to(dtype),
-        "txt_ids": torch.zeros(512, 3, dtype=dtype),
+        "txt_ids": torch.zeros(flux_text[0], 3, dtype=dtype),
         "return_dict": False,
     }

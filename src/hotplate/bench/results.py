@@ -18,11 +18,12 @@ class Row:
     figures: Figures = field(default_factory=dict)
     reason: str | None = None  # why figures are missing
     notes: list[str] = field(default_factory=list)
+    operation: str | None = None  # where a contender has a row for each
 
     @property
     def label(self) -> str:
         budget = "" if self.memory is None else f" in {format_bytes(self.memory)}"
-        return self.contender + budget
+        return self.contender + budget + (f", {self.operation}" if self.operation else "")
 
     def add_ratio(self, name: str, figure: str, base: float | None) -> None:
         if (value := ratio(self.figures.get(figure), base)) is not None:

@@ -97,11 +97,16 @@ class Runner:
         caches = {name: self.caches(contender) / name.lower() for name in _CACHES}
         for cache in caches.values():
             cache.mkdir(parents=True, exist_ok=True)
+        environment = os.environ | {name: str(cache) for name, cache in caches.items()}
+        if contender == "compile-tuned":
+            # Only as constants are weights packed for oneDNN, and projections joined. The tracer
+            # reads this switch too, so an option of `torch.compile` would come too late.
+            environment["TORCHINDUCTOR_FREEZING"] = "1"
         with (self.folder / "workers.log").open("a") as log:
             print(f"--- {title}", file=log, flush=True)
             worker = subprocess.Popen(
                 [sys.executable, "-m", "hotplate.bench.worker", *arguments],
-                env=os.environ | {name: str(cache) for name, cache in caches.items()},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

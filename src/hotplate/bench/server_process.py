@@ -16,7 +16,7 @@ import psutil
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotplate.bench.settings import Settings
+from hotplate.bench.settings import PROMPT, Settings
 from hotplate.errors import HotplateError
 
 
@@ -54,6 +54,14 @@ class Client:
             self._pool.request("GET", "/metrics").data.decode()
         )
         return sum(s.value for family in families for s in family.samples if s.name == metric)
+
+
+def request_fields(
+    settings: Settings, model: str, height: int | None, width: int | None
+) -> dict[str, Any]:
+    fields = {"model": model, "prompt": settings.prompt or PROMPT, "seed": 0}
+    size = f"{width}x{height}" if width else None
+    return fields | {"size": size, "num_inference_steps": settings.steps}
 
 
 def image_files(answer: dict[str, Any]) -> list[bytes]:

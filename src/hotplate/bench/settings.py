@@ -10,7 +10,8 @@ from hotplate.sizes import Share
 if TYPE_CHECKING:
     import torch
 
-TORCH_COMPILE = ("compile-regional", "compile-whole")
+TORCH_COMPILE = ("compile-regional", "compile-whole", "compile-tuned")
+_FEATURES = ("streamed", "int8", "lora", "cached", "bundle", "all")
 # Each suite is the module of that name in `suites/`, with its contenders.
 SUITES = {
     "speed": ("plain", "hotplate", *TORCH_COMPILE),
@@ -23,6 +24,7 @@ SUITES = {
         "torchao-regional",
         "torchao-whole",
         "compile-whole",
+        "compile-tuned",
     ),
     "image": ("plain", "hotplate", *TORCH_COMPILE),
     "profile": ("hotplate", "hotplate-quantized"),
@@ -32,8 +34,10 @@ SUITES = {
     "start": ("plain", "hotplate", "compile-whole", "flashpack"),
     "serve": ("plain", "hotplate", "hotplate-unbatched"),
     "soak": ("hotplate",),
+    "interfaces": ("plain", "hotplate", *(f"hotplate-{feature}" for feature in _FEATURES)),
+    "scale": ("plain", "hotplate"),
 }
-SERVER_SUITES = ("serve", "soak")
+SERVER_SUITES = ("serve", "soak", "interfaces")
 CONTENDERS = tuple(dict.fromkeys(name for names in SUITES.values() for name in names))
 RANDOM_MODELS = ("flux", "sdxl", "vae")
 PROMPT = "a red fox in the snow"

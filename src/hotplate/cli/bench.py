@@ -53,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=flags.count, default=5, help="timings behind each median (default: 5)")
     add("--round-steps", type=flags.count, default=5, help="steps in one timing (default: 5)")
     add("--swaps", type=flags.count, default=200, help="to watch host RAM over (default: 200)")
-    add("--cache-interval", type=flags.count, default=3, help="in the reuse suite (default: 3)")
+    add(
+        "--cache-interval", type=flags.count, default=3, help="in reuse and interfaces (default: 3)"
+    )
     add("--requests", type=flags.count, help="default: 96 in each round of serve, 2000 in soak")
     add("--clients", type=flags.count, default=16, help="requests in flight at once (default: 16)")
     add(
@@ -107,8 +109,8 @@ def _settings(args: argparse.Namespace) -> Settings:
         if not set(SUITES[suite]) & set(args.contenders):
             names = ", ".join(SUITES[suite])
             raise OptionError(f"--contenders leaves {suite} with none; add one of {names}")
-    if args.memory and not {"stream", "start"} & set(args.suites):
-        raise OptionError("only stream and start take --memory; add --suites stream")
+    if args.memory and not {"stream", "start", "interfaces"} & set(args.suites):
+        raise OptionError("only stream, start and interfaces take --memory; add --suites stream")
     if "start" in args.suites and args.weights != "float":
         raise OptionError("the start suite loads float checkpoints; drop --weights")
     if args.weights != "float" and importlib.util.find_spec("torchao") is None:
@@ -124,17 +126,21 @@ def _settings(args: argparse.Namespace) -> Settings:
     for flag in unused + (["depth", "height", "width", "batch"] if settings.is_encoder else []):
         if getattr(args, flag) is not None:
             raise OptionError(f"--model {args.model} takes no --{flag}; drop it")
-    for suite in ("image", "reuse"):
+    for suite in ("image", "reuse", "interfaces"):
         if suite in args.suites and not settings.is_pipeline:
             raise OptionError(f"the {suite} suite needs a whole pipeline; give one as --model")
+    if "scale" in args.suites and (args.model, args.weights) != ("flux", "float"):
+        raise OptionError(
+            "the scale suite narrows the random FLUX; give --model flux, and no --weights"
+        )
     _check_server_suites(settings, [suite for suite in args.suites if suite in SERVER_SUITES])
     return settings
 
 
 def _check_server_suites(settings: Settings, suites: list[str]) -> None:
+    if settings.requests is not None and not {"serve", "soak"} & set(suites):
+        raise OptionError("only serve and soak take --requests; add one to --suites")
     if not suites:
-        if settings.requests is not None:
-            raise OptionError("only serve and soak take --requests; add one to --suites")
         return
     serve.require_extra()
     if not settings.is_pipeline and settings.model != "sdxl":

@@ -22,7 +22,7 @@ from hotplate.reports import Calibration
 
 _FLOAT, _QUANTIZED, _RANDOM = "hotplate", "hotplate-quantized", "hotplate-random"
 _TORCHAO = ("torchao-regional", "torchao-whole")
-_PEERS = (*_TORCHAO, "compile-whole")
+_PEERS = (*_TORCHAO, "compile-whole", "compile-tuned")
 # Shares of the best peer, from an H100's times in ms: the target's, and that peer's.
 _H100_STEPS = {"flux": 78 / 103.1, "sdxl": 24 / 33.9}
 _CALIBRATION_SECONDS = {"sdxl": 30, "flux": 60}
@@ -94,7 +94,7 @@ def _measure_random(work: Workload) -> Iterator[Figures]:
 def _measure_peer(work: Workload) -> Iterator[Figures]:
     settings = work.job.settings
     if work.job.contender in _TORCHAO:
-        peers.torchao_quantize(work.denoiser, _options(work.job).format)
+        peers.torchao_quantize(work.denoiser, _options(work.job).format, tune_compiler=True)
     peers.torch_compile(work.denoiser, work.job.contender, settings.device)
     step = meters.steady_seconds(settings.device, work.step, settings)
     yield {"step_s": step, "weight_bytes": meters.weight_bytes(work.denoiser)}

@@ -12,7 +12,7 @@ from hotplate import loading
 from hotplate.bench import meters, served_checkpoints, server_process, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
-from hotplate.bench.settings import PROMPT, Job, Settings
+from hotplate.bench.settings import Job, Settings
 
 _REQUESTS = 96
 _LONE_REQUESTS = 15
@@ -43,10 +43,8 @@ def measure(job: Job) -> Iterator[Figures]:
 
 
 def _fields(settings: Settings, model: str) -> dict[str, Any]:
-    fields = {"model": model, "prompt": settings.prompt or PROMPT, "seed": 0}
-    if settings.width or settings.height:
-        fields["size"] = f"{settings.width or settings.height}x{settings.height or settings.width}"
-    return fields | {"num_inference_steps": settings.steps}
+    height, width = settings.height or settings.width, settings.width or settings.height
+    return server_process.request_fields(settings, model, height, width)
 
 
 def _image_seconds(client: server_process.Client, settings: Settings, models: list[str]) -> float:

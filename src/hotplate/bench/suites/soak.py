@@ -138,8 +138,7 @@ def run(runner: Runner) -> Iterator[Row]:
 
 
 def targets(rows: list[Row], settings: Settings) -> list[Target]:
-    # In 16 bits, another batch size rounds every product differently.
-    least = 50 if settings.dtype == torch.float32 else 25
+    least = quality.same_image_db(settings)
     return [
         Target("requests lost", best(rows, "lost", "hotplate"), 0),
         Target("worst image, in dB", best(rows, "worst_image_db", "hotplate"), least, True),
