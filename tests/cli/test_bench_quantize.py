@@ -1,4 +1,4 @@
-"""The quantize and scale suites on tiny models. Jobs run in this process, which saves their imports."""
+"""The quantize and scale suites. Their jobs run in this process, which saves their imports."""
 
 import json
 from pathlib import Path

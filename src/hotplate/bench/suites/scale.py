@@ -15,6 +15,7 @@ from hotplate.bench import meters, random_loras, random_models, workload
 from hotplate.bench.results import Figures, Row, Target
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
+from hotplate.pipeline.structure import least_bytes
 from hotplate.torch_private import tree_map_only
 
 _TIMES, _CHECKPOINTS, _LORAS, _RANK, _SIDE = 10, 3, 2, 4, 64
@@ -45,7 +46,7 @@ class _Operations:
         yield "save", self._once(lambda: save(model, folder))
         yield "load and first call", self._once(lambda: self._load(type(model))(**self.inputs))
         if self.is_ours:
-            self._limit(model, meters.weight_bytes(model) // 2)
+            self._stream(model)
             yield "streamed step", self._steady(lambda: model(**self.inputs))
 
     def checkpoints(self, times: int) -> _Costs:
@@ -95,9 +96,10 @@ class _Operations:
             return hotplate.load(self.job.saved_folder, **self.job.options)
         return self._prepare(cls.from_pretrained(self.job.saved_folder, dtype=self.settings.dtype))
 
-    def _limit(self, model: Any, budget: int) -> None:
+    def _stream(self, model: Any) -> None:
         if self.device == workload.HOST:
-            hotplate.accelerate(model, memory=budget)
+            half = meters.weight_bytes(model) // 2
+            hotplate.accelerate(model, memory=max(half, least_bytes(model)))
         else:  # whose libraries alone take more than such a budget
             model.enable_group_offload(self.device)
 
