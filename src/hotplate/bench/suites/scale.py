@@ -31,8 +31,8 @@ class _Operations:
         self.is_ours = job.contender == "hotplate"
         # Checkpoints and LoRAs need no more blocks than this to show how their costs grow.
         self.shallow = dataclasses.replace(job.settings, depth=min(job.settings.depth or 4, 4))
-        sides = {name: getattr(job.settings, name) or _SIDE for name in ("height", "width")}
-        small = dataclasses.replace(job.settings, **sides)
+        height, width = job.settings.height or _SIDE, job.settings.width or _SIDE
+        small = dataclasses.replace(job.settings, height=height, width=width)
         inputs = random_models.inputs(small, flux_text=random_models.NARROW_TEXT)
         self.inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), inputs)
 
