@@ -1,5 +1,6 @@
 """The other tools, each set up to be as fast as its documentation allows."""
 
+import importlib.util
 from collections import Counter
 from collections.abc import Callable
 
@@ -11,14 +12,20 @@ from hotplate.errors import HotplateError
 from hotplate.quantize.formats import GROUP
 
 
-def compile_whole(model: nn.Module, device: torch.device) -> None:
-    _channels_last(model)
-    model.compile(mode="reduce-overhead" if device.type == "cuda" else None)
+def missing(package: str) -> str | None:
+    """Why a peer from `package` cannot run, unless it can."""
+    is_installed = importlib.util.find_spec(package.replace("-", "_")) is not None
+    return None if is_installed else f"needs {package}: pip install 'hotplate[bench]'"
 
 
-def compile_regional(model: nn.Module) -> None:
+def torch_compile(model: nn.Module, contender: str, device: torch.device) -> None:
+    """Compile `model` in the way that the contender's name ends with."""
     _channels_last(model)
-    compile_blocks(model)
+    if contender.endswith("regional"):
+        compile_blocks(model)
+    else:
+        on_cuda = "max-autotune" if contender == "compile-tuned" else "reduce-overhead"
+        model.compile(mode=on_cuda if device.type == "cuda" else None)
 
 
 def compile_blocks(model: nn.Module) -> None:
@@ -42,7 +49,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     return repeated
 
 
-def torchao_quantize(model: nn.Module, format: str) -> None:
+def torchao_quantize(model: nn.Module, format: str, tune_compiler: bool = False) -> None:
     """Every linear, in torchao's nearest scheme. "int8-weights" leaves activations in float."""
     from torchao import quantization
 
@@ -53,8 +60,8 @@ def torchao_quantize(model: nn.Module, format: str) -> None:
         "int4": quantization.Int4WeightOnlyConfig,
     }[format]
     scales = {"group_size": GROUP} if format == "int4" else {"granularity": quantization.PerRow()}
-    # By default torchao would retune the compiler for the whole process.
-    quantization.quantize_(model, kind(**scales, set_inductor_config=False))
+    # torchao's tuning holds for the whole process, so it is only for a row that is torchao's own.
+    quantization.quantize_(model, kind(**scales, set_inductor_config=tune_compiler))
 
 
 def group_offload(model: nn.Module, device: torch.device, step: Callable[[], object]) -> None:

@@ -1,46 +1,58 @@
-"""FLUX.1-dev's transformer, and SDXL's UNet and VAE, with random weights that time as real ones."""
+"""FLUX.1-dev's transformer, and all of SDXL, with random weights that time as real ones."""
 
 from typing import Any
 
 import diffusers
 import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 from hotplate.bench.settings import Settings
 from hotplate.errors import OptionError
+
+NARROW_TEXT = (8, 32)  # tokens, and their width
+
+
+def _sdxl_vae() -> Any:
+    return diffusers.AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+        sample_size=1024,
+        scaling_factor=0.13025,
+    )
 
 
 class _Decoder(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.decoder = diffusers.AutoencoderKL(
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-            block_out_channels=(128, 256, 512, 512),
-            layers_per_block=2,
-        ).decoder
+        self.decoder = _sdxl_vae().decoder
 
     def forward(self, latents: torch.Tensor) -> tuple[torch.Tensor]:
         return (self.decoder(latents),)
 
 
+def _cut(blocks: int, settings: Settings) -> int:
+    return min(blocks, settings.depth or blocks)
+
+
 def skeleton(settings: Settings) -> torch.nn.Module:
     """The model on the meta device, with no stack of transformer blocks past `settings.depth`."""
-
-    def cut(blocks: int) -> int:
-        return min(blocks, settings.depth or blocks)
-
     with torch.device("meta"):
         if settings.model == "vae":
             return _Decoder().to(settings.dtype)
         if settings.model == "flux":
             return diffusers.FluxTransformer2DModel(
-                num_layers=cut(19), num_single_layers=cut(38), guidance_embeds=True
+                num_layers=_cut(19, settings),
+                num_single_layers=_cut(38, settings),
+                guidance_embeds=True,
             ).to(settings.dtype)
         return diffusers.UNet2DConditionModel(
             down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
             up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
             block_out_channels=(320, 640, 1280),
-            transformer_layers_per_block=(1, cut(2), cut(10)),
+            transformer_layers_per_block=(1, _cut(2, settings), _cut(10, settings)),
             attention_head_dim=(5, 10, 20),
             cross_attention_dim=2048,
             use_linear_projection=True,
@@ -48,6 +60,67 @@ def skeleton(settings: Settings) -> torch.nn.Module:
             addition_time_embed_dim=256,
             projection_class_embeddings_input_dim=2816,
         ).to(settings.dtype)
+
+
+def narrow_flux(settings: Settings, times: int = 1, seed: int = 0) -> Any:
+    """With `times` the blocks, and so narrow that the work around them outweighs theirs."""
+    with torch.device("meta"):
+        model = diffusers.FluxTransformer2DModel(
+            num_layers=times * _cut(19, settings),
+            num_single_layers=times * _cut(38, settings),
+            num_attention_heads=2,
+            attention_head_dim=16,
+            axes_dims_rope=(4, 6, 6),
+            joint_attention_dim=NARROW_TEXT[1],
+            guidance_embeds=True,
+        )
+    return randomized(model.to(settings.dtype), torch.device("cpu"), seed)
+
+
+def sdxl_pipeline(settings: Settings) -> Any:
+    models = sdxl_skeletons(settings)
+    for seed, model in enumerate(models.values()):
+        randomized(model, settings.device, seed).to("cpu", settings.dtype)
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{each}</w>" for each in letters), "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer = transformers.CLIPTokenizer(vocabulary, [], model_max_length=77)
+    scheduler = diffusers.EulerDiscreteScheduler(
+        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear"
+    )
+    return diffusers.StableDiffusionXLPipeline(
+        **models, tokenizer=tokenizer, tokenizer_2=tokenizer, scheduler=scheduler
+    )
+
+
+def sdxl_skeletons(settings: Settings) -> dict[str, Any]:
+    """All of SDXL's models at full size, on the meta device."""
+
+    def text(width: int, layers: int) -> Any:
+        return transformers.CLIPTextConfig(
+            hidden_size=width,
+            intermediate_size=4 * width,
+            projection_dim=width,
+            num_attention_heads=width // 64,
+            num_hidden_layers=_cut(layers, settings),
+        )
+
+    unet: Any = skeleton(settings)
+    unet.register_to_config(sample_size=128)
+    with torch.device("meta"):
+        return {
+            "unet": unet,
+            "text_encoder": transformers.CLIPTextModel(text(768, 12)),
+            "text_encoder_2": transformers.CLIPTextModelWithProjection(text(1280, 32)),
+            "vae": _sdxl_vae(),
+        }
+
+
+def randomized(model: Any, device: torch.device, seed: int = 0) -> Any:
+    generator = torch.Generator(device).manual_seed(seed)
+    for layer in model.eval().requires_grad_(False).modules():
+        randomize(layer, generator)
+    return model
 
 
 def randomize(layer: torch.nn.Module, generator: torch.Generator) -> None:
@@ -60,7 +133,9 @@ def randomize(layer: torch.nn.Module, generator: torch.Generator) -> None:
             parameter.normal_(mean=float(name == "weight"), std=0.02, generator=generator)
 
 
-def inputs(settings: Settings, seed: int = 0) -> dict[str, Any]:
+def inputs(
+    settings: Settings, seed: int = 0, flux_text: tuple[int, int] = (512, 4096)
+) -> dict[str, Any]:
     """The keyword arguments of one step. SDXL's batch is 2, as under guidance."""
     height, width = settings.height or 1024, settings.width or 1024
     if height % 16 or width % 16:
@@ -84,11 +159,11 @@ def inputs(settings: Settings, seed: int = 0) -> dict[str, Any]:
     positions = torch.cartesian_prod(*map(torch.arange, (1, height // 16, width // 16)))
     return {
         "hidden_states": noise(len(positions), 64),
-        "encoder_hidden_states": noise(512, 4096),
+        "encoder_hidden_states": noise(*flux_text),
         "pooled_projections": noise(768),
         "timestep": torch.full((batch,), 0.5, dtype=dtype),
         "guidance": torch.full((batch,), 3.5),
         "img_ids": positions.to(dtype),
-        "txt_ids": torch.zeros(512, 3, dtype=dtype),
+        "txt_ids": torch.zeros(flux_text[0], 3, dtype=dtype),
         "return_dict": False,
     }
