@@ -183,6 +183,23 @@ def test_a_hooked_adapter_runs_unmerged_and_says_so(tmp_path):
     assert any("unmerged" in note for note in hotplate.report(pipes[1]).notes)
 
 
+@pytest.mark.filterwarnings("ignore:.*hook:hotplate.HotplateWarning")
+def test_a_hook_on_an_idle_adapter_acts_once_a_callback_wakes_it(tmp_path):
+    pipes = pipelines("flux", compile=False)
+    for seed, name in enumerate("ab"):
+        load(pipes, tmp_path, name, family="flux", seed=seed)
+    assert_same_image(*pipes, **SMALL)
+    for pipe in pipes:
+        up = pipe.transformer.transformer_blocks[0].ff.net[2].lora_B["a"]
+        up.register_forward_hook(lambda module, args, output: 9 * output)
+
+    def wake(pipe, step, timestep, tensors):
+        pipe.set_adapters("a")
+        return tensors
+
+    assert_same_image(*pipes, **SMALL | {"steps": 3}, callback_on_step_end=wake)
+
+
 def test_gradients_reach_the_factors_and_copies_are_plain(tmp_path):
     pipes = pipelines("sd15", compile=False)
     load(pipes, tmp_path, "a", family="sd15")

@@ -40,14 +40,15 @@ class Adapters:
         self._component = component
         self.layers: dict[str, Any] = {}  # those that a pass goes around
         self.unmerged: dict[str, str] = {}  # the others, and why
-        # Many times the size of the rest of the model's watch, so checked once in each call.
-        self.insides = Watch().start()
+        # By adapter, with None for what a layer has for all of them.
+        self._insides: dict[str | None, Watch] = {}
         self._units: dict[tuple[Any, ...], Unit] = {}
         self._factors: dict[tuple[str, str], _Factors] = {}
         self._forget()
 
     def _forget(self) -> None:
         self._settings: Watch | None = None
+        self._active: set[str] = set()
         self._is_read = False
         self._scale = 1.0
         self._read: dict[Unit, Adaptation] = {}
@@ -65,6 +66,7 @@ class Adapters:
             if found
             else Counter()
         )
+        insides: dict[str | None, Watch] = defaultdict(Watch)
         for name, layer in found.items():
             fusing.install(layer)
             if obstacle := _obstacle(layer, uses):
@@ -77,17 +79,18 @@ class Adapters:
                 vars(each)[kind] for each in (layer, layer.base_layer) for kind in FORWARD_HOOKS
             ):
                 watch.table(table)
-            for attributes in map(vars, layer.modules()):
-                self.insides.entry(attributes, "forward")
-                self.insides.entry(attributes, "training")
-                for kind in (CHILDREN, *FORWARD_HOOKS):
-                    self.insides.table(attributes[kind])
-        self.insides.start()
+            _watch_inside(layer, None, insides)
+        self._insides = {adapter: each.start() for adapter, each in insides.items()}
+
+    def insides_changed(self) -> bool:
+        """Whether an active adapter may have got a hook, say. This is too slow for every step."""
+        watches = (self._insides.get(adapter) for adapter in (None, *self._active))
+        return any(watch.changed() for watch in watches if watch)
 
     def release(self) -> None:
         for layer in self.layers.values():
             vars(layer).pop(CALL_SLOT, None)
-        self.layers, self.unmerged, self.insides = {}, {}, Watch().start()
+        self.layers, self.unmerged, self._insides = {}, {}, {}
         self._forget()
 
     def group(self, host: Host) -> None:
@@ -186,13 +189,16 @@ class Adapters:
             each.refresh()
         return Adaptation(tuple(targets), tuple((each, each.revision) for each in factors))
 
-    def follow_settings(self) -> None:
-        """Call before looking at the weights, which this may change."""
-        if self.layers and (not self._settings or self._settings.changed()):
-            for layer in self.layers.values():
-                if layer.disable_adapters and layer.merged:  # as peft's own forward does
-                    layer.unmerge()
-            self._settings, self._is_read = self._watch_settings(), False
+    def follow_settings(self) -> bool:
+        """Call before looking at the weights, which this may change. Return whether any is new."""
+        if not self.layers or (self._settings and not self._settings.changed()):
+            return False
+        for layer in self.layers.values():
+            if layer.disable_adapters and layer.merged:  # as peft's own forward does
+                layer.unmerge()
+        self._active = {name for layer in self.layers.values() for name in layer.active_adapters}
+        self._settings, self._is_read = self._watch_settings(), False
+        return True
 
     @contextlib.contextmanager
     def keeping_scales(self) -> Iterator[None]:
@@ -204,6 +210,17 @@ class Adapters:
         finally:
             for table, scales in zip(tables, saved, strict=True):
                 table.update(scales)
+
+
+def _watch_inside(module: nn.Module, adapter: str | None, watches: dict[str | None, Watch]) -> None:
+    attributes, watch = vars(module), watches[adapter]
+    watch.entry(attributes, "forward")
+    watch.entry(attributes, "training")
+    for kind in (CHILDREN, *FORWARD_HOOKS):
+        watch.table(attributes[kind])
+    is_by_adapter = adapter is None and isinstance(module, nn.ModuleDict)
+    for name, child in module.named_children():
+        _watch_inside(child, name if is_by_adapter else adapter, watches)
 
 
 def _factor_slots(layer: Any, adapter: str) -> list[Slot | None]:

@@ -219,9 +219,8 @@ class Component:
 
     def follow_weights(self, thoroughly: bool) -> None:
         """Catch up with edits and with the LoRAs' settings. `thoroughly` is for once in a call."""
-        if thoroughly and self.adapters.insides.changed():
+        if (self.adapters.follow_settings() or thoroughly) and self.adapters.insides_changed():
             self._survey()
-        self.adapters.follow_settings()
         self.executor.refresh(sample=thoroughly)
 
     def _dissolve(self, _: object) -> None:
