@@ -55,6 +55,9 @@ def compile_program(
     }
     if _IS_BEFORE_2_13:
         del options["aot_inductor.enable_line_tables"]
+    # From 2.13 on, a GPU kernel that Inductor remembers from an earlier build in this process is
+    # not written again, and the program would name a file in that build's `scratch`.
+    importlib.import_module("torch._inductor.utils").clear_caches()
     files = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
     return [Path(str(name)) for name in files if not str(name).endswith(".cpp")]  # type: ignore[union-attr]
 
