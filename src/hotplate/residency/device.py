@@ -1,6 +1,7 @@
 """What residency needs from a device: memory figures, copies, and captured graphs."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import psutil
 import torch
 
 from hotplate.errors import OptionError
+from hotplate.torch_private.cuda import own_cublas_workspace
 from hotplate.weights.host import usable_cores
 
 
@@ -116,7 +118,10 @@ class Accelerator(Device):
         super().__init__(torch_device)
         self._copy_stream = torch.Stream(torch_device)
         self._compute_stream = torch.accelerator.current_stream(torch_device)
-        self._copier = ThreadPoolExecutor(1, "hotplate-copy")
+        # It stays on that stream. What `with stream` restores is shared between threads.
+        self._copier = ThreadPoolExecutor(
+            1, "hotplate-copy", torch.accelerator.set_stream, (self._copy_stream,)
+        )
 
     def memory(self) -> Memory:
         free, total = torch.accelerator.get_memory_info(self.torch_device)
@@ -134,14 +139,14 @@ class Accelerator(Device):
 
         def copy() -> torch.Event:
             self._copy_stream.wait_event(queued)
-            with self._copy_stream:
-                destination.copy_(source, non_blocking=True)
+            destination.copy_(source, non_blocking=True)
             return self._copy_stream.record_event()
 
         if not source.is_pinned():
             # The driver stages such a copy while its caller waits, so another thread has to ask.
             return _StreamTransfer(self._copier.submit(copy).result, self.torch_device)
-        event = copy()
+        with self._copy_stream:
+            event = copy()
         return _StreamTransfer(lambda: event, self.torch_device)
 
     def synchronize(self) -> None:
@@ -195,7 +200,7 @@ class Cuda(Accelerator):
             return None
 
         def unpin() -> None:
-            # A collection may free a model at any time, and a capture would not survive this.
+            # Another thread may drop a model at any time, and a capture would not survive this.
             if (deferred := self._deferred) is not None:
                 deferred.append(unpin)
                 return
@@ -211,11 +216,13 @@ class Cuda(Accelerator):
             # torch 2.14 a capture that fails leaves the allocator and the generator disturbed.
             with _refusing_synchronization():
                 run()
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                outputs = run()
-            finally:
-                graph.capture_end()
+            with own_cublas_workspace(), _without_collections():
+                self.release()  # a capture that is short of memory cannot do this itself
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    outputs = run()
+                finally:
+                    graph.capture_end()
         return graph.replay, outputs
 
     @contextlib.contextmanager
@@ -233,6 +240,18 @@ class Cuda(Accelerator):
             self.synchronize()
             for unpin in deferred:
                 unpin()
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """One might destroy an old graph or program, which CUDA forbids while this thread captures."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
