@@ -1,5 +1,6 @@
 """A traced graph as plain data, which a worker process can compile without the block's code."""
 
+import dataclasses
 import io
 import pickle
 from collections.abc import Sequence
@@ -19,6 +20,9 @@ from hotplate.torch_private import (
     trace_operations,
 )
 from hotplate.weights.layout import dense_strides
+
+# Shorter sizes take little memory, and models tend to branch on them.
+_LONG_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,13 @@ class Job:
         buffer = io.BytesIO()
         _Pickler(buffer).dump((nodes, constants))
         return Job(inputs, buffer.getvalue(), backends)
+
+    def smaller(self) -> "Job | None":
+        """The same program, tuned on examples whose long sizes are halved. None if it has none."""
+        examples = self.inputs.examples
+        halves = {name: n // 2 for name, n in examples.items() if n >= _LONG_SIZE and n % 2 == 0}
+        inputs = dataclasses.replace(self.inputs, examples=examples | halves)
+        return dataclasses.replace(self, inputs=inputs) if halves else None
 
     def graph(self) -> fx.GraphModule:
         nodes, constants = pickle.loads(self.nodes)

@@ -1,5 +1,6 @@
 """A process that compiles graphs, one at a time, until its parent closes the pipe."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from hotplate.programs.failures import reason_for
+from hotplate.programs.failures import is_out_of_memory, reason_for
 from hotplate.programs.guards import size_guards
 from hotplate.programs.job import Job
 from hotplate.torch_private import PROGRAM_FILES, compile_program, import_compiler
@@ -20,13 +21,27 @@ from hotplate.torch_private import PROGRAM_FILES, compile_program, import_compil
 
 def build(job: Job, folder: Path) -> list[str]:
     """Write the program into `folder`. Return the guards that compiling has added."""
+    # Compiling for a GPU runs each kernel on examples, in what the model and other builds leave.
+    try:
+        return _compile(job, folder)
+    except RuntimeError as error:
+        if not is_out_of_memory(error) or (smaller := job.smaller()) is None:
+            raise
+    finally:
+        if job.inputs.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+    return build(smaller, folder)
+
+
+def _compile(job: Job, folder: Path) -> list[str]:
     if job.inputs.device.type == "cuda":
         torch.cuda.set_device(job.inputs.device)
     libraries: Any = torch.backends
     libraries.cudnn.enabled, libraries.mkldnn.enabled, deterministic = job.backends
     torch.use_deterministic_algorithms(deterministic)
     graph, sizes, inputs = job.lowered()
-    (folder / PROGRAM_FILES).mkdir(parents=True)
+    (folder / PROGRAM_FILES).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         for file in compile_program(graph, inputs, Path(scratch)):
             shutil.copy(file, folder / PROGRAM_FILES)

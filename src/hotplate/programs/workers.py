@@ -18,7 +18,7 @@ from hotplate.programs.job import Job
 from hotplate.programs.toolchain import build_environment
 from hotplate.weights.host import ram, usable_cores
 
-# A worker and its C++ compiler in RAM, and its context and trial buffers on a GPU.
+# A worker and its C++ compiler in RAM, and its context and examples on a GPU.
 _WORKER_BYTES = 2 << 30
 
 
@@ -34,14 +34,18 @@ class Workers:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "TORCHINDUCTOR_CACHE_DIR": self._scratch.name,
         }
-        self._size = _capacity(device)
-        self._threads = ThreadPoolExecutor(self._size, "hotplate-build")
+        self._device = device
+        self._threads = ThreadPoolExecutor(1, "hotplate-build")
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def expect(self, jobs: int) -> None:
         """Start processes now, so that they import the compiler while the jobs are traced."""
-        while len(self._processes) < min(jobs, self._size):
+        # Each component builds in its turn, and the weights of those before it have taken memory.
+        size = _capacity(self._device)
+        self._threads.shutdown()
+        self._threads = ThreadPoolExecutor(size, "hotplate-build")
+        while len(self._processes) < min(jobs, size):
             self._idle.put(self._start())
 
     def _start(self) -> subprocess.Popen[bytes]:
@@ -97,5 +101,6 @@ class Workers:
 def _capacity(device: torch.device) -> int:
     free = ram()[0]
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # what this process has freed is of no use to others until then
         free = min(free, torch.cuda.mem_get_info(device)[0])
     return max(1, min(usable_cores(), free // _WORKER_BYTES))
