@@ -16,7 +16,7 @@ from hotplate.programs import rewrites, timing
 from hotplate.programs.block import Runner
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.kernels import group_norm
-from hotplate.programs.rewrites import attention
+from hotplate.programs.rewrites import attention, backends
 from hotplate.programs.trace import trace
 from hotplate.programs.trial import hold_trial
 from hotplate.weights.layout import conform
@@ -32,7 +32,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(timing, "seconds", lambda runs, device: [1.0] * len(runs))
     monkeypatch.setattr(group_norm, "_PROGRAMS", 2)
     interpreter.interpret_triton(monkeypatch)
-    attention.fastest_backend.cache_clear()
+    backends.fastest_backend.cache_clear()
 
 
 class Rewritten:

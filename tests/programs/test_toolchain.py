@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hotplate import ToolchainError
-from hotplate.programs import toolchain
+from hotplate.programs import cuda_home, toolchain
 
 
 def write_headers(folder: Path, version: int, *, crt: bool = False) -> Path:
@@ -30,11 +30,11 @@ def site(tmp_path, monkeypatch):
     driver = tmp_path / "libcuda.so.1"
     command = ["gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", driver]
     subprocess.run(command, input=b"int cuInit(unsigned flags) { return 7; }", check=True)
-    include_folders = toolchain._include_folders
-    monkeypatch.setattr(toolchain, "_package_folders", lambda name: [*site.glob(name)])
-    monkeypatch.setattr(toolchain, "_find_driver", lambda: driver)
+    include_folders = cuda_home._include_folders
+    monkeypatch.setattr(cuda_home, "package_folders", lambda name: [*site.glob(name)])
+    monkeypatch.setattr(cuda_home, "find_driver", lambda: driver)
     monkeypatch.setattr(
-        toolchain,
+        cuda_home,
         "_include_folders",
         lambda: [folder for folder in include_folders() if folder.is_relative_to(tmp_path)],
     )
@@ -102,8 +102,8 @@ def test_headers_of_another_cuda_are_refused(site, tmp_path, monkeypatch):
 
 
 def test_one_message_names_everything_that_is_missing(site, tmp_path, monkeypatch):
-    monkeypatch.setattr(toolchain, "_package_folders", lambda name: [])
-    monkeypatch.setattr(toolchain, "_find_driver", lambda: None)
+    monkeypatch.setattr(cuda_home, "package_folders", lambda name: [])
+    monkeypatch.setattr(cuda_home, "find_driver", lambda: None)
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(ToolchainError) as raised:

@@ -9,7 +9,7 @@ from torch import nn
 from hotplate.errors import BundleError
 from hotplate.quantize.formats import scheme_for
 from hotplate.quantize.tensor import QuantizedWeight
-from hotplate.torch_private import CAST, TENSOR_DATA, is_mutating, wrapper_tensor
+from hotplate.torch_private import CAST, TENSOR_DATA, is_mutating
 
 
 def lacks_floats(what: str) -> BundleError:
@@ -21,13 +21,6 @@ def lacks_floats(what: str) -> BundleError:
 
 class StoredWeight(QuantizedWeight):
     """It can be read and copied. Anything that would take it for the float weight is refused."""
-
-    @staticmethod
-    def __tensor_unflatten__(parts: Any, context: Any, shape: Any, _: Any) -> "StoredWeight":
-        scheme, dtype = context
-        weight = wrapper_tensor(StoredWeight, shape, dtype, parts["codes"].device)
-        vars(weight).update(parts, scheme=scheme)
-        return weight
 
     def for_device(self, device: torch.device) -> QuantizedWeight:
         """The same codes, multiplied in 8 bits or in float as suits `device`."""

@@ -1,6 +1,6 @@
 """A quantized weight that stands where the float one stood, in eager code and in a trace alike."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -36,10 +36,10 @@ class QuantizedWeight(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return _CALIBRATED_PARTS if self.scheme.is_calibrated else _PARTS, (self.scheme, self.dtype)
 
-    @staticmethod
-    def __tensor_unflatten__(parts: Any, context: Any, shape: Any, _: Any) -> "QuantizedWeight":
+    @classmethod
+    def __tensor_unflatten__(cls, parts: Any, context: Any, shape: Any, _: Any) -> Self:
         scheme, dtype = context
-        weight = wrapper_tensor(QuantizedWeight, shape, dtype, parts["codes"].device)
+        weight = wrapper_tensor(cls, shape, dtype, parts["codes"].device)
         vars(weight).update(parts, scheme=scheme)
         return weight
 

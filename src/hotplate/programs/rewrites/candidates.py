@@ -7,7 +7,7 @@ from torch import fx
 
 from hotplate.programs.job import Inputs, Job
 from hotplate.programs.rewrites.activations import fuse_activations, fuse_epilogues
-from hotplate.programs.rewrites.attention import choose_attention
+from hotplate.programs.rewrites.backends import choose_attention
 from hotplate.programs.rewrites.draft import Draft
 from hotplate.programs.rewrites.heads import fuse_heads
 from hotplate.programs.rewrites.norms import fuse_norms

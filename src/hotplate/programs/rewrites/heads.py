@@ -12,6 +12,7 @@ from hotplate.programs.rewrites.attention import attentions
 from hotplate.programs.rewrites.draft import Draft
 from hotplate.programs.rewrites.norms import Normalised, normalised
 from hotplate.programs.rewrites.patterns import (
+    END,
     aten,
     emit,
     fixed,
@@ -26,7 +27,7 @@ from hotplate.programs.rewrites.patterns import (
     width,
 )
 from hotplate.programs.rewrites.products import emit_product, is_unfinished
-from hotplate.programs.rewrites.tidying import END, interleave
+from hotplate.programs.rewrites.writes import interleave
 from hotplate.torch_private import bound_arguments
 
 _PAIRS = {"pairs": (aten.reshape, "x", ...)}

@@ -1,4 +1,4 @@
-"""Questions about a traced tensor's layout that add no guard."""
+"""Questions about a traced tensor that add no guard."""
 
 import torch
 
@@ -11,3 +11,9 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
         return False
     channels, stride = size_expression(tensor.shape[1]), size_expression(tensor.stride(1))
     return channels != 1 and stride == 1
+
+
+def is_autocast(tensor: torch.Tensor) -> bool:
+    """A call that is recorded whole would lose the casts that autocast adds inside it."""
+    kind = tensor.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

@@ -15,6 +15,7 @@ from hotplate.torch_private import CAST, size_expression
 
 aten = torch.ops.aten
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+END = 2**63 - 1  # where a slice stops that is open at its end
 Found = dict[str, Any]
 
 # Values

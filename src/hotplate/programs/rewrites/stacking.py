@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from hotplate.programs.rewrites.draft import Draft
+from hotplate.programs.rewrites.linears import identity, linear
 from hotplate.programs.rewrites.patterns import aten, calls, emit, is_call, replace, value, width
-from hotplate.programs.rewrites.tidying import identity, linear
 from hotplate.weights.eight_bit import multiply
 from hotplate.weights.layout import neighbours
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotplate.programs.job import Inputs
 from hotplate.programs.rewrites.draft import Draft
-from hotplate.programs.rewrites.layouts import is_channels_last
+from hotplate.programs.rewrites.layouts import is_autocast, is_channels_last
 from hotplate.programs.rewrites.patterns import calls
 from hotplate.torch_private import whole
 from hotplate.weights.layout import dense_strides
@@ -78,9 +78,7 @@ class FindingUpsamplers(TorchFunctionMode):
 
 
 def _is_foldable(x: torch.Tensor, weight: Any = None, *rest: Any, **named: Any) -> bool:
-    kind = x.device.type
-    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    is_plain = not (named or casts or hasattr(weight, "__tensor_flatten__"))
+    is_plain = not (named or is_autocast(x) or hasattr(weight, "__tensor_flatten__"))
     return is_plain and rest[1:] == _SAME_SIZE and weight.shape[2:] == (3, 3)
 
 
