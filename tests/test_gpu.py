@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import FLOAT32_TOLERANCE, Mixed, Stack, distance, output_of, python, rows
+from helpers import (
+    FLOAT32_TOLERANCE,
+    Mixed,
+    Stack,
+    assert_same_output,
+    distance,
+    output_of,
+    python,
+    rows,
+    twins,
+)
 
 import hotplate
 from hotplate.quantize import formats
@@ -68,6 +78,28 @@ def test_a_failed_capture_leaves_the_gpu_usable():
         torch.testing.assert_close(model(rows(seed=seed)).cpu(), plain(rows(seed=seed)))
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert torch.randn(4, device="cuda").isfinite().all()
+
+
+def test_a_graph_outlives_another_and_its_workspace():
+    driver, x = Cuda(resolve_device("cuda")), rows(64, 65536).to("cuda", torch.bfloat16)
+    graphs = [driver.capture(lambda: x @ x.T) for _ in range(2)]  # a product that is split
+    replay, result = graphs.pop()
+    allocated = torch.cuda.memory_allocated()
+    graphs.clear()
+    assert allocated - torch.cuda.memory_allocated() < 1 << 20
+    driver.release()
+    replay()
+    torch.testing.assert_close(result, x @ x.T)
+
+
+def test_one_worker_builds_programs_that_share_a_kernel(monkeypatch, tmp_path):
+    monkeypatch.setattr("hotplate.programs.workers.usable_cores", lambda: 1)
+    model = Stack()
+    model.layers[1].gain = 0.5
+    plain, model = twins(model, cache_dir=tmp_path)
+    assert_same_output(plain, model)
+    report = hotplate.report(model)
+    assert (report.programs_built, report.eager_blocks) == (2, {})
 
 
 def large_stack(seed=0):

@@ -160,6 +160,11 @@ def test_the_fastest_attention_is_taken_unless_the_user_chose(monkeypatch):
     assert not Rewritten(Attending(chooses=True), arguments).candidates
 
 
+def test_attention_to_a_single_token_gets_a_program_of_its_own():
+    guards = Rewritten(Attending(), {"x": rows(2, 3, 5, 8)}).traced.guards
+    assert guards.accept_sizes([1, 3, 2, 8]) and not guards.accept_sizes([2, 3, 1, 8])
+
+
 def test_kernels_are_fused_around_a_backend_that_the_user_chose():
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         rewritten = Rewritten(block_of("qwen"), arguments_of("qwen", (2, 2, 3)))

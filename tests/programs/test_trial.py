@@ -7,6 +7,7 @@ import interpreter
 import pytest
 import standin
 import torch
+from diffusers.models.upsampling import Upsample2D
 from helpers import Stack, assert_same_output, rows, twins
 from torch import nn
 
@@ -74,6 +75,16 @@ def test_the_first_verdict_holds_in_every_process(device, seconds, kept):
     assert device.start() == (0, 1)
     assert (device.runner.rewrites.kept, device.trials) == (kept, 1)
     assert ("not faster" in device.runner.rewrites.lost.get(STACKED, "")) == (not kept)
+
+
+def test_a_folded_upsampler_is_laid_out_like_the_plain_one(device):
+    def upsamplers(width):
+        return nn.Sequential(*(Upsample2D(width, use_conv=True) for _ in range(2)))
+
+    model = Stack(upsamplers, depth=1, width=4)
+    plain, model = twins(model, device=standin.DEVICE, cache_dir=device.cache)
+    assert_same_output(plain, model, rows(2, 4, 5, 4))
+    assert device.runner.rewrites == (("folded upsamplers",), {})
 
 
 def fail(outputs):

@@ -55,11 +55,12 @@ def hold_trial(
         raise Inconclusive
     reasons = {}
     for index, rival in enumerate(rivals):
+        shortages = _shortages(device)
         try:
             if fault := _fault(_results(rival), expected, allowed):
                 reasons[index] = fault
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or _shortages(device) > shortages:
                 raise Inconclusive from error
             reasons[index] = reason_for(error, "running")
     sound = [index for index in range(len(rivals)) if index not in reasons]
@@ -77,6 +78,11 @@ def hold_trial(
         if index != winner:
             reasons[index] = f"it was not faster: {time * 1e3:.3g} ms against {best * 1e3:.3g}"
     return Outcome(winner, reasons)
+
+
+def _shortages(device: torch.device) -> int:
+    """On torch 2.11 a program's error does not say that memory ran out."""
+    return torch.cuda.memory_stats(device).get("num_ooms", 0) if device.type == "cuda" else 0
 
 
 class _Result(NamedTuple):

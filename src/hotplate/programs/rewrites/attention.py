@@ -77,6 +77,10 @@ def _intercept(
 ) -> torch.Tensor:
     options: dict[str, Any] = {"is_causal": bool(is_causal), "enable_gqa": bool(enable_gqa)}
     options["scale"] = None if scale is None else float(scale)
+    # cuDNN cannot take a single key, nor on some GPUs a single query. torch asks that without a
+    # guard, so a program would go on to use it. Asking here adds one.
+    for tokens in (query.shape[-2], key.shape[-2]):
+        bool(tokens == 1)
     casts = is_autocast(query)
     if not (casts or dropout_p or _is_chosen()):
         return attend(query, key, value, attn_mask, options, None)

@@ -25,7 +25,9 @@ _SAME_SIZE = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups
 
 @whole
 def convolve_doubled(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-    return F.conv2d(F.interpolate(x, scale_factor=2.0, mode="nearest"), weight, bias, padding=1)
+    doubled = F.interpolate(x, scale_factor=2.0, mode="nearest")
+    # Laid out as the folded form is, whichever library convolves.
+    return F.conv2d(doubled, weight, bias, padding=1).contiguous(memory_format=torch.channels_last)
 
 
 def folded(weight: torch.Tensor) -> torch.Tensor:
