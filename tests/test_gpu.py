@@ -169,6 +169,7 @@ def test_torchao(kind):
     model, x = hotplate.accelerate(copy.deepcopy(plain)), rows(64, 1024).to("cuda", torch.bfloat16)
     resident = model(x)
     assert (resident - plain(x)).float().norm() < 0.05 * resident.float().norm()
+    assert (model(x[:1]) - plain(x[:1])).float().norm() < 0.05 * resident[:1].float().norm()
     model.to("cpu")
     hotplate.accelerate(model, memory=torch.cuda.memory_allocated() + (32 << 20))
     assert torch.equal(model(x), resident)

@@ -10,13 +10,16 @@ import torch.nn.functional as F
 from helpers import rows
 from real_blocks import BLOCKS, TRANSFORMERS, arguments_of, block_of
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hotplate.programs import rewrites, timing
+from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import Runner
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.kernels import group_norm
-from hotplate.programs.rewrites import attention, backends
+from hotplate.programs.rewrites import attention, backends, integers
+from hotplate.programs.rewrites.patterns import calls
 from hotplate.programs.trace import trace
 from hotplate.programs.trial import hold_trial
 from hotplate.weights.layout import conform
@@ -184,6 +187,25 @@ def test_a_mask_is_aligned_at_any_length():
     assert Guards({}, before).accept_sizes(call.sizes)
     results = module(*leaves, *map(conform, tensors, call.strides()))
     torch.testing.assert_close(tuple(results), rewritten.block(**arguments))
+
+
+def integer_product(depth):
+    from torch._higher_order_ops.out_dtype import out_dtype
+
+    operands = [(20 * rows(*shape)).to(torch.int8) for shape in [(3, depth), (depth, 16)]]
+    product = lambda a, b: out_dtype(torch.ops.aten.mm.default, torch.int32, a, b)  # noqa: E731
+    return make_fx(product, tracing_mode="fake")(*operands), operands
+
+
+def test_torchaos_int8_product_gets_the_rows_that_cublas_needs():
+    module, (a, b) = integer_product(24)
+    integers.pad_integer_products(module.graph)
+    module.recompile()
+    assert torch.equal(module(a, b), a.int() @ b.int())
+    (product,) = calls(make_fx(module)(a, b).graph, torch.ops.aten._int_mm)
+    assert len(product.meta["val"]) > 16
+    with pytest.raises(Uncompilable, match="multiples of 8"):
+        integers.pad_integer_products(integer_product(20)[0].graph)
 
 
 class Aliasing(nn.Module):

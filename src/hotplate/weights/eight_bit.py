@@ -63,12 +63,14 @@ def multiply(rows: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> to
         # The unscaled sums would overflow float16.
         wide = torch.float32 if dtype == torch.float32 else torch.bfloat16
         sums = float8_product(flat, weight.t(), wide)
-    elif flat.is_cuda:
-        padded = F.pad(flat, (0, 0, 0, _FEWEST_CUDA_ROWS))
-        sums = int8_product(padded, weight.t())[: flat.shape[0]]
     else:
-        sums = int8_product(flat, weight.t())
+        sums = (padded_int8_product if flat.is_cuda else int8_product)(flat, weight.t())
     return sums.view(*rows.shape[:-1], weight.shape[0])
+
+
+def padded_int8_product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """It pads any number of rows, since asking whether there are too few would split programs."""
+    return int8_product(F.pad(rows, (0, 0, 0, _FEWEST_CUDA_ROWS)), columns)[: rows.shape[0]]
 
 
 @whole

@@ -12,6 +12,7 @@ from hotplate.programs.rewrites import onednn
 from hotplate.programs.rewrites.attention import KeepingAttention
 from hotplate.programs.rewrites.gelu import gelu
 from hotplate.programs.rewrites.group_norm import KeepingTokensInRows, group_norm
+from hotplate.programs.rewrites.integers import pad_integer_products
 from hotplate.programs.rewrites.upsampling import (
     FindingUpsamplers,
     convolve_doubled,
@@ -56,6 +57,8 @@ def rewrite(module: fx.GraphModule, inputs: Inputs) -> tuple[Inputs, dict[str, A
     """Apply what needs no trial, in place. Return the new inputs, and how to prepare weights."""
     # A write to a view has no users either, and is kept because it is marked as impure.
     module.graph.eliminate_dead_code()
+    if inputs.device.type == "cuda":
+        pad_integer_products(module.graph)
     if not _is_tuned_cpu(inputs.device):
         return inputs, {"foldings": [], "packings": []}
     foldings, inputs = take_folded_weights(module.graph, inputs)
