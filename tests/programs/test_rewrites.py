@@ -208,6 +208,21 @@ def test_torchaos_int8_product_gets_the_rows_that_cublas_needs():
         integers.pad_integer_products(integer_product(20)[0].graph)
 
 
+class AddingInPlace(nn.Module):
+    """As torchao adds a 16-bit bias to float32 sums."""
+
+    def forward(self, x, bias):
+        y = x * 2
+        y += bias
+        return F.layer_norm(y, (16,))
+
+
+def test_a_narrower_tensor_may_be_added_in_place():
+    arguments = {"x": rows(), "bias": rows(16).bfloat16()}
+    rewritten = Rewritten(AddingInPlace(), arguments)
+    rewritten.check(rewritten.candidates[-1], arguments, 1e-5)
+
+
 class Aliasing(nn.Module):
     def forward(self, x):
         y = x + 1

@@ -1,4 +1,7 @@
-"""Passes over a traced graph. They match operations, so every family gains."""
+"""Passes over a traced graph. They match operations, so every family gains.
+
+This module applies those that need no trial, and `candidates` lists those that do.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

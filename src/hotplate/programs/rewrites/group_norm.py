@@ -1,4 +1,4 @@
-"""Group normalisation of a channels-last tensor, in a form that vectorises over all channels.
+"""On a CPU, group normalisation of a channels-last tensor that vectorises over all channels.
 
 The usual form reduces over the 4 to 16 channels of a group, which leaves most of a vector empty.
 """

@@ -32,9 +32,10 @@ def remove_writes(graph: fx.Graph) -> None:
         name, overload = node.target.__name__.split(".")
         pure = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
         target, *others = node.all_input_nodes
-        dtypes = {getattr(value(other), "dtype", value(node).dtype) for other in others}
+        dtype = value(node).dtype
+        promoted = {torch.promote_types(getattr(value(o), "dtype", dtype), dtype) for o in others}
         is_simple = name.endswith("_") and pure and torch.Tag.pointwise in pure.tags
-        if not (is_simple and _is_private(target) and dtypes <= {value(node).dtype}):
+        if not (is_simple and _is_private(target) and promoted <= {dtype}):
             raise Uncompilable("it writes into a tensor that has other readers")
         node.target = pure
 
