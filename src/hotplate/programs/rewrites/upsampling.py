@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotplate.programs.job import Inputs
 from hotplate.programs.rewrites.draft import Draft
-from hotplate.programs.rewrites.layouts import is_channels_last
+from hotplate.programs.rewrites.layouts import is_autocast, is_channels_last
 from hotplate.programs.rewrites.patterns import calls
 from hotplate.torch_private import whole
 from hotplate.weights.layout import dense_strides
@@ -25,7 +25,9 @@ _SAME_SIZE = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups
 
 @whole
 def convolve_doubled(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-    return F.conv2d(F.interpolate(x, scale_factor=2.0, mode="nearest"), weight, bias, padding=1)
+    doubled = F.interpolate(x, scale_factor=2.0, mode="nearest")
+    # Laid out as the folded form is, whichever library convolves.
+    return F.conv2d(doubled, weight, bias, padding=1).contiguous(memory_format=torch.channels_last)
 
 
 def folded(weight: torch.Tensor) -> torch.Tensor:
@@ -78,9 +80,7 @@ class FindingUpsamplers(TorchFunctionMode):
 
 
 def _is_foldable(x: torch.Tensor, weight: Any = None, *rest: Any, **named: Any) -> bool:
-    kind = x.device.type
-    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    is_plain = not (named or casts or hasattr(weight, "__tensor_flatten__"))
+    is_plain = not (named or is_autocast(x) or hasattr(weight, "__tensor_flatten__"))
     return is_plain and rest[1:] == _SAME_SIZE and weight.shape[2:] == (3, 3)
 
 
