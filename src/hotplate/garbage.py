@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of a quick start."""
+"""Keeping Python's garbage collector out of a quick start, and out of a graph's capture."""
 
 import contextlib
 import gc
@@ -6,15 +6,23 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Searching what imports create for garbage, again and again, is a quarter of their time."""
+def paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
     try:
         gc.disable()
         yield
     finally:
-        if not gc.get_freeze_count():  # this makes it all old, without a search
-            gc.freeze()
-            gc.unfreeze()
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Searching what imports create for garbage, again and again, is a quarter of their time."""
+    with paused():
+        try:
+            yield
+        finally:
+            if not gc.get_freeze_count():  # this makes it all old, without a search
+                gc.freeze()
+                gc.unfreeze()

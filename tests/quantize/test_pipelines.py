@@ -20,6 +20,7 @@ from hotplate import Quantize
 from hotplate.pipeline import calibrating, sampling
 from hotplate.pipeline.loan import Loan
 from hotplate.quantize import calibration_file, formats
+from hotplate.quantize.sources import Sources
 from hotplate.quantize.tensor import QuantizedWeight
 
 SMALL = {"height": 32, "width": 32}
@@ -162,6 +163,25 @@ def test_levels(quantized):
     assert all(layer.quantized for layer in found[0].layers)
     assert [c.error for c in found] == sorted((c.error for c in found), reverse=True)
     assert found[-1].error <= found[-1].bound and 0 < found[-1].saved_bytes < found[0].saved_bytes
+
+
+def test_a_bf16_models_own_rounding_does_not_keep_it_in_float(quantized):
+    counts = []
+    for dtype in (torch.float32, torch.bfloat16):
+        tiny.generate(pipe := quantized(tiny.pipeline("sdxl", dtype=dtype)), steps=1, **SMALL)
+        counts.append(len(hotplate.report(pipe).quantized))
+    assert counts[1] > counts[0] / 2 > 30
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
+def test_rounding_a_few_rows_at_a_time_gives_the_same_weight(format):
+    weight, scheme = rows(7, 24, 3, 3), formats.Scheme(format, product=True)
+    whole = QuantizedWeight.of(weight, scheme, 2.0)
+    for room in (-1, 20_000):
+        pieces = Sources().quantized(weight, scheme, 2.0, weight.device, lambda _, room=room: room)
+        assert pieces.shape == weight.shape
+        for part in whole.__tensor_flatten__()[0]:
+            assert torch.equal(getattr(pieces, part).float(), getattr(whole, part).float())
 
 
 def test_patterns_and_text_encoders(quantized):

@@ -1,6 +1,7 @@
 """Features compose: after any sequence of uses, an image equals a fresh pipeline's."""
 
 import functools
+import os
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,14 +24,19 @@ from standin import DEVICE
 
 import hotplate
 
-FAMILY, EDITED = "sd15", "mid_block.attentions.0.transformer_blocks.0.attn2.to_v"
-pipelines, names = st.integers(0, 1), st.sampled_from("ab")
+# For each family, a layer to edit and one to interrupt in.
+LAYERS = {
+    "sd15": ("mid_block.attentions.0.transformer_blocks.0.attn2.to_v", "up_blocks.1.resnets.0"),
+    "flux": ("transformer_blocks.1.attn.to_v", "single_transformer_blocks.1"),
+}
+pipelines, names = st.integers(0, 2), st.sampled_from("ab")
 
 
 @dataclass
 class Story:
     """All that should decide a pipeline's images."""
 
+    family: str
     seed: int
     interval: int = 1
     edits: int = 0
@@ -38,15 +44,15 @@ class Story:
 
 
 @functools.cache
-def lora(name):
+def lora(family, name):
     with tempfile.TemporaryDirectory() as folder:
         how = {"rank": 2, "text_encoder": True} if name == "a" else {"rank": 5, "seed": 1}
-        file = tiny.write_lora(tiny.pipeline(FAMILY), Path(folder, "lora.safetensors"), **how)
+        file = tiny.write_lora(tiny.pipeline(family), Path(folder, "lora.safetensors"), **how)
         return {key: value.clone() for key, value in load_file(file).items()}
 
 
-def edit(pipe):
-    pipe.unet.get_submodule(EDITED).weight.data[0] += 0.5
+def edit(pipe, story):
+    tiny.denoiser(pipe).get_submodule(LAYERS[story.family][0]).weight.data[0] += 0.5
 
 
 def scale(pipe, story):
@@ -58,30 +64,39 @@ def machine_on(device, folder):
     class Machine(RuleBasedStateMachine):
         @initialize()
         def start(self):
-            self.stories = [Story(0), Story(1, interval=2)]
+            self.stories = [
+                Story("sd15", 0),
+                Story("sd15", 1, interval=2),
+                Story("flux", 0, interval=2),
+            ]
             self.pipes = list(map(self.fresh, self.stories))
 
         def fresh(self, story):
-            pipe = tiny.pipeline(FAMILY, story.seed)
+            pipe = tiny.pipeline(story.family, story.seed)
             for _ in range(story.edits):
-                edit(pipe)
+                edit(pipe, story)
             for name in story.scales:
-                pipe.load_lora_weights(lora(name), name)
+                pipe.load_lora_weights(lora(story.family, name), name)
             scale(pipe, story)
             return hotplate.accelerate(pipe, device=device, cache_interval=story.interval)
 
         def check(self, index, **call):
-            call = {"height": 32, "width": 32, "steps": 3} | call
+            call = {"height": 32, "width": 32, "steps": 5} | call
             image = tiny.generate(self.pipes[index], **call)
             assert np.array_equal(image, tiny.generate(self.fresh(self.stories[index]), **call))
 
-        @rule(index=pipelines, batch=st.integers(1, 3), side=st.sampled_from([32, 40, 64]))
+        @rule(index=pipelines, batch=st.integers(1, 3), side=st.sampled_from([32, 48, 80]))
         def generate(self, index, batch, side):
-            self.check(index, prompt=["a fox"] * batch, height=side, steps=5)
+            self.check(index, prompt=["a fox"] * batch, height=side)
+
+        @rule(index=pipelines)
+        def park(self, index):
+            self.pipes[index].to("cpu")
+            self.check(index)
 
         @rule(index=pipelines)
         def swap(self, index):
-            self.pipes[1 - index].to("cpu")
+            self.pipes[index - 1].to("cpu")
             self.pipes[index].to(device)
             self.check(index)
 
@@ -96,7 +111,7 @@ def machine_on(device, folder):
         def load_or_scale(self, index, name, weight):
             story = self.stories[index]
             if name not in story.scales:
-                self.pipes[index].load_lora_weights(lora(name), name)
+                self.pipes[index].load_lora_weights(lora(story.family, name), name)
             story.scales[name] = weight
             scale(self.pipes[index], story)
             self.check(index)
@@ -104,7 +119,7 @@ def machine_on(device, folder):
         @precondition(lambda self: any(story.scales for story in self.stories))
         @rule(everything=st.booleans())
         def drop(self, everything):
-            index = 0 if self.stories[0].scales else 1
+            index = next(i for i, story in enumerate(self.stories) if story.scales)
             story, pipe = self.stories[index], self.pipes[index]
             if everything or len(story.scales) == 1:
                 pipe.unload_lora_weights()
@@ -115,7 +130,7 @@ def machine_on(device, folder):
 
         @rule(index=pipelines)
         def edit_a_weight(self, index):
-            edit(self.pipes[index])
+            edit(self.pipes[index], self.stories[index])
             self.stories[index].edits += 1
             self.check(index)
 
@@ -124,7 +139,9 @@ def machine_on(device, folder):
             def stop(*_):
                 raise KeyboardInterrupt
 
-            block = self.pipes[index].unet.up_blocks[1].resnets[0]
+            block = tiny.denoiser(self.pipes[index]).get_submodule(
+                LAYERS[self.stories[index].family][1]
+            )
             with block.register_forward_hook(stop), pytest.raises(KeyboardInterrupt):
                 tiny.generate(self.pipes[index], height=32, width=32)
             self.check(index)
@@ -142,8 +159,8 @@ def machine_on(device, folder):
 @pytest.mark.parametrize("device", ["cpu", DEVICE])
 def test_any_sequence_gives_a_fresh_pipelines_image(device, tmp_path):
     quick = settings(
-        max_examples=3,
-        stateful_step_count=10,
+        max_examples=int(os.environ.get("HOTPLATE_TEST_SEQUENCES", 3)),
+        stateful_step_count=14,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )

@@ -233,9 +233,7 @@ def chosen_device(args: argparse.Namespace) -> "torch.device":
     with without_collections():
         from hotplate.residency.device import best_device, resolve_device
 
-    if args.device is None:
-        return best_device()
-    return resolve_device(int(args.device) if args.device.strip().isdecimal() else args.device)
+    return best_device() if args.device is None else resolve_device(args.device)
 
 
 def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dtype":

@@ -108,8 +108,6 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
     _add_option_flags(parser)
     names = [field.name for field in dataclasses.fields(Options)]
     given = {n: v for n in names if (v := getattr(args, n, None)) != parser.get_default(n)}
-    if args.device is not None and args.device.isdecimal():
-        given["device"] = int(args.device)
     if quantize := flags.typed_quantize(args, args.quantize):
         given["quantize"] = quantize
     return given

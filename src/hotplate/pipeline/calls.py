@@ -30,6 +30,11 @@ class Call:
     libraries: set[Library] = field(default_factory=set)
     needs: list[int] | None = None  # a dry run computes nothing, and collects budgets here
 
+    def stop_building(self) -> None:
+        """The build processes hold RAM and device memory."""
+        for library in self.libraries:
+            library.rest()
+
 
 _running: dict[Manager, Call] = {}
 
@@ -60,8 +65,7 @@ def boundary(manager: Manager, ledger: Ledger | None = None, own_bytes: int = 0)
                 _running.pop(manager, None)
             else:
                 _running[manager] = outer
-            for library in call.libraries:
-                library.rest()
+            call.stop_building()
             if outer is None and manager.park_offloaded():
                 manager.device.release()
 

@@ -40,7 +40,7 @@ class Pass:
                 with tiling.applied(module, settings):
                     if self.call.needs is not None:
                         raise self.room.shortage()
-                    result = self.room.run(self._compute)
+                    result = self.room.run(self._compute, self.call)
             except BudgetError as error:
                 errors.append(error.with_traceback(None))
                 continue

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 import time
 from collections import Counter
@@ -95,7 +96,9 @@ class Quantizer:
     def convert(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
         layer = self._by_table[id(slot.table)]
         typical = self._ranges.get(layer.name, 0.0)
-        return self._sources.quantized(source, layer.scheme, typical, self._component.device)
+        component = self._component
+        make_room = functools.partial(component.manager.make_room, but=component.executor)
+        return self._sources.quantized(source, layer.scheme, typical, component.device, make_room)
 
     def _state(self) -> object:
         return [(unit, unit.revision) for unit in self._component.units.values()]

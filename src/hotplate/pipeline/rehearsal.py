@@ -129,6 +129,8 @@ def _record(
 class _Meter(TorchDispatchMode):
     """Follows the bytes of the tensors that are alive."""
 
+    supports_higher_order_operators = True  # torchao's int8 product is one
+
     def __init__(self, convolutions_copy: bool) -> None:
         super().__init__()
         self.peak = self._live = 0
@@ -140,7 +142,8 @@ class _Meter(TorchDispatchMode):
             return NotImplemented  # a quantized weight first turns into plain operations
         output = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves(output) if type(leaf) in (torch.Tensor, FakeTensor)]
-        for storage in () if func.is_view else (tensor.untyped_storage() for tensor in tensors):
+        is_view = getattr(func, "is_view", False)
+        for storage in () if is_view else (tensor.untyped_storage() for tensor in tensors):
             if storage not in self._storages:
                 self._storages.add(storage)
                 self._live += storage.nbytes()

@@ -7,6 +7,7 @@ from typing import Any
 
 from hotplate.errors import BudgetError
 from hotplate.pipeline import branches, footprints, tiling
+from hotplate.pipeline.calls import Call
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.rehearsal import Rehearsal, rehearse
 from hotplate.pipeline.values import tensors_in
@@ -41,7 +42,7 @@ class Room:
         least = self._manager.least(self._executor, self._component.orders.of(self._gate))
         return self._manager.too_small(least + activations.needed)
 
-    def run(self, compute: Callable[[], Any]) -> Any:
+    def run(self, compute: Callable[[], Any], call: Call) -> Any:
         """Make room and `compute`. If memory runs out all the same, make more and start again."""
         device = self._manager.device
         given = (*self._args, *self._kwargs.values())
@@ -56,6 +57,7 @@ class Room:
                 ran_out = is_out_of_memory(error) or device.failed_allocations() > failures
                 if device.is_host or not ran_out:
                     raise
+            call.stop_building()
             gc.collect()  # the failed pass's tensors hang on its frames
             for container, contents in containers:
                 refill(container, contents)

@@ -24,6 +24,8 @@ from hotplate.torch_private import tree_map_only
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
 Around = Callable[[Callable[..., Any], Holding, Any, Any], Any]
+_Forward = Callable[[str, torch.Tensor], torch.Tensor]  # takes the place of the named layer
+_NUDGE = 1.25
 
 
 class Subject(Protocol):
@@ -78,9 +80,9 @@ class Bench:
     # Exact
 
     @torch.no_grad()
-    def _outputs(self, names: Collection[str]) -> Iterator[list[torch.Tensor]]:
+    def _outputs(self, names: Collection[str], forward: _Forward) -> Iterator[list[torch.Tensor]]:
         for args, kwargs in self._on_device():
-            with _replaced({self._layers[n]: functools.partial(self._quantized, n) for n in names}):
+            with _replaced({self._layers[n]: functools.partial(forward, n) for n in names}):
                 with self._subject.running():
                     outputs = self._subject.result(*args, **kwargs)
                 on_host = [output.float().cpu() for output in outputs]
@@ -88,17 +90,34 @@ class Bench:
 
     @functools.cached_property
     def _reference(self) -> list[list[torch.Tensor]]:
-        return list(self._outputs(()))
+        return list(self._outputs((), self._quantized))
 
-    def error(self, names: Collection[str]) -> float:
-        """The root mean square, over the samples, of the output's relative error."""
-        if not names:
-            return 0.0
+    def _mean_square(self, names: Collection[str], forward: _Forward) -> torch.Tensor:
+        pairs = zip(self._reference, self._outputs(names, forward), strict=True)
         ratios = [
             _energy([a - b for a, b in zip(outputs, reference, strict=True)]) / _energy(reference)
-            for reference, outputs in zip(self._reference, self._outputs(names), strict=True)
+            for reference, outputs in pairs
         ]
-        return float(torch.stack(ratios).mean().sqrt().nan_to_num(torch.inf, torch.inf))
+        return torch.stack(ratios).mean()
+
+    def _nudged(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        """The float layer, on an input of which some elements are off by their last bit."""
+        layer = self._layers[name]
+        return type(layer).forward(layer, x * _NUDGE / _NUDGE)
+
+    @functools.cached_property
+    def _own_rounding(self) -> torch.Tensor:
+        """Any change makes a bf16 model round otherwise, which alone can exceed a level's bound."""
+        if all(layer.weight.dtype != torch.bfloat16 for layer in self._layers.values()):
+            return torch.zeros(())
+        return self._mean_square(self._layers, self._nudged)
+
+    def error(self, names: Collection[str]) -> float:
+        """The root mean square, over the samples, of the relative error that quantizing adds."""
+        if not names:
+            return 0.0
+        added = self._mean_square(names, self._quantized) - self._own_rounding
+        return float(added.clamp(min=0).sqrt().nan_to_num(torch.inf, torch.inf))
 
     # Estimated
 

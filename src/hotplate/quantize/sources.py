@@ -1,7 +1,7 @@
 """What is derived from the user's weights: a digest of their content, and quantized copies."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -13,6 +13,8 @@ from hotplate.weights.edits import Snapshot
 from hotplate.weights.flatten import flatten
 
 _CHUNK = 32 << 20
+# Rounding holds up to eight float32 copies of each element.
+_ROUNDING_BYTES, _ROUNDING_ROOM = 32, 128 << 20
 
 
 class _Derived:
@@ -63,14 +65,26 @@ class Sources:
             return digest(list(derived), list(pool.map(_Derived.content, derived.values())))
 
     def quantized(
-        self, source: torch.Tensor, scheme: Scheme, typical: float, device: torch.device
+        self,
+        source: torch.Tensor,
+        scheme: Scheme,
+        typical: float,
+        device: torch.device,
+        make_room: Callable[[int], int],
     ) -> torch.Tensor:
-        """Round on `device`, and keep the result on the host."""
+        """Round on `device`, as many rows at a time as fit, and keep the result on the host."""
         derived = self._of(source)
         if derived.quantized is None or derived.made_for != (scheme, typical):
+            row_bytes = _ROUNDING_BYTES * source.shape[1:].numel()
+            rows = max(1, make_room(min(len(source) * row_bytes, _ROUNDING_ROOM)) // row_bytes)
             with torch.inference_mode(False), torch.no_grad():
-                rounded = QuantizedWeight.of(source.to(device), scheme, typical)
-                derived.quantized = rounded.with_parts(torch.Tensor.cpu)
+                pieces = [
+                    QuantizedWeight.of(each.to(device), scheme, typical).with_parts(
+                        torch.Tensor.cpu
+                    )
+                    for each in source.detach().split(rows)
+                ]
+                derived.quantized = QuantizedWeight.stacked(pieces)
             derived.made_for = scheme, typical
         return derived.quantized
 

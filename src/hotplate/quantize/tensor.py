@@ -1,5 +1,6 @@
 """A quantized weight that stands where the float one stood, in eager code and in a trace alike."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -32,6 +33,16 @@ class QuantizedWeight(torch.Tensor):
         return QuantizedWeight.__tensor_unflatten__(
             parts, (scheme, weight.dtype), weight.shape, None
         )
+
+    @staticmethod
+    def stacked(pieces: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """The rows of all `pieces`."""
+        first = pieces[0]
+        names, context = first.__tensor_flatten__()
+        parts = {name: getattr(first, name) for name in names}
+        parts |= {name: torch.cat([getattr(each, name) for each in pieces]) for name in _PARTS}
+        shape = torch.Size([len(parts["codes"]), *first.shape[1:]])
+        return QuantizedWeight.__tensor_unflatten__(parts, context, shape, None)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return _CALIBRATED_PARTS if self.scheme.is_calibrated else _PARTS, (self.scheme, self.dtype)

@@ -1,7 +1,6 @@
 """What residency needs from a device: memory figures, copies, and captured graphs."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,9 @@ from typing import Any, Protocol
 import psutil
 import torch
 
+from hotplate import garbage
 from hotplate.errors import OptionError
-from hotplate.torch_private.cuda import own_cublas_workspace
+from hotplate.torch_private import own_cublas_workspace
 from hotplate.weights.host import usable_cores
 
 
@@ -216,7 +216,8 @@ class Cuda(Accelerator):
             # torch 2.14 a capture that fails leaves the allocator and the generator disturbed.
             with _refusing_synchronization():
                 run()
-            with own_cublas_workspace(), _without_collections():
+            # A collection might destroy an old graph or program, which a capture forbids.
+            with own_cublas_workspace(), garbage.paused():
                 self.release()  # a capture that is short of memory cannot do this itself
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
@@ -240,18 +241,6 @@ class Cuda(Accelerator):
             self.synchronize()
             for unpin in deferred:
                 unpin()
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """One might destroy an old graph or program, which CUDA forbids while this thread captures."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager
@@ -279,8 +268,9 @@ def best_device() -> torch.device:
 def resolve_device(given: str | int | torch.device) -> torch.device:
     """Return the device as its tensors name it, index included. Raise if it cannot be used."""
     try:
-        device = torch.device(given.strip().lower() if isinstance(given, str) else given)
-    except (RuntimeError, TypeError) as error:
+        name = given.strip().lower() if isinstance(given, str) else given
+        device = torch.device(int(name) if isinstance(name, str) and name.isdecimal() else name)
+    except (RuntimeError, TypeError, ValueError) as error:
         raise OptionError(f"device={given!r} is not a device; {_choices()}") from error
     if device.type == "meta":
         raise OptionError(f"device={given!r} holds no data; {_choices()}")

@@ -127,6 +127,13 @@ class Manager:
     def spare_bytes(self, memory: Memory | None) -> int:
         return self._room(memory) - self.held_bytes()
 
+    def make_room(self, nbytes: int, but: Executor) -> int:
+        """Evict others for some work between passes. Return how much of `nbytes` it may use."""
+        if self.device.is_host:
+            return nbytes
+        self._evict(nbytes - self.spare_bytes(self.reading()), but)
+        return min(nbytes, self.spare_bytes(self.reading()))
+
     def prepare(
         self,
         executor: Executor,

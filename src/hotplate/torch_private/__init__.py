@@ -12,6 +12,7 @@ from hotplate.torch_private.compiler import (
     load_program,
     onednn,
 )
+from hotplate.torch_private.cuda import own_cublas_workspace
 from hotplate.torch_private.modules import (
     APPLY,
     CALL_SLOT,
@@ -94,6 +95,7 @@ __all__ = [
     "load_program",
     "numerics",
     "onednn",
+    "own_cublas_workspace",
     "parse_to",
     "size_expression",
     "trace_operations",

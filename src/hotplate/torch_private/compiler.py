@@ -68,9 +68,13 @@ def import_compiler() -> None:
     from torch._inductor import ir, lowering, mkldnn_ir
 
     if onednn.linear is not None:
-        # Inductor's own lowering insists on a weight that is a constant of the graph.
+        # Inductor's own lowerings insist on a weight that is a constant of the graph. It makes
+        # the second kind itself, of a product and a sum.
         lowering.lowerings[onednn.linear] = lambda *args: ir.TensorBox.create(
             mkldnn_ir.LinearUnary.create(*args)
+        )
+        lowering.lowerings[torch.ops.mkldnn._linear_pointwise.binary] = lambda *args: (
+            ir.TensorBox.create(mkldnn_ir.LinearBinary.create(*args))
         )
 
 
