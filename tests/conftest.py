@@ -8,7 +8,7 @@ import standin
 import torch
 from hypothesis import settings
 
-from hotplate.pipeline import footprints
+from hotplate.pipeline.memory import footprints
 from hotplate.programs import library
 from hotplate.residency import device, manager
 

@@ -8,11 +8,12 @@ from torch import nn
 
 from hotplate.errors import HotplateError
 from hotplate.options import Options
-from hotplate.pipeline import bundled, calibrating, reuse
+from hotplate.pipeline import bundled, reuse
 from hotplate.pipeline.calls import Ledger
 from hotplate.pipeline.component import component_of
 from hotplate.pipeline.holder import Holder, adopt_model, holder_of, models_of
-from hotplate.pipeline.offload_hooks import offloading_of
+from hotplate.pipeline.memory.offload_hooks import offloading_of
+from hotplate.pipeline.quantizing import calibrating
 from hotplate.pipeline.reporting import report_on
 from hotplate.pipeline.structure import least_bytes
 from hotplate.pipeline.subclass import adopt_class

@@ -11,7 +11,7 @@ import torch
 
 import hotplate
 from hotplate import loading
-from hotplate.pipeline.adapters import adapter_layers
+from hotplate.pipeline.lora.adapters import adapter_layers
 
 _STEPS = 2
 # Encoders drop their mask when nothing is padded, and the last prompt fills any of them.

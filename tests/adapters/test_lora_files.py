@@ -80,7 +80,7 @@ def test_dora_and_convolutions_on_quantized_weights(tmp_path):
 def test_kohyas_flux_layout_splits_dora_scales_with_the_projections(tmp_path):
     from diffusers import FluxPipeline
 
-    from hotplate.pipeline.lora_files import _File
+    from hotplate.pipeline.lora.parsing import _File
 
     key, scale = "lora_unet_double_blocks_0_img_attn_qkv", torch.rand(3 * 3072, 1)
     tensors = {f"{key}.lora_down.weight": torch.ones(2, 3072), f"{key}.dora_scale": scale}

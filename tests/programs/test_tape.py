@@ -9,7 +9,7 @@ from helpers import Stack, assert_same_output, rows, twins
 from standin import DEVICE
 
 import hotplate
-from hotplate.pipeline.blocks import Block
+from hotplate.pipeline.compiled.blocks import Block
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ MUTATIONS = {
         "programs/test_store.py::test_another_machine_or_release_is_another_target",
     ),
     "key-of-a-calibration": Mutation(
-        "pipeline/quantizer.py",
+        "pipeline/quantizing/quantizer.py",
         "digest(self._sources.content(weights), inputs, schemes)",
         "digest(inputs, schemes)",
         "quantize/test_pipelines.py::test_two_checkpoints_never_share_a_calibration",
@@ -102,7 +102,7 @@ MUTATIONS = {
         "adapters/test_lora.py::test_a_switch_keeps_the_captured_graph",
     ),
     "guard-of-an-early-replay": Mutation(
-        "pipeline/blocks.py",
+        "pipeline/compiled/blocks.py",
         "graphs.expect_other_weights()",
         "pass",
         "adapters/test_conditioning.py::test_an_ip_adapters_scale_builds_nothing",

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from hotplate.bench import workload
-from hotplate.pipeline import calibrating, sampling
 from hotplate.pipeline.calls import boundary
 from hotplate.pipeline.component import component_of
 from hotplate.pipeline.holder import holder_of
-from hotplate.pipeline.loan import Loan
+from hotplate.pipeline.quantizing import calibrating, sampling
+from hotplate.pipeline.quantizing.loan import Loan
 from hotplate.quantize.measure import Sample
 
 

@@ -16,10 +16,11 @@ from hotplate.bundle import atomic, files, manifest, models, parts, values
 from hotplate.bundle.tensors import Address
 from hotplate.errors import BundleError, HotplateError, summary
 from hotplate.options import Options, require_bool
-from hotplate.pipeline import bundled, calibrating
+from hotplate.pipeline import bundled
 from hotplate.pipeline.calls import boundary
 from hotplate.pipeline.component import Component, component_of
 from hotplate.pipeline.holder import holder_of
+from hotplate.pipeline.quantizing import calibrating
 from hotplate.programs.store import Store
 from hotplate.torch_private import uncompiled
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from hotplate.pipeline import conventions, gates
 from hotplate.pipeline.gates import Patch, call_method
-from hotplate.pipeline.quantizer import Quantizer
+from hotplate.pipeline.quantizing.quantizer import Quantizer
 from hotplate.programs.library import Library, library_for
 from hotplate.programs.store import Store
 from hotplate.quantize.formats import scheme_for

@@ -8,19 +8,21 @@ from torch import nn
 
 from hotplate.digests import digest
 from hotplate.options import Options
-from hotplate.pipeline import bundled, calibrating, conditioning, conventions, entry, gates, methods
-from hotplate.pipeline.adapters import Adapters
-from hotplate.pipeline.blocks import Block, ConditionedBlock
+from hotplate.pipeline import bundled, conventions, entry, gates, methods
 from hotplate.pipeline.calls import Call, Ledger
 from hotplate.pipeline.casts import Casts
+from hotplate.pipeline.compiled import conditioning
+from hotplate.pipeline.compiled.blocks import Block, ConditionedBlock
+from hotplate.pipeline.compiled.coverage import blocks_of
 from hotplate.pipeline.concessions import Concession
-from hotplate.pipeline.coverage import blocks_of
 from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.lora.adapters import Adapters
+from hotplate.pipeline.memory.offload_hooks import offloading_of, remove_offloading
+from hotplate.pipeline.memory.orders import Orders
 from hotplate.pipeline.notices import Notices
-from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
-from hotplate.pipeline.orders import Orders
 from hotplate.pipeline.passes import Pass
-from hotplate.pipeline.quantizer import Quantizer
+from hotplate.pipeline.quantizing import calibrating
+from hotplate.pipeline.quantizing.quantizer import Quantizer
 from hotplate.pipeline.reuse import Reuse
 from hotplate.pipeline.structure import REST, Structure, survey, unsupported_weight
 from hotplate.programs.graphs import Graphs

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hotplate.pipeline import bundled, calibrating, conventions
+from hotplate.pipeline import bundled, conventions
 from hotplate.pipeline.calls import Call, boundary
 from hotplate.pipeline.concessions import concessions_for
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.passes import Pass
+from hotplate.pipeline.quantizing import calibrating
 from hotplate.pipeline.structure import REST
 from hotplate.pipeline.values import on_device, tensors_in
 

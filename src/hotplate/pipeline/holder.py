@@ -13,7 +13,7 @@ from hotplate.options import Options
 from hotplate.pipeline import methods
 from hotplate.pipeline.calls import Call, Ledger, boundary
 from hotplate.pipeline.component import Component, component_of
-from hotplate.pipeline.offload_hooks import offloading_of, remove_offloading
+from hotplate.pipeline.memory.offload_hooks import offloading_of, remove_offloading
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
 from hotplate.torch_private import uncompiled

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from hotplate.errors import BudgetError
-from hotplate.pipeline import branches, conventions, tiling
+from hotplate.pipeline import branches, conventions
 from hotplate.pipeline.calls import Call
+from hotplate.pipeline.compiled.joints import HARMLESS
 from hotplate.pipeline.gates import Gate
-from hotplate.pipeline.joints import HARMLESS
+from hotplate.pipeline.memory import tiling
+from hotplate.pipeline.memory.room import Room
 from hotplate.pipeline.rehearsal import rehearse
-from hotplate.pipeline.room import Room
 from hotplate.pipeline.values import contiguous, map_outputs, on_device, tensors_in
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.library import Program, Request, Tally

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from hotplate.pipeline import branches, conventions
-from hotplate.pipeline.blocks import Block
+from hotplate.pipeline.compiled.blocks import Block
 from hotplate.pipeline.gates import Gate
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import Runner

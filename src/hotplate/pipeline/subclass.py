@@ -11,16 +11,11 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import (
-    bundled,
-    calibrating,
-    conventions,
-    lora_files,
-    methods,
-    reuse,
-    shortage,
-)
+from hotplate.pipeline import bundled, conventions, methods, reuse
 from hotplate.pipeline.holder import Holder, holder_of, models_of
+from hotplate.pipeline.lora import loading
+from hotplate.pipeline.memory import shortage
+from hotplate.pipeline.quantizing import calibrating
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
 from hotplate.torch_private import uncompiled
@@ -154,7 +149,7 @@ def _load_lora_weights(
     **kwargs: Any,
 ) -> None:
     with manager_for(holder.device).lock:
-        lora_files.load(holder.pipe, plain, pretrained_model_name_or_path_or_dict, *args, **kwargs)
+        loading.load(holder.pipe, plain, pretrained_model_name_or_path_or_dict, *args, **kwargs)
 
 
 def _between_calls(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from hotplate.errors import BudgetError
-from hotplate.pipeline import branches, footprints, tiling
+from hotplate.pipeline import branches
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.memory import footprints, tiling
 from hotplate.pipeline.rehearsal import Rehearsal, rehearse
 from hotplate.pipeline.values import tensors_in
 from hotplate.programs.arguments import refill

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotplate.pipeline import shells
-from hotplate.pipeline.blocks import Block, Rehearsed, Viewed, described
+from hotplate.pipeline.compiled import shells
+from hotplate.pipeline.compiled.blocks import Block, Rehearsed, Viewed, described
 from hotplate.pipeline.structure import STACK
 from hotplate.programs.arguments import Uncompilable
 

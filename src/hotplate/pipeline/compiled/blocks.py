@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from hotplate.pipeline import conditioning, conventions, views
+from hotplate.pipeline import conventions
+from hotplate.pipeline.compiled import conditioning, views
 from hotplate.programs import tape
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import Runner

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hotplate.pipeline.views import view_of
+from hotplate.pipeline.compiled.views import view_of
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.replica import named_modules
 from hotplate.programs.state import Swept

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hotplate.errors import HotplateError
-from hotplate.pipeline.loan import Loan
+from hotplate.pipeline.quantizing.loan import Loan
 from hotplate.quantize.measure import Sample
 from hotplate.torch_private import tree_map_only
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from hotplate.pipeline import fusing, gates
+from hotplate.pipeline import gates
+from hotplate.pipeline.lora import fusing
 from hotplate.programs.state import has_own_forward
 from hotplate.programs.watch import Watch
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, PARAMETERS

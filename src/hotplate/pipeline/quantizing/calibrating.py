@@ -12,9 +12,10 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from hotplate.errors import BundleError, HotplateError, OptionError
-from hotplate.pipeline import conventions, sampling
-from hotplate.pipeline.loan import Loan
-from hotplate.pipeline.quantizer import is_cast_layerwise, quantizable
+from hotplate.pipeline import conventions
+from hotplate.pipeline.quantizing import sampling
+from hotplate.pipeline.quantizing.loan import Loan
+from hotplate.pipeline.quantizing.quantizer import is_cast_layerwise, quantizable
 from hotplate.pipeline.structure import survey
 from hotplate.quantize.formats import require_format
 from hotplate.quantize.measure import Sample

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from hotplate.pipeline import conventions
-from hotplate.pipeline.blocks import Block, ConditionedBlock
-from hotplate.pipeline.joints import Joint, Shell
+from hotplate.pipeline.compiled.blocks import Block, ConditionedBlock
+from hotplate.pipeline.compiled.joints import Joint, Shell
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from hotplate.pipeline.compiled.views import view_of
 from hotplate.pipeline.structure import STACK
-from hotplate.pipeline.views import view_of
 from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.rewrites.layouts import is_channels_last

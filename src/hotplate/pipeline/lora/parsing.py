@@ -1,10 +1,9 @@
-"""Loading a LoRA: diffusers parses and injects it, and it arrives whole or not at all."""
+"""What a LoRA's file holds, checked against the layers that it is for, and what diffusers loses."""
 
 import contextlib
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +12,9 @@ from diffusers.utils import state_dict_utils as layouts
 from torch import nn
 from transformers import PreTrainedModel
 
-from hotplate.errors import HotplateError, LoraError
+from hotplate.errors import HotplateError
 from hotplate.pipeline import conventions
-from hotplate.pipeline.adapters import adapter_layers
-from hotplate.programs.watch import Watch
-from hotplate.torch_private import CHILDREN, WEIGHTS, version
+from hotplate.pipeline.lora.adapters import adapter_layers
 
 _FACTOR = re.compile(r"(.*?)\.(lora_A|lora_B|lora_magnitude_vector|lokr_\w+)(\..*)?")
 _DOWN = re.compile(r"(.*)\.(lora_down|lora_A)\.weight")
@@ -27,76 +24,7 @@ _REMEDY = "use a LoRA that was trained for this architecture"
 Layer = tuple[str, str]  # a component's name, and a layer's name in it
 
 
-def load(pipe: Any, plain: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> None:
-    """Run diffusers' `load_lora_weights`, mend what it gets wrong, and undo it all on an error."""
-    models = {name: m for name, m in pipe.components.items() if isinstance(m, nn.Module)}
-    file = _File(models, pipe.lora_state_dict)
-    label = (
-        "the LoRA"
-        if isinstance(source, dict)
-        else f"the LoRA {kwargs.get('weight_name') or source}"
-    )
-    if isinstance(source, str | os.PathLike):
-        source = os.path.expanduser(source)  # noqa: PTH111
-        if source.endswith((".safetensors", ".bin", ".pt")) and not os.path.exists(source):  # noqa: PTH110
-            raise LoraError(f"{label} does not exist; give a file, a folder or a Hub id")
-    before, is_hotswap = _adapters(models), bool(kwargs.get("hotswap") or any(args[1:2]))
-    try:
-        with _undoing_on_error(models.values(), is_hotswap):
-            with torch.inference_mode(False), _parsing_with(pipe, file.parse):
-                plain(source, *args, **kwargs)
-            swapped = kwargs.get("adapter_name", args[0] if args else None)
-            file.finish(before, swapped if is_hotswap else None)
-    except HotplateError as error:
-        raise LoraError(f"{label} was not loaded: {error}") from error.__cause__
-    except Exception as error:  # each layout's converter has errors of its own
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise LoraError(f"{label} was not loaded: {cause}") from error
-
-
-@contextlib.contextmanager
-def _parsing_with(pipe: Any, parse: Callable[..., Any]) -> Iterator[None]:
-    try:
-        vars(pipe)["lora_state_dict"] = parse
-        yield
-    finally:
-        del vars(pipe)["lora_state_dict"]
-
-
-@contextlib.contextmanager
-def _undoing_on_error(models: Any, is_hotswap: bool) -> Iterator[None]:
-    watch, parameters = Watch(), [p for model in models for p in model.parameters()]
-    for module in (module for model in models for module in model.modules()):
-        attributes = vars(module)
-        watch.table(attributes)
-        if hasattr(config := attributes.get("_internal_dict"), "__dict__"):
-            watch.table(vars(config))  # FLUX's control LoRAs write into it
-        is_peft = "base_layer" in attributes[CHILDREN]
-        for name, value in attributes.items():
-            if name in (CHILDREN, *WEIGHTS, "peft_config") or (is_peft and type(value) is dict):
-                watch.table(value)
-    checkpoint, flags = watch.checkpoint(), [p.requires_grad for p in parameters]
-    # Loading writes in place only into norms, for FLUX's control LoRAs, and into swapped factors.
-    named = (item for model in models for item in model.named_parameters())
-    written = [
-        p
-        for name, p in named
-        if (p.ndim == 1 and "norm" in name) or (is_hotswap and "lora_" in name)
-    ]
-    saved = [(p, version(p), p.detach().clone()) for p in written]
-    try:
-        yield
-    except BaseException:
-        checkpoint.restore()
-        for parameter, flag in zip(parameters, flags, strict=True):
-            parameter.requires_grad_(flag)
-        for parameter, seen, data in saved:
-            if version(parameter) != seen:
-                parameter.detach().copy_(data)
-        raise
-
-
-def _adapters(models: Mapping[str, nn.Module]) -> dict[Layer, tuple[Any, set[str]]]:
+def adapters_in(models: Mapping[str, nn.Module]) -> dict[Layer, tuple[Any, set[str]]]:
     return {
         (component, name): (layer, set(getattr(layer, "r", ())))
         for component, model in models.items()
@@ -104,7 +32,7 @@ def _adapters(models: Mapping[str, nn.Module]) -> dict[Layer, tuple[Any, set[str
     }
 
 
-class _File:
+class LoraFile:
     """What diffusers has read from one file, by the layers that it is meant for."""
 
     def __init__(self, models: Mapping[str, nn.Module], parse: Callable[..., Any]) -> None:
@@ -234,7 +162,7 @@ class _File:
 
     def finish(self, before: dict[Layer, tuple[Any, set[str]]], swapped: str | None) -> None:
         loaded = {}
-        for (component, name), (layer, adapters) in _adapters(self._models).items():
+        for (component, name), (layer, adapters) in adapters_in(self._models).items():
             old = before.get((component, name), (None, set()))[1] - {swapped}
             for adapter in adapters - old:
                 # Wan's second transformer reads the keys of its first.

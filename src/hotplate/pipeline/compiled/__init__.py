@@ -1,0 +1,1 @@
+"""The modules that run as programs: blocks, and the layers between them."""

@@ -1,0 +1,1 @@
+"""LoRAs: following peft's layers, loading files, and fusing."""

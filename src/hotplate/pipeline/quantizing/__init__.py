@@ -1,0 +1,1 @@
+"""Quantizing a pipeline's components: when they are calibrated, on what, and the outcome."""
