@@ -210,6 +210,8 @@ def test_quantized_qwen_under_a_budget_compiled_and_called_twice(kind):
     hotplate.accelerate(pipe, memory="1.2MiB")
     for _ in range(2):
         assert np.array_equal(tiny.generate(pipe, **SMALL), resident)
+    if "float8" in kind and torch.__version__ < "2.13":
+        pytest.xfail("Inductor's C++ for a CPU does not declare the 8-bit floats")
     assert hotplate.report(pipe).eager_blocks == {}
 
 

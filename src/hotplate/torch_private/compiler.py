@@ -76,6 +76,10 @@ def import_compiler() -> None:
         lowering.lowerings[torch.ops.mkldnn._linear_pointwise.binary] = lambda *args: (
             ir.TensorBox.create(mkldnn_ir.LinearBinary.create(*args))
         )
+    if _IS_BEFORE_2_13:
+        # A convolution that it fuses with a sum fails at some sizes. Drop this with torch 2.12.
+        fusion: Any = importlib.import_module("torch._inductor.fx_passes.mkldnn_fusion")
+        fusion._mkldnn_fusion_init = lambda: None
 
 
 PROGRAM_FILES = Path("data", "aotinductor", "model")
