@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of a quick start, and out of a graph's capture."""
+"""Keeping Python's garbage collector out of a quick start, and out of other work that it would harm."""
 
 import contextlib
 import gc

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotplate import garbage
 from hotplate.digests import digest
 from hotplate.options import Options
 from hotplate.pipeline import bundled, conventions, entry, gates, methods
@@ -126,6 +127,7 @@ class Component:
     def owns(self, module: nn.Module) -> bool:
         return gates.owner_of(module) in (None, self, self._lender)
 
+    @garbage.paused()  # it makes many objects and no garbage, which would be searched repeatedly
     def _survey(self) -> None:
         root = self.root
         for module in list(root.modules()):
