@@ -15,7 +15,7 @@ from diffusers import StableDiffusionXLPipeline
 import hotplate
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("device", help="as torch names it, such as xpu, xpu:1 or mps")
+parser.add_argument("device", type=str.lower, help="as torch names it, such as xpu, xpu:1 or mps")
 parser.add_argument("--model", default="stabilityai/stable-diffusion-xl-base-1.0")
 parser.add_argument("--steps", type=int, default=30)
 args = parser.parse_args()

@@ -23,8 +23,7 @@ parser.add_argument("--size", default=(1152, 896), **SIZE)
 parser.add_argument("--steps", type=int, default=30)
 args = parser.parse_args()
 
-# Not bf16: its own rounding counts toward a level's bound, and leaves more layers in float.
-dtype = torch.float16 if torch.cuda.is_available() else torch.float32
+dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
 pipe = StableDiffusionXLPipeline.from_pretrained(args.model, dtype=dtype)
 # Calibrate on prompts like those that you will serve. Level 7 is the most careful.
 quantize = hotplate.Quantize(args.format, quality_level=3, prompts=["a photo of a snowy owl"])

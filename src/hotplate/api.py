@@ -120,11 +120,17 @@ def _default_device(models: dict[str, nn.Module]) -> torch.device:
     return best_device()
 
 
-def _least_bytes(model: nn.Module) -> int:
-    """Only a model that is accelerated already knows what its LoRAs add."""
-    if (component := component_of(model)) is None or component.quantizer:
+def _least_bytes(model: nn.Module, manager: Manager) -> int:
+    """Only a model that runs on this device already knows what its LoRAs add."""
+    component = component_of(model)
+    if (
+        not component
+        or component.manager is not manager
+        or component.quantizer
+        or offloading_of(model)
+    ):
         return least_bytes(model)
-    with component.manager.lock:
+    with manager.lock:
         return component.least_bytes()
 
 
@@ -143,7 +149,7 @@ def _check(
             calibrating.check(options.quantize, models, manager.device.torch_device)
     # On an accelerator the smallest budget depends on the image size, so the first call names it.
     elif budget is not None and manager.device.is_host:
-        needed = max(map(_least_bytes, models.values()), default=0)
+        needed = max((_least_bytes(model, manager) for model in models.values()), default=0)
         if budget < needed:
             raise manager.budget_error(needed, budget)
     # A bundle has to start anywhere, so what it cannot build runs eagerly.

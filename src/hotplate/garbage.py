@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of a quick start, and out of other work that it would harm."""
+"""Keeping Python's garbage collector out of work that it would slow or harm."""
 
 import contextlib
 import gc

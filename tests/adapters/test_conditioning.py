@@ -122,3 +122,18 @@ def test_an_ip_adapters_scale_builds_nothing(device):
     for each in pipes:
         each.unload_ip_adapter()
     assert_same_image(plain, pipe, **SMALL)
+
+
+@pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+def test_scales_reach_a_graph_after_a_change_that_was_undone(device):
+    pipes = pipelines("sd15", device=device)
+    for each in pipes:
+        each.load_ip_adapter(ip_adapter(each.unet), "", "", image_encoder_folder=None)
+    call = SMALL | {"steps": 5, "ip_adapter_image_embeds": [tiny._noise((2, 1, 16), "image")]}
+    assert_same_image(*pipes, **call)
+    for each in pipes:
+        each.unet.train()
+        tiny.generate(each, **call | {"steps": 1}, cross_attention_kwargs={"opaque": object()})
+        each.unet.eval()
+    assert_takes_effect(lambda each: each.set_ip_adapter_scale(0.3), *pipes, **call)

@@ -370,3 +370,11 @@ def test_the_file_does_not_grow_with_replaced_weights():
     (file,) = {unit.pack.region.mapping for unit in vars(fast)["_hotplate"].units.values()}
     used = os.fstat(vars(fast)["_hotplate"]._host._file.fileno()).st_blocks * 512
     assert used < 1.5 * hotplate.report(fast).weight_bytes < len(file)
+
+
+def test_a_cpus_budget_is_not_judged_by_the_accelerator_that_is_left():
+    with pytest.raises(hotplate.BudgetError) as error:
+        hotplate.accelerate(tiny.pipeline("sd15"), memory="64KiB")
+    pipe = hotplate.accelerate(tiny.pipeline("sd15").to(DEVICE))
+    hotplate.accelerate(pipe, device="cpu", memory=error.value.needed, compile=False)
+    assert_same_image(tiny.pipeline("sd15"), pipe, height=32, width=32, steps=1)

@@ -122,10 +122,10 @@ class Graphs:
     ) -> Any:
         early, self._early = self._early, None
         key, tensors = self._describe(args, kwargs, switches)
-        if key is None:
-            return forward(*args, **kwargs)
         if self._state and (self._state.watch.changed() or is_observed()):
             self.clear()
+        if key is None:
+            return forward(*args, **kwargs)
 
         if key not in self._graphs:
             if len(self._sightings) > _MAX_SIGHTINGS:
@@ -136,7 +136,7 @@ class Graphs:
                 return forward(*args, **kwargs)
             self._state = state = self._state or State(module, False, self.swept)
             result = self._timed(key, forward, args, kwargs, tensors)
-            if _runs_other_code(module, state) or state.watch.changed():
+            if _runs_other_code(module, state) or state.watch.changed() or state is not self._state:
                 self._wait_longer()
                 self.clear()
             elif key not in self._refused:

@@ -120,7 +120,11 @@ class ConditionedBlock(Viewed):
             state = runner.state(conventions.is_inert)
             if state is not self._state or self._scales is None:
                 self._layers = conditioning.prompt_layers(self.module)
-                self._scales = conditioning.Scales(self.module, self.component.device)
+                # Never a second one: a graph outlives a change that is undone before its next turn.
+                self._scales = self._scales or conditioning.Scales(
+                    self.module, self.component.device
+                )
+                self._scales.find_in(self.module)
                 self._state = state
             self.follow_scales()
         projections = _projections(self._layers, kwargs, self.component.graphs.steady.project)

@@ -52,11 +52,14 @@ class Scales:
     """All the scales of a block's IP-Adapters, in a tensor whose address graphs may keep."""
 
     def __init__(self, block: nn.Module, device: torch.device) -> None:
-        self._prompters, self._device = list(image_prompters(block).values()), device
-        self._shown = ""
+        self._device, self._shown = device, ""
         self._tensor: torch.Tensor | None = None
         self.nesting: str | None = None  # None if one of them is not a number
+        self.find_in(block)
         self.follow()
+
+    def find_in(self, block: nn.Module) -> None:
+        self._prompters = list(image_prompters(block).values())
 
     def follow(self) -> bool:
         """Return whether they have changed. The address changes only with the nesting."""
@@ -70,6 +73,8 @@ class Scales:
                 values = torch.tensor(list(map(float, numbers)), dtype=torch.float32)
                 kept = self._tensor if nesting == self.nesting else None
                 self._tensor = values.to(self._device) if kept is None else kept.copy_(values)
+        else:
+            self._tensor = None
         self._shown, self.nesting = shown, nesting
         return True
 
