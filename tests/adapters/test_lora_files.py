@@ -80,12 +80,12 @@ def test_dora_and_convolutions_on_quantized_weights(tmp_path):
 def test_kohyas_flux_layout_splits_dora_scales_with_the_projections(tmp_path):
     from diffusers import FluxPipeline
 
-    from hotplate.pipeline.lora.parsing import _File
+    from hotplate.pipeline.lora.parsing import LoraFile
 
     key, scale = "lora_unet_double_blocks_0_img_attn_qkv", torch.rand(3 * 3072, 1)
     tensors = {f"{key}.lora_down.weight": torch.ones(2, 3072), f"{key}.dora_scale": scale}
     tensors |= {f"{key}.lora_up.weight": torch.ones(3 * 3072, 2), f"{key}.alpha": torch.tensor(8.0)}
-    file = _File({}, FluxPipeline.lora_state_dict)
+    file = LoraFile({}, FluxPipeline.lora_state_dict)
     file.parse(tensors)
     names = [("transformer", f"transformer_blocks.0.attn.to_{each}") for each in "qkv"]
     assert torch.equal(torch.cat([file._magnitudes[name] for name in names]), scale.flatten())

@@ -1,10 +1,12 @@
 """A real server process, through the official client."""
 
 import json
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 from PIL import Image
 from served import (
@@ -254,3 +256,12 @@ def test_a_server_with_a_key_from_its_start_to_sigterm(files, tmp_path):
             assert_shows(answer.result().data[0], plain_image(seed=seed))
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log() and "sesame" not in server.log()
+
+
+def test_an_idle_server_stops_whichever_thread_gets_the_signal(files, tmp_path):
+    with Server(tmp_path, f"--model=a={files / 'a'}", "--no-compile", "--no-warm-up") as server:
+        server.wait_until_ready()
+        server.generate()
+        threads = psutil.Process(server.process.pid).threads()
+        os.kill(next(t.id for t in threads if t.id != server.process.pid), signal.SIGTERM)
+        assert server.process.wait(30) == 0

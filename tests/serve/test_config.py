@@ -140,7 +140,7 @@ def test_a_bad_file_names_its_cause(tmp_path, text, words):
         (["--model=a=x", "--host=0.0.0.0"], 2, "--no-auth"),
         (["--model=a=x", "--model=a=y"], 2, "two models are named 'a'"),
         (["--config=~nobody-at-all/x"], 2, "cannot read ~nobody-at-all/x"),
-        (["--model=~nobody-at-all/x", "--port=0", "--device=cpu"], 1, "~nobody-at-all/x"),
+        (["--model=~nobody-at-all/x", "--port=0", "--device=cpu"], 2, "~nobody-at-all/x"),
         (["--model=a=./gone", "--port=0", "--device=cpu"], 1, "'./gone' does not exist"),
         (["--model", "a=.", "b=/no/such", "--port=0", "--device=cpu"], 1, "does not exist"),
         (["--config=missing.toml"], 2, "cannot read missing.toml"),

@@ -118,7 +118,9 @@ class Worker:
 
     def _take_a_turn(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._chores or not self._is_open)
+            while self._is_open and not self._waiting and not self._chores:
+                # Signals are handled here, but one that reaches another thread wakes nothing.
+                self._changed.wait(timeout=0.5)
             if not self._waiting and not self._chores:
                 return False
             chores, self._chores = self._chores, deque()
