@@ -63,7 +63,8 @@ def test_generate_keeps_the_options_of_a_bundle(command, small, tmp_path, new_ma
 
 
 def test_the_loras_of_a_bundle_stay_on_beside_those_that_a_server_loads(command, tmp_path):
-    from hotplate.serve.loras import Adapters, LoraFolder
+    from hotplate.serve.adapters import Adapters
+    from hotplate.serve.loras import LoraFolder
 
     plain = tiny.pipeline("flux")
     plain.save_pretrained(tmp_path / "model")

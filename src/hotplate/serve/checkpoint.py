@@ -15,10 +15,10 @@ from hotplate.errors import HotplateError, OptionError
 from hotplate.residency.device import best_device, resolve_device
 from hotplate.residency.manager import manager_for
 from hotplate.serve import images
+from hotplate.serve.adapters import Adapters
 from hotplate.serve.config import Config
 from hotplate.serve.errors import ApiError
 from hotplate.serve.images import Canvas
-from hotplate.serve.loras import Adapters
 from hotplate.serve.request import ImageRequest, check_pixels
 from hotplate.serve.tasks import Drawing, Task
 
