@@ -80,27 +80,11 @@ def test_derived_pipelines_share_loras_and_the_budget(adopted, tmp_path):
     assert hotplate.report(base[1]).streamed_bytes_per_step > 0
 
 
-def ip_adapter(unet):
-    noise, width = tiny._noise, tiny.WIDTH
-    projection = {
-        "proj.weight": noise((4 * width, 16), "p") / 4,
-        "proj.bias": torch.zeros(4 * width),
-    }
-    projection |= {"norm.weight": torch.ones(width), "norm.bias": torch.zeros(width)}
-    layers = {}
-    crossing = (name for name in unet.attn_processors if ".attn2." in name)
-    for index, name in enumerate(crossing):
-        shape = unet.get_submodule(name.removesuffix(".processor")).to_k.weight.shape
-        for role in ("to_k_ip", "to_v_ip"):
-            layers[f"{2 * index + 1}.{role}.weight"] = noise(shape, name + role) / 8
-    return {"image_proj": projection, "ip_adapter": layers}
-
-
 @pytest.mark.parametrize("device", ["cpu", DEVICE])
 def test_an_ip_adapters_scale_builds_nothing(device):
     plain, pipe = pipes = pipelines("sd15", device=device)
     for each in pipes:
-        each.load_ip_adapter(ip_adapter(each.unet), "", "", image_encoder_folder=None)
+        each.load_ip_adapter(tiny.ip_adapter(each.unet), "", "", image_encoder_folder=None)
     call = SMALL | {"steps": 5, "ip_adapter_image_embeds": [tiny._noise((2, 1, 16), "image")]}
     images, first = [assert_same_image(*pipes, **call)], programs(pipe)
     for scale in (0.0, 0.3, 2, 0.5, -1.0, {"down": 0.0, "up": {"block_1": [0.0, 1.5]}}):
@@ -129,7 +113,7 @@ def test_an_ip_adapters_scale_builds_nothing(device):
 def test_scales_reach_a_graph_after_a_change_that_was_undone(device):
     pipes = pipelines("sd15", device=device)
     for each in pipes:
-        each.load_ip_adapter(ip_adapter(each.unet), "", "", image_encoder_folder=None)
+        each.load_ip_adapter(tiny.ip_adapter(each.unet), "", "", image_encoder_folder=None)
     call = SMALL | {"steps": 5, "ip_adapter_image_embeds": [tiny._noise((2, 1, 16), "image")]}
     assert_same_image(*pipes, **call)
     for each in pipes:

@@ -116,18 +116,7 @@ def test_controlnets(count, round_trip):
 
 def test_an_ip_adapter_freeu_tiling_and_another_scheduler(round_trip):
     pipe, noise = hotplate.accelerate(tiny.pipeline("sd15")), tiny._noise
-    projection = {"proj.weight": noise((256, 16), "p") / 4, "proj.bias": torch.zeros(256)}
-    projection |= {"norm.weight": torch.ones(64), "norm.bias": torch.zeros(64)}
-    crossing = [name for name in pipe.unet.attn_processors if ".attn2." in name]
-    layers = {
-        f"{2 * index + 1}.{role}.weight": noise(
-            pipe.unet.get_submodule(name.removesuffix(".processor")).to_k.weight.shape, name + role
-        )
-        for index, name in enumerate(crossing)
-        for role in ("to_k_ip", "to_v_ip")
-    }
-    adapter = {"image_proj": projection, "ip_adapter": layers}
-    pipe.load_ip_adapter(adapter, "", "", image_encoder_folder=None)
+    pipe.load_ip_adapter(tiny.ip_adapter(pipe.unet), "", "", image_encoder_folder=None)
     pipe.set_ip_adapter_scale(0.4)
     pipe.enable_freeu(0.9, 0.2, 1.2, 1.4)
     pipe.vae.enable_slicing()
