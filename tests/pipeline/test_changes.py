@@ -112,6 +112,21 @@ def test_change_to_a_module(change, options):
             assert_same_output(plain, model)
 
 
+@pytest.mark.parametrize("device", ["cpu", standin.DEVICE], ids=str)
+@pytest.mark.parametrize("where", ["streamed", "parked"])
+def test_a_write_through_an_older_array_reaches_weights_that_are_off_the_device(device, where):
+    memory = "20KiB" if where == "streamed" else "1MiB"
+    plain, model = twins(Stack(depth=8), device=device, memory=memory)
+    arrays = [[layer.up.weight.numpy() for layer in each.layers] for each in (plain, model)]
+    for pair in zip(*arrays, strict=True):
+        assert_same_output(plain, model)
+        if where == "parked":
+            model.to("cpu")
+        for array in pair:
+            array *= 2
+    assert_same_output(plain, model)
+
+
 def test_removing_a_hook_brings_the_program_back():
     plain, model = twins(Stack())
     handle = model.layers[1].up.register_forward_hook(double)

@@ -232,6 +232,16 @@ def test_calibrating_and_running_under_a_budget(quantized, tmp_path):
     assert report.streamed_bytes_per_step and report.peak_device_bytes <= report.memory
 
 
+def test_a_write_around_torch_reaches_a_quantized_block_that_streams(quantized):
+    options, x = {"memory": "130KiB"}, rows(4, 64)
+    model = quantized(Stack(width=64, depth=8), quality_level=0, options=options)
+    for layer in model.layers:
+        model(x)
+        layer.up.weight.numpy()[:] *= 2
+        assert torch.equal(model(x), quantized(copy.deepcopy(model), quality_level=0)(x))
+    assert hotplate.report(model).streamed_bytes_per_step
+
+
 def test_quantized_weights_on_an_accelerator(quantized, monkeypatch):
     monkeypatch.setattr(formats, "has_products", lambda format, device: True)
     model, x = Stack(width=64, depth=8), rows(4, 64)

@@ -55,12 +55,11 @@ def test_streamed_output_is_bit_identical(family, device, compiled):
 
 
 @pytest.mark.native
-def test_streamed_native_programs_are_bit_identical(monkeypatch):
+def test_streamed_native_programs_are_bit_identical():
     pipe = hotplate.accelerate(tiny.pipeline("sdxl"))
     resident = tiny.generate(pipe)
     streamed = hotplate.accelerate(tiny.pipeline("sdxl"), memory="3MiB")
-    for cores in (1, 2):  # without a spare core for copies, and with one
-        monkeypatch.setattr("hotplate.residency.device.usable_cores", lambda cores=cores: cores)
+    for _ in range(2):
         assert np.array_equal(tiny.generate(streamed), resident)
     report = hotplate.report(streamed)
     assert report.programs_built == 0 and 0 < report.peak_device_bytes <= 3 << 20

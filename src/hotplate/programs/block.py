@@ -1,5 +1,6 @@
 """Running one block through whichever program its guards choose."""
 
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,11 +17,21 @@ from hotplate.programs.rewrites.onednn import packed
 from hotplate.programs.rewrites.upsampling import folded
 from hotplate.programs.state import State
 from hotplate.programs.verdicts import Evidence, Rewrites
-from hotplate.torch_private import is_observed, numerics
+from hotplate.torch_private import is_observed, numerics, onednn
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import conform, stacked
 
 _REMEMBERED_CALLS = 64
+
+Prepared = list[torch.Tensor | Callable[[], torch.Tensor]]
+
+
+class Keeps(enum.Enum):
+    """Which of the forms that a program wants its weights in may outlast a call."""
+
+    NOTHING = enum.auto()
+    SAME_SIZE = enum.auto()  # they take the place of the weights themselves in a budget
+    ALL = enum.auto()
 
 
 class Choice(NamedTuple):
@@ -35,7 +46,7 @@ class Runner:
         self.block, self.device = block, device
         convolutional = any(isinstance(m, nn.Conv2d | nn.GroupNorm) for m in block.modules())
         self._channels_last = channels_last and convolutional
-        self.may_pack = False  # whether weights outlast the call, and memory is not counted
+        self.keeps = Keeps.NOTHING
         self._state: State | None = None
         self._weights: tuple[list[Any], Weights] | None = None
         self._choices: dict[Any, Choice] = {}
@@ -137,23 +148,35 @@ class Runner:
     ) -> list[torch.Tensor]:
         return _conformed(self._program_weights(leaves, interface), strides, tensors)
 
-    def _program_weights(
-        self, leaves: list[torch.Tensor], interface: dict[str, Any]
-    ) -> list[torch.Tensor]:
-        weights = dict(enumerate(leaves))
-        to_fold = dict.fromkeys(interface["foldings"], folded)
-        for position, *geometry in interface["packings"] if self.may_pack else ():
-            weights[position] = packed(leaves[position], geometry, to_fold.pop(position, None))
-        weights |= {position: folded(leaves[position]) for position in to_fold}
+    def _program_weights(self, leaves: list[torch.Tensor], interface: dict[str, Any]) -> Prepared:
+        """A form that is not kept is left as a function, so that no tape holds on to it."""
+        weights: dict[int, Any] = dict(enumerate(leaves))
+        to_fold = set(interface["foldings"])
+        weights |= {position: functools.partial(folded, leaves[position]) for position in to_fold}
+        for position, *geometry in interface["packings"]:
+            leaf = leaves[position]
+            if position in to_fold:
+                if self.keeps is Keeps.ALL:
+                    weights[position] = packed(leaf, geometry, folded)
+            elif self.keeps is Keeps.NOTHING:
+                # The convolution would do this itself, but by way of a second copy.
+                weights[position] = functools.partial(onednn.pack_convolution, leaf, *geometry)
+            else:
+                weights[position] = packed(leaf, geometry)
         for first, *others in interface["stacks"]:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
-        return list(weights.values())
+        prepared = list(weights.values())
+        return [*map(_made, prepared)] if self.keeps is Keeps.ALL else prepared
 
 
-def _conformed(weights: Any, strides: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _made(weight: torch.Tensor | Callable[[], torch.Tensor]) -> torch.Tensor:
+    return weight if isinstance(weight, torch.Tensor) else weight()
+
+
+def _conformed(weights: Prepared, strides: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     # A program trusts strides and alignment blindly, and would give wrong numbers.
-    return [*weights, *map(conform, tensors, strides)]
+    return [*map(_made, weights), *map(conform, tensors, strides)]
 
 
-def _launch(run: Any, weights: Any, strides: Any, tensors: list[torch.Tensor]) -> Any:
+def _launch(run: Any, weights: Prepared, strides: Any, tensors: list[torch.Tensor]) -> Any:
     return run(_conformed(weights, strides, tensors))

@@ -1,4 +1,4 @@
-"""A unit's weights on the device, and the three ways in which they get there."""
+"""A unit's weights on the device, and the four ways in which they get there."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,8 @@ from hotplate.weights.unit import Unit
 
 class Copy:
     """May still be in flight. `weights` waits for it."""
+
+    transfer: Transfer | None = None  # an interrupt may leave `__init__` unfinished
 
     def __init__(
         self,
@@ -70,6 +72,21 @@ class Copy:
 
     def __del__(self) -> None:
         self.settle()
+
+
+class Mapped(Copy):
+    """A CPU under a budget computes with the pages of the pack's file, and drops them after."""
+
+    def __init__(self, unit: Unit, device: Device, slot: torch.Tensor | None = None) -> None:
+        """A `slot` only holds the unit's place. Memory that is never written takes no pages."""
+        super().__init__(unit, unit.nbytes, unit.mapped, buffer=slot)
+        pack = unit.packed(in_file=True)
+        unit.watch_bytes(afresh=False)
+        self.transfer = device.read_ahead(pack.buffer[: unit.nbytes])
+
+    def __del__(self) -> None:
+        self.settle()
+        self.unit.unmap()
 
 
 def in_place(unit: Unit, recipe: Recipe) -> Copy:

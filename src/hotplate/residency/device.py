@@ -1,6 +1,7 @@
 """What residency needs from a device: memory figures, copies, and captured graphs."""
 
 import contextlib
+import mmap
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from hotplate import garbage
 from hotplate.errors import OptionError
 from hotplate.torch_private import own_cublas_workspace
 from hotplate.weights.host import usable_cores
+
+_WORTH_A_THREAD = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class Device:
         """Start a copy that follows the work queued so far. None means that it is done."""
         raise NotImplementedError
 
+    def read_ahead(self, buffer: torch.Tensor) -> Transfer | None:
+        """Start bringing in a file's pages, on a device that computes with them where they are."""
+        raise NotImplementedError
+
     def pin(self, buffer: torch.Tensor) -> Callable[[], None] | None:
         """Page-lock `buffer` in place. Return what undoes that, or None if it was refused."""
         return None
@@ -80,12 +87,12 @@ class Device:
 
 
 class _ThreadTransfer:
-    def __init__(self, pool: ThreadPoolExecutor, copy: Callable[[], None]) -> None:
+    def __init__(self, pool: ThreadPoolExecutor, copy: Callable[[], Any]) -> None:
         self.wait = self.synchronize = pool.submit(copy).result
 
 
 class Cpu(Device):
-    """Under a budget the executor's buffers stand for the device."""
+    """Under a budget, the weights' pages that are in this process stand for the device."""
 
     compiles = streams = is_host = True
 
@@ -104,6 +111,12 @@ class Cpu(Device):
         # numpy copies on this thread alone; torch would start a second team of OpenMP threads.
         into, data = destination.numpy(), source.numpy()
         return _ThreadTransfer(self._copier, lambda: into.__setitem__(..., data))
+
+    def read_ahead(self, buffer: torch.Tensor) -> Transfer | None:
+        if buffer.nbytes < _WORTH_A_THREAD:
+            return None
+        # One byte of each page, since MADV_WILLNEED reads only the start of a long range.
+        return _ThreadTransfer(self._copier, buffer.numpy()[:: mmap.PAGESIZE].max)
 
     def synchronize(self) -> None:
         self._copier.submit(int).result()

@@ -74,7 +74,9 @@ class Executor:
         for unit in self.units:
             revision, nbytes = unit.revision, unit.nbytes
             copied = unit in self._kept or bool(self._ring and self._ring.holds(unit))
-            unit.refresh(sample=sample and copied)
+            unit.refresh(sample=sample, is_copied=copied)
+            if sample and self.keeps_mapped(unit):
+                unit.forget_convolutions()  # the sample has brought their pages back
             if unit.revision != revision:
                 self._moving()
                 self._kept.pop(unit, None)
@@ -91,7 +93,7 @@ class Executor:
                 continue
             branch_bytes, copy = unit.branch_bytes, self._kept.get(unit)
             unit.adapt(adaptation)
-            if self._is_home(unit) or branch_bytes != unit.branch_bytes:
+            if self.device.is_host or self._is_home(unit) or branch_bytes != unit.branch_bytes:
                 self.forget_plan()
             if (
                 copy
@@ -215,6 +217,10 @@ class Executor:
     def _lacks(self, unit: Unit) -> bool:
         return unit not in self._kept or not self._kept[unit].is_current
 
+    def keeps_mapped(self, unit: Unit) -> bool:
+        """Whether `unit` stays, in pages that can be dropped once a program has its own form."""
+        return isinstance(self._kept.get(unit), copies.Mapped)
+
     @property
     def has_current_copies(self) -> bool:
         return not self._outdated
@@ -305,6 +311,8 @@ class Executor:
             if self.in_place and not (here and unit.is_usable_in_place()):
                 unit.packed()
             copy = copies.in_place(unit, self.recipe)
+        elif self.device.is_host and not unit.adaptation:
+            copy = copies.Mapped(unit, self.device)
         elif self.device.streams:
             copy = copies.uploaded(unit, self.recipe, self.device, None)
         else:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from hotplate.residency import copies
 from hotplate.residency.copies import Copy
 from hotplate.residency.device import Device
@@ -23,8 +21,10 @@ class Ring:
         self._device, self._recipe = device, recipe
         # Without streams nothing is copied ahead, and a block's memory is simply freed after use.
         self._free = [copies.allocate(device, slot_bytes) for _ in range(slots * device.streams)]
+        # LoRAs are merged into a slot, whose pages would then count on top of any mapped ones.
+        self._maps = device.is_host and not any(unit.adaptation for unit in order)
         self._ahead: dict[Unit, Copy] = {}
-        self._lent: dict[Unit, torch.Tensor] = {}
+        self._lent: dict[Unit, Copy] = {}
         self._next = 0
         self.skipped: set[Unit] = set()  # by the pass that is running
 
@@ -42,13 +42,12 @@ class Ring:
         if not fetched:
             self._next = self.positions[unit] + 1
         copy = self._ahead.pop(unit) if fetched else self._fetch(unit)
-        if copy.buffer is not None and copy.buffer.nbytes == self.slot_bytes:
-            self._lent[unit] = copy.buffer
+        self._lent[unit] = copy
         return copy
 
     def give_back(self, unit: Unit) -> None:
-        if (slot := self._lent.pop(unit, None)) is not None:
-            self._keep(slot)
+        if unit in self._lent:
+            self._recycle(self._lent.pop(unit))
         self.fill()
 
     def fill(self) -> None:
@@ -70,12 +69,15 @@ class Ring:
             return copies.copied(unit, self._recipe, self._device)
         # A block that calls another, or that has grown, may find no slot.
         slot = self._free.pop() if self._free and unit.nbytes <= self.slot_bytes else None
+        if self._maps:
+            return copies.Mapped(unit, self._device, slot)
         return copies.uploaded(unit, self._recipe, self._device, slot)
 
     def _recycle(self, copy: Copy) -> None:
-        if copy.buffer is not None and copy.buffer.nbytes == self.slot_bytes:
-            self._keep(copy.buffer)
+        taken = len(self._ahead) + sum(map(self._has_a_slot, self._lent.values()))
+        if self._has_a_slot(copy) and len(self._free) + taken < self.slots:
+            assert copy.buffer is not None
+            self._free.append(copy.buffer)
 
-    def _keep(self, slot: torch.Tensor) -> None:
-        if len(self._free) + len(self._ahead) + len(self._lent) < self.slots:
-            self._free.append(slot)
+    def _has_a_slot(self, copy: Copy) -> bool:
+        return copy.buffer is not None and copy.buffer.nbytes == self.slot_bytes

@@ -95,7 +95,19 @@ class Unit:
         self._data = [leaf.detach() for leaf in self._leaves]
         self._stamp = self._take_stamp()
         self._sample: Sample | None = None
+        self._sample_apart = Sample(self._sources_apart())
         self._relaid: dict[Recipe, list[int]] = {}
+
+    def _sources_apart(self) -> list[torch.Tensor]:
+        """The data that the device gets only by way of a copy: converted, aliased or shared."""
+        apart: list[torch.Tensor] = []
+        for source, payload in zip(self.sources, self.payloads, strict=True):
+            if source is not payload:
+                flatten(source, apart)
+        if self.pack:
+            packed = {tensor.data_ptr() for tensor in self.pack.tensors}
+            apart += [data for data in self._data if data.data_ptr() not in packed]
+        return apart
 
     def _payload(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
         if self._converter is None or not self._converter.converts(slot):
@@ -109,13 +121,14 @@ class Unit:
         wrappers = [(flatten(source, leaves), version(source)) for source in self._subclasses]
         return stamp(leaves) + wrappers
 
-    def refresh(self, *, sample: bool = False) -> None:
-        """Look for edits. `sample` also looks at the bytes, which costs more."""
+    def refresh(self, *, sample: bool = False, is_copied: bool = False) -> None:
+        """Look for edits. `sample` also looks at the bytes of which there is a copy."""
         if self._bound is not None:
             return
         replaced = any(t[n] is not s for (t, n), s in zip(self.slots, self.sources, strict=True))
         edited = replaced or self._take_stamp() != self._stamp
-        if sample and self._sample and not edited:
+        edited = edited or (sample and self._sample_apart.changed())
+        if sample and is_copied and self._sample and not edited:
             edited = self._sample.changed()
             self.forget_pages()
         if edited:
@@ -123,7 +136,7 @@ class Unit:
             self.revision += 1
             if self.pack and not self._lives_in(self.pack):
                 self.pack = None
-        elif sample and self.pack and self._has_aliases:
+        elif sample and is_copied and self.pack and self._has_aliases:
             with torch.inference_mode(False), torch.no_grad():
                 self._move_into(self.pack)
             self.watch_bytes()
@@ -133,6 +146,11 @@ class Unit:
 
     def forget_pages(self) -> None:
         if self.pack and not self._is_in_place:
+            self.pack.region.forget_pages()
+
+    def forget_convolutions(self) -> None:
+        """A CPU's programs keep those weights in a layout of their own, and read only that."""
+        if self.pack and any(len(place.shape) > 3 for place in self.places):
             self.pack.region.forget_pages()
 
     # The host copy
@@ -179,7 +197,7 @@ class Unit:
                 if target is not None and target.data_ptr() != leaf.data_ptr():
                     left += [(leaf, WeakData(leaf))] if leaf.is_cpu else []
                     leaf.data = target
-        self.pack, self._data, self._sample = pack, [], None
+        self.pack, self._data, self._sample, self._sample_apart = pack, [], None, Sample([])
         # Data that outlives our move has an alias, such as a state dict's, through which the user
         # may still write. It stays the source until that alias is gone.
         aliased = [(leaf, data) for leaf, old in left if (data := old()) is not None]
@@ -190,15 +208,11 @@ class Unit:
 
     # The device copy
 
-    def watch_bytes(self) -> None:
+    def watch_bytes(self, afresh: bool = True) -> None:
         """Call before copying, so that `refresh` can tell when the copy's source has changed."""
         if self._sample is None:
-            pairs = zip(self.sources, self.payloads, strict=True)
-            apart: list[torch.Tensor] = []
-            for source in (source for source, payload in pairs if source is not payload):
-                flatten(source, apart)
-            self._sample = Sample([*self._data, *apart])
-        else:
+            self._sample = Sample(self._data)
+        elif afresh:
             self._sample.retake()
 
     def adapt(self, adaptation: Adaptation | None) -> None:
@@ -231,6 +245,16 @@ class Unit:
         data = self.pack.tensors if self.pack and self._has_aliases else self._data
         pairs = zip(data, self.places, strict=True)
         return [conform(leaf, recipe.stride(place)) for leaf, place in pairs]
+
+    def mapped(self) -> list[torch.Tensor]:
+        """The pack's own tensors, as new objects: what a program keeps on them goes with them."""
+        assert self.pack is not None
+        self._is_in_place, self._has_run = True, False
+        return [tensor.data for tensor in self.pack.tensors]
+
+    def unmap(self) -> None:
+        self._is_in_place = False
+        self.forget_pages()
 
     def copied_to(self, device: torch.device, recipe: Recipe) -> list[torch.Tensor]:
         """Plain copies, one for each tensor."""
@@ -287,11 +311,9 @@ class Unit:
             if table.get(name) is weight:
                 table[name] = source
         self._bound = None
-        if self._is_in_place and not self._has_run and self.pack:
+        if self._is_in_place and not self._has_run:
             self._has_run = True
-            # A CPU's programs have just made their own copies of a convolution's weights.
-            if any(len(place.shape) == 4 for place in self.places):
-                self.pack.region.forget_pages()
+            self.forget_convolutions()
         if list(map(_condition, weights)) != self._as_bound:
             self._refuse_adapted_edits(weights)
             with torch.no_grad():

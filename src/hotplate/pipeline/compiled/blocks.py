@@ -11,7 +11,7 @@ from hotplate.pipeline import conventions
 from hotplate.pipeline.compiled import conditioning, views
 from hotplate.programs import tape
 from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.block import Runner
+from hotplate.programs.block import Keeps, Runner
 from hotplate.programs.call import Call
 from hotplate.programs.replica import weight_tables
 from hotplate.programs.state import State
@@ -65,10 +65,17 @@ class Block:
     def _launch(self, runner: Runner, args: Any, kwargs: Any, state: State | None = None) -> Any:
         current = self.component.current
         assert current is not None
-        runner.may_pack = self.component.executor.in_place
+        runner.keeps = self._keeps()
         with tape.paused():
             state = state or runner.state(conventions.is_inert)
             return runner.run(state, args, kwargs, conventions.switches(), current.obtain)
+
+    def _keeps(self) -> Keeps:
+        executor = self.component.executor
+        if executor.in_place:
+            return Keeps.ALL
+        unit = self.component.unit_of.get(self.name, executor.rest)
+        return Keeps.SAME_SIZE if executor.keeps_mapped(unit) else Keeps.NOTHING
 
     def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
         """The programs that this call of the module's twin would need."""

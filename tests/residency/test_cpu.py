@@ -1,0 +1,83 @@
+"""A CPU under a budget, which computes with a file's pages where they are."""
+
+import mmap
+import sys
+import weakref
+
+import numpy as np
+import pytest
+import tiny
+from helpers import Mixed, Stack, rows
+from torch import nn
+
+import hotplate
+from hotplate.torch_private import onednn
+from hotplate.weights import mapped
+
+SMALL = {"height": 32, "width": 32}
+WIDTH, DEPTH = 128, 12
+BLOCK_BYTES = sum(weight.nbytes for weight in Mixed(WIDTH).parameters())
+
+
+def convolutional(memory):
+    model = Stack(Mixed, DEPTH, WIDTH)
+    model.first = nn.Identity()
+    return hotplate.accelerate(model, memory=memory), rows(1, WIDTH, 4, 4)
+
+
+def present_bytes(weights):
+    """By the page in the middle of each, since the kernel maps some around any that is read."""
+    middles = {(w.data_ptr() + w.nbytes // 2) // mmap.PAGESIZE: w for w in weights if w.ndim == 2}
+    return sum(w.nbytes for page, w in middles.items() if mapped._page_table(page, 1)[0] >> 63)
+
+
+@pytest.fixture
+def packings(monkeypatch):
+    """A weak reference to each weight that has been put in oneDNN's layout."""
+    made, pack = [], onednn.pack_convolution
+
+    def counted(*args):
+        made.append(weakref.ref(result := pack(*args)))
+        return result
+
+    monkeypatch.setattr(onednn, "pack_convolution", counted)
+    return made
+
+
+@pytest.mark.parametrize("blocks", [8, 2 * DEPTH])
+def test_blocks_that_stay_are_laid_out_once_and_until_they_leave(packings, blocks):
+    model, x = convolutional(blocks * BLOCK_BYTES)
+    for _ in range(5):
+        model(x)
+    (plan,) = hotplate.report(model).plan.values()
+    assert plan.resident_blocks
+    assert len(packings) == 2 * (plan.resident_blocks + 5 * plan.streamed_blocks)
+    assert sum(each() is not None for each in packings) == 2 * plan.resident_blocks
+    model.to("cpu")
+    assert all(each() is None for each in packings)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the page table")
+def test_pages_leave_with_their_blocks():
+    model = hotplate.accelerate(Stack(depth=16, width=1024), memory="100MiB")
+    for _ in range(3):
+        model(rows(2, 1024))
+        assert 50 << 20 < present_bytes(model.parameters()) <= 100 << 20
+    model.to("cpu")
+    assert present_bytes(model.parameters()) == 0
+
+
+@pytest.mark.parametrize("cores", [1, 2], ids=["no spare core", "a spare core"])
+def test_a_lora_is_merged_into_copies_and_never_into_the_file(cores, tmp_path, monkeypatch):
+    monkeypatch.setattr("hotplate.residency.device.usable_cores", lambda: cores)
+    pipe = hotplate.accelerate(tiny.pipeline("sdxl"))
+    file = tiny.write_lora(pipe, tmp_path / "lora.safetensors")
+    without = tiny.generate(pipe, **SMALL)
+    pipe.load_lora_weights(file)
+    adapted = tiny.generate(pipe, **SMALL)
+    hotplate.accelerate(pipe, memory="4MiB")
+    for switch, expected in 2 * [(pipe.disable_lora, without), (pipe.enable_lora, adapted)]:
+        switch()
+        assert np.array_equal(tiny.generate(pipe, **SMALL), expected)
+        assert hotplate.report(pipe).streamed_bytes_per_step
+    assert not np.array_equal(without, adapted)
