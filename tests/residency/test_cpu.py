@@ -1,12 +1,14 @@
-"""A CPU under a budget, which computes with a file's pages where they are."""
+"""Weights on a CPU: a file's pages under a budget, and oneDNN's layout for convolutions."""
 
 import mmap
+import re
 import sys
 import weakref
 
 import numpy as np
 import pytest
 import tiny
+import torch
 from helpers import Mixed, Stack, rows
 from torch import nn
 
@@ -51,10 +53,28 @@ def test_blocks_that_stay_are_laid_out_once_and_until_they_leave(packings, block
         model(x)
     (plan,) = hotplate.report(model).plan.values()
     assert plan.resident_blocks
-    assert len(packings) == 2 * (plan.resident_blocks + 5 * plan.streamed_blocks)
+    assert len(packings) == 2 * plan.resident_blocks
+    for side in 5 * [6] + 5 * [9]:  # each size gets a tape, which must not keep a layout alive
+        model(rows(1, WIDTH, side, side))
     assert sum(each() is not None for each in packings) == 2 * plan.resident_blocks
     model.to("cpu")
     assert all(each() is None for each in packings)
+
+
+@pytest.mark.parametrize("memory", [None, "100MiB"])
+@pytest.mark.native
+def test_onednn_converts_no_kept_weight_at_any_size(memory, capfd):
+    """It picks other layouts for 96 channels on small images, and converts between them slowly."""
+    model = Stack(Mixed, 2, 96)
+    model.first = nn.Identity()
+    hotplate.accelerate(model, memory=memory)
+    for shape in ((2, 96, 24, 24), (2, 96, 2, 2), (1, 96, 4, 7), (2, 96, 24, 24)):
+        model(rows(*shape))
+        capfd.readouterr()
+        with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+            model(rows(*shape))
+        ran = capfd.readouterr().out
+        assert ",convolution," in ran and not re.search(",reorder,.*,96x96x[13]x[13],", ran)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the page table")

@@ -11,13 +11,14 @@ from torch import nn
 from hotplate.programs import arguments, tape
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.call import Call, Form, Weights
+from hotplate.programs.guards import evaluated
 from hotplate.programs.library import Program, Request
 from hotplate.programs.replica import weight_tables
 from hotplate.programs.rewrites.onednn import packed
 from hotplate.programs.rewrites.upsampling import folded
 from hotplate.programs.state import State
 from hotplate.programs.verdicts import Evidence, Rewrites
-from hotplate.torch_private import is_observed, numerics, onednn
+from hotplate.torch_private import is_observed, numerics
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import conform, stacked
 
@@ -37,6 +38,7 @@ class Keeps(enum.Enum):
 class Choice(NamedTuple):
     program: Program
     strides: list[tuple[int, ...]]
+    packings: dict[int, list[Any]]  # by the weight's position, for the sizes of this call
 
 
 class Runner:
@@ -122,7 +124,7 @@ class Runner:
             if program.settle:
                 inputs_for = functools.partial(self._inputs, leaves, tensors, strides)
                 program = program.settle(Evidence(tensors, inputs_for))
-            choice = Choice(program, strides)
+            choice = Choice(program, strides, _packings(program, request.call))
             if len(self._choices) >= _REMEMBERED_CALLS:
                 self._choices.clear()
             self._choices[key] = choice
@@ -130,7 +132,7 @@ class Runner:
         if program.run is None:
             raise Uncompilable(program.reason)
         self._latest = program
-        weights = self._program_weights(leaves, program.interface)
+        weights = self._program_weights(leaves, program.interface, choice.packings)
         outputs = tape.launch(
             functools.partial(_launch, program.run, weights, choice.strides), tensors
         )
@@ -146,27 +148,31 @@ class Runner:
         strides: list[tuple[int, ...]],
         interface: dict[str, Any],
     ) -> list[torch.Tensor]:
-        return _conformed(self._program_weights(leaves, interface), strides, tensors)
+        return _conformed(self._program_weights(leaves, interface, {}), strides, tensors)
 
-    def _program_weights(self, leaves: list[torch.Tensor], interface: dict[str, Any]) -> Prepared:
-        """A form that is not kept is left as a function, so that no tape holds on to it."""
+    def _program_weights(
+        self, leaves: list[torch.Tensor], interface: dict[str, Any], packings: dict[int, list[Any]]
+    ) -> Prepared:
+        """Forms of a weight are left as functions, or each tape would keep a copy of its own."""
         weights: dict[int, Any] = dict(enumerate(leaves))
-        to_fold = set(interface["foldings"])
-        weights |= {position: functools.partial(folded, leaves[position]) for position in to_fold}
-        for position, *geometry in interface["packings"]:
-            leaf = leaves[position]
-            if position in to_fold:
-                if self.keeps is Keeps.ALL:
-                    weights[position] = packed(leaf, geometry, folded)
-            elif self.keeps is Keeps.NOTHING:
-                # The convolution would do this itself, but by way of a second copy.
-                weights[position] = functools.partial(onednn.pack_convolution, leaf, *geometry)
-            else:
-                weights[position] = packed(leaf, geometry)
+        to_fold = dict.fromkeys(interface["foldings"], folded)
+        for position, geometry in packings.items() if self.keeps is not Keeps.NOTHING else ():
+            if self.keeps is Keeps.ALL or position not in to_fold:
+                fold = to_fold.pop(position, None)
+                weights[position] = functools.partial(packed, leaves[position], geometry, fold)
+        for position in to_fold:
+            fold = functools.partial(folded, leaves[position])
+            weights[position] = fold() if self.keeps is Keeps.ALL else fold
         for first, *others in interface["stacks"]:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
-        prepared = list(weights.values())
-        return [*map(_made, prepared)] if self.keeps is Keeps.ALL else prepared
+        return list(weights.values())
+
+
+def _packings(program: Program, call: Call) -> dict[int, list[Any]]:
+    return {
+        position: [*geometry, list(evaluated(shape, call.sizes))]
+        for position, *geometry, shape in (program.interface["packings"] if program.run else ())
+    }
 
 
 def _made(weight: torch.Tensor | Callable[[], torch.Tensor]) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -29,12 +29,16 @@ class Guards:
         return self.accept_sizes(sizes) and state.agrees_with(self.reads)
 
     def accept_sizes(self, sizes: Sequence[int]) -> bool:
-        names = {"__builtins__": {}, "math": math, "torch": torch, "n": sizes}
-        names |= {function.__name__: function for function in (abs, max, min, round, int, float)}
         try:
-            return all(eval(_compiled(text), names) for text in self.sizes)
+            return all(evaluated(self.sizes, sizes))
         except ZeroDivisionError:
             return False
+
+
+def evaluated(texts: Sequence[str], sizes: Sequence[int]) -> Iterator[Any]:
+    names = {"__builtins__": {}, "math": math, "torch": torch, "n": sizes}
+    names |= {function.__name__: function for function in (abs, max, min, round, int, float)}
+    return (eval(_compiled(text), names) for text in texts)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,11 +47,16 @@ def _compiled(text: str) -> CodeType:
 
 
 def size_guards(sizes: Sizes, more: Sequence[Any] = ()) -> list[str]:
-    """Write what was assumed about `sizes`, whose symbols are named n[i], as Python."""
+    """What was assumed about `sizes`."""
+    return list(dict.fromkeys(written(sizes, [*sizes.assumptions(), *more])))
+
+
+def written(sizes: Sizes, expressions: Sequence[Any]) -> list[str]:
+    """Write expressions in `sizes`, whose symbols are named n[i], as Python."""
     names = {str(symbol): name for symbol, name in sizes.symbols.items()}
     texts = []
-    for expression in [*sizes.assumptions(), *more]:
-        if expression.free_symbols - sizes.symbols.keys():
+    for expression in expressions:
+        if getattr(expression, "free_symbols", set()) - sizes.symbols.keys():
             raise Uncompilable("its sizes depend on its data")
         texts.append(re.sub(r"\bs\d+\b", lambda found: names[found[0]], as_python(expression)))
-    return list(dict.fromkeys(texts))
+    return texts

@@ -114,7 +114,7 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
         inputs = _narrowed(
             Inputs(call.device, call.weights.forms, tensors, examples), fakes, symbols
         )
-        inputs, interface = rewrite(graph, inputs)
+        inputs, interface = rewrite(graph, inputs, symbols)
         interface |= {"outputs": run.outputs}
         interface |= {"stacks": [], "rewrites": [], "lost": {}, "rivals": []}
         traced = Traced(Job.of(graph, inputs), Guards(run.reads, guards), interface)

@@ -75,8 +75,8 @@ class Executor:
             revision, nbytes = unit.revision, unit.nbytes
             copied = unit in self._kept or bool(self._ring and self._ring.holds(unit))
             unit.refresh(sample=sample, is_copied=copied)
-            if sample and self.keeps_mapped(unit):
-                unit.forget_convolutions()  # the sample has brought their pages back
+            if sample and unit.pack and self.keeps_mapped(unit):
+                unit.pack.forget_convolutions()  # the sample has brought their pages back
             if unit.revision != revision:
                 self._moving()
                 self._kept.pop(unit, None)

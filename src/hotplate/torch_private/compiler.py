@@ -22,7 +22,7 @@ class onednn:
 
     @staticmethod
     def pack_convolution(weight: torch.Tensor, *geometry: Any) -> torch.Tensor:
-        return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, None)
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry)
 
     @staticmethod
     def supports(dtype: torch.dtype) -> bool:

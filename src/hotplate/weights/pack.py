@@ -10,6 +10,8 @@ from hotplate.weights.layout import Place
 
 Pinner = Callable[[torch.Tensor], Callable[[], None] | None]
 
+_packs: "weakref.WeakValueDictionary[int, Pack]" = weakref.WeakValueDictionary()  # by convolution
+
 
 class Pack:
     def __init__(self, region: Region, places: Sequence[Place]) -> None:
@@ -17,11 +19,18 @@ class Pack:
         self.pinned: bool | None = None  # None until it has been tried
         self.buffer = region.tensor(0, region.nbytes)
         self.tensors = [place.shaped(region.tensor(place.offset, place.nbytes)) for place in places]
+        self._convolutions = [tensor for tensor in self.tensors if tensor.ndim > 3]
+        _packs.update(dict.fromkeys(map(torch.Tensor.data_ptr, self._convolutions), self))
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         for packed, tensor in zip(self.tensors, tensors, strict=True):
             packed.copy_(tensor.detach())
         self.region.forget_pages()
+
+    def forget_convolutions(self) -> None:
+        """A CPU's programs keep those weights in a layout of their own, and read only that."""
+        if self._convolutions:
+            self.region.forget_pages()
 
     @property
     def in_file(self) -> bool:
@@ -34,6 +43,11 @@ class Pack:
             self.pinned = unpin is not None
             if unpin:
                 weakref.finalize(self, _unpin, unpin, self.buffer).atexit = False
+
+
+def forget_pages_of(convolution: torch.Tensor) -> None:
+    if pack := _packs.get(convolution.data_ptr()):
+        pack.forget_convolutions()
 
 
 def _unpin(unpin: Callable[[], None], buffer: torch.Tensor) -> None:

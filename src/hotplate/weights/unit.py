@@ -69,7 +69,7 @@ class Unit:
         self.branch_bytes = 0  # what that adds to a device copy
         self._host, self._converter = host, converter
         self._bound: list[torch.Tensor] | None = None
-        self._has_aliases = self._is_in_place = self._was_copied = self._has_run = False
+        self._has_aliases = self._is_in_place = self._was_copied = False
         self._read()
         if region := region_of(self._data, self.places, self.nbytes):
             self.pack = Pack(region, self.places)
@@ -146,11 +146,6 @@ class Unit:
 
     def forget_pages(self) -> None:
         if self.pack and not self._is_in_place:
-            self.pack.region.forget_pages()
-
-    def forget_convolutions(self) -> None:
-        """A CPU's programs keep those weights in a layout of their own, and read only that."""
-        if self.pack and any(len(place.shape) > 3 for place in self.places):
             self.pack.region.forget_pages()
 
     # The host copy
@@ -249,7 +244,7 @@ class Unit:
     def mapped(self) -> list[torch.Tensor]:
         """The pack's own tensors, as new objects: what a program keeps on them goes with them."""
         assert self.pack is not None
-        self._is_in_place, self._has_run = True, False
+        self._is_in_place = True
         return [tensor.data for tensor in self.pack.tensors]
 
     def unmap(self) -> None:
@@ -311,9 +306,6 @@ class Unit:
             if table.get(name) is weight:
                 table[name] = source
         self._bound = None
-        if self._is_in_place and not self._has_run:
-            self._has_run = True
-            self.forget_convolutions()
         if list(map(_condition, weights)) != self._as_bound:
             self._refuse_adapted_edits(weights)
             with torch.no_grad():

@@ -22,6 +22,7 @@ from hotplate.programs.rewrites.upsampling import (
     convolve_folded,
     take_folded_weights,
 )
+from hotplate.torch_private import Sizes
 
 # Here rewritten graphs are built beside the plain one, and the device decides which is kept.
 TRIAL_DEVICES = {"cuda"}
@@ -56,7 +57,9 @@ def replacements(device: torch.device) -> dict[Any, Callable[..., Any]]:
     return on_cpu if _is_tuned_cpu(device) else {}
 
 
-def rewrite(module: fx.GraphModule, inputs: Inputs) -> tuple[Inputs, dict[str, Any]]:
+def rewrite(
+    module: fx.GraphModule, inputs: Inputs, symbols: Sizes
+) -> tuple[Inputs, dict[str, Any]]:
     """Apply what needs no trial, in place. Return the new inputs, and how to prepare weights."""
     # A write to a view has no users either, and is kept because it is marked as impure.
     module.graph.eliminate_dead_code()
@@ -65,6 +68,6 @@ def rewrite(module: fx.GraphModule, inputs: Inputs) -> tuple[Inputs, dict[str, A
     if not _is_tuned_cpu(inputs.device):
         return inputs, {"foldings": [], "packings": []}
     foldings, inputs = take_folded_weights(module.graph, inputs)
-    packings = onednn.rewrite(module.graph)
+    packings = onednn.rewrite(module.graph, symbols)
     module.graph.eliminate_dead_code()
     return inputs, {"foldings": foldings, "packings": packings}

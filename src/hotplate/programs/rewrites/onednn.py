@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from hotplate.programs.guards import written
 from hotplate.programs.rewrites.layouts import is_channels_last
-from hotplate.torch_private import bound_arguments, onednn, size_expression, version
+from hotplate.torch_private import Sizes, bound_arguments, onednn, size_expression, version
+from hotplate.weights.pack import forget_pages_of
 
 aten = torch.ops.aten
-# A weight's position among the inputs, then the padding, stride, dilation and groups.
+# A weight's position among the inputs, the padding, stride, dilation and groups, and the shape
+# of the image, on which oneDNN's choice of a layout depends.
 Packing = list[Any]
 _NO_EPILOGUE: tuple[Any, ...] = ("none", [], "")
 _PACKED = "_hotplate_packed"
@@ -25,7 +28,7 @@ def _supports(dtype: torch.dtype) -> bool:
     return is_present and platform.machine() in ("x86_64", "AMD64") and onednn.supports(dtype)
 
 
-def rewrite(graph: fx.Graph) -> list[Packing]:
+def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     packings = []
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
@@ -43,7 +46,8 @@ def rewrite(graph: fx.Graph) -> list[Packing]:
         else:
             _replace(node, onednn.convolution, given["input"], weight, given["bias"], *geometry)
         if weight in positions and len(weight.users) == 1:
-            packings.append([positions[weight], *geometry])
+            shape = written(symbols, list(map(size_expression, image.shape)))
+            packings.append([positions[weight], *geometry, shape])
     for target in (aten.addmm.default, aten.mm.default):
         for node in graph.find_nodes(op="call_function", target=target):
             *bias, rows, columns = node.args
@@ -79,14 +83,18 @@ def _replace(node: fx.Node, target: Any, *args: Any) -> None:
 
 
 def packed(weight: torch.Tensor, geometry: list[Any], prepare: Any = None) -> torch.Tensor:
-    """`weight` in oneDNN's own layout. It gives the same bits, and lives as long as `weight`."""
+    """`weight` in oneDNN's own layout. It gives the same bits, and lives as long as `weight`.
+
+    A layout that was chosen for another image, or for other threads, may be converted in every
+    call, by code that takes longer than many convolutions.
+    """
     cache = vars(weight)
-    state = weight.data_ptr(), version(weight), prepare  # a hook may edit it in mid-pass
+    # A hook may edit it in mid-pass.
+    state = weight.data_ptr(), version(weight), prepare, geometry, torch.get_num_threads()
     if _PACKED not in cache or cache[_PACKED][0] != state:
+        cache.pop(_PACKED, None)  # before its successor is allocated
         data = weight.detach()  # kept, so that its address is not used again
-        cache[_PACKED] = (
-            state,
-            data,
-            onednn.pack_convolution(prepare(data) if prepare else data, *geometry),
-        )
+        laid_out = onednn.pack_convolution(prepare(data) if prepare else data, *geometry)
+        cache[_PACKED] = state, data, laid_out
+        forget_pages_of(weight)
     return cache[_PACKED][2]
