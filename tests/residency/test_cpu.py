@@ -1,5 +1,6 @@
 """Weights on a CPU: a file's pages under a budget, and oneDNN's layout for convolutions."""
 
+import copy
 import mmap
 import re
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import Mixed, Stack, rows
+from helpers import Mixed, Stack, assert_same_output, rows
 from torch import nn
 
 import hotplate
@@ -101,3 +102,34 @@ def test_a_lora_is_merged_into_copies_and_never_into_the_file(cores, tmp_path, m
         assert np.array_equal(tiny.generate(pipe, **SMALL), expected)
         assert hotplate.report(pipe).streamed_bytes_per_step
     assert not np.array_equal(without, adapted)
+
+
+def test_a_write_around_torch_may_be_undone_after_a_block_has_returned():
+    model, x = convolutional("100MiB")
+    plain = copy.deepcopy(model)
+    model(x)
+    model.to("cpu")
+    for _ in range(2):
+        for each in (plain, model):
+            each.layers[1].wide.weight.numpy()[:] *= -1
+        assert_same_output(plain, model, x)
+
+
+@pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
+def test_a_block_that_turns_eager_does_not_hold_its_weights_twice(packings):
+    model, x = convolutional("100MiB")
+    for _ in range(4):
+        model(x)
+    model.layers[1].wide.register_forward_hook(lambda *_: None)
+    model(x)
+    assert sum(each() is not None for each in packings) == 2 * (DEPTH - 1)
+
+
+def test_streamed_weights_leave_ram_once_their_aliases_are_gone():
+    model, x = convolutional(4 * BLOCK_BYTES)
+    aliases = model.state_dict()
+    model(x)
+    before = [weight.data_ptr() for weight in model.parameters()]
+    del aliases
+    model(x)
+    assert not {weight.data_ptr() for weight in model.parameters()} & set(before)

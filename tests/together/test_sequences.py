@@ -25,10 +25,18 @@ from standin import DEVICE
 
 import hotplate
 
-# For each family, a layer to edit and one to interrupt in.
+# For each family, a layer to edit, one to interrupt in, and one to edit through numpy.
 LAYERS = {
-    "sd15": ("mid_block.attentions.0.transformer_blocks.0.attn2.to_v", "up_blocks.1.resnets.0"),
-    "flux": ("transformer_blocks.1.attn.to_v", "single_transformer_blocks.1"),
+    "sd15": (
+        "mid_block.attentions.0.transformer_blocks.0.attn2.to_v",
+        "up_blocks.1.resnets.0",
+        "mid_block.resnets.0.conv2",
+    ),
+    "flux": (
+        "transformer_blocks.1.attn.to_v",
+        "single_transformer_blocks.1",
+        "single_transformer_blocks.0.proj_mlp",
+    ),
 }
 PROCESSORS = {"default": AttnProcessor2_0, "classic": AttnProcessor}
 pipelines, names = st.integers(0, 2), st.sampled_from("ab")
@@ -61,7 +69,9 @@ def small_budget(device):
 
 
 def edit(pipe, story):
-    tiny.denoiser(pipe).get_submodule(LAYERS[story.family][0]).weight.data[0] += 0.5
+    first, _, second = map(tiny.denoiser(pipe).get_submodule, LAYERS[story.family])
+    first.weight.data[0] += 0.5
+    second.weight.detach().numpy()[:] *= -1
 
 
 def scale(pipe, story):

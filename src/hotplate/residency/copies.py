@@ -81,7 +81,7 @@ class Mapped(Copy):
         """A `slot` only holds the unit's place. Memory that is never written takes no pages."""
         super().__init__(unit, unit.nbytes, unit.mapped, buffer=slot)
         pack = unit.packed(in_file=True)
-        unit.watch_bytes(afresh=False)
+        unit.watch_bytes(afresh=slot is None)  # nothing is derived from a block that streams
         self.transfer = device.read_ahead(pack.buffer[: unit.nbytes])
 
     def __del__(self) -> None:

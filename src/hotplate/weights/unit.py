@@ -136,10 +136,11 @@ class Unit:
             self.revision += 1
             if self.pack and not self._lives_in(self.pack):
                 self.pack = None
-        elif sample and is_copied and self.pack and self._has_aliases:
+        elif sample and self.pack and self._has_aliases:
             with torch.inference_mode(False), torch.no_grad():
                 self._move_into(self.pack)
-            self.watch_bytes()
+            if is_copied:
+                self.watch_bytes()
 
     def _lives_in(self, pack: Pack) -> bool:
         return [memory_of(t) for t in self._data] == [memory_of(t) for t in pack.tensors]

@@ -14,6 +14,7 @@ from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import Keeps, Runner
 from hotplate.programs.call import Call
 from hotplate.programs.replica import weight_tables
+from hotplate.programs.rewrites.onednn import forget_packed
 from hotplate.programs.state import State
 from hotplate.programs.watch import Watch
 
@@ -51,6 +52,8 @@ class Block:
                 return result
             except Uncompilable as error:
                 reason = str(error)
+                if self._keeps() is Keeps.SAME_SIZE:  # its own code brings the file's pages back
+                    forget_packed(module.parameters())
         result = type(module).forward(module, *args, **kwargs)
         # Only now is it clear that the block was at fault, and not what it was given.
         self.reason = reason

@@ -5,6 +5,7 @@ anew on every call, and gives float32 products to MKL, which runs at half speed 
 """
 
 import platform
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -92,9 +93,14 @@ def packed(weight: torch.Tensor, geometry: list[Any], prepare: Any = None) -> to
     # A hook may edit it in mid-pass.
     state = weight.data_ptr(), version(weight), prepare, geometry, torch.get_num_threads()
     if _PACKED not in cache or cache[_PACKED][0] != state:
-        cache.pop(_PACKED, None)  # before its successor is allocated
+        forget_packed([weight])  # before its successor is allocated
         data = weight.detach()  # kept, so that its address is not used again
         laid_out = onednn.pack_convolution(prepare(data) if prepare else data, *geometry)
         cache[_PACKED] = state, data, laid_out
         forget_pages_of(weight)
     return cache[_PACKED][2]
+
+
+def forget_packed(weights: Iterable[torch.Tensor]) -> None:
+    for weight in weights:
+        vars(weight).pop(_PACKED, None)
