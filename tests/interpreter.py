@@ -97,6 +97,14 @@ def interpret_triton(monkeypatch):
     def call(function, *args, **kwargs):
         return interpreted(function.fn).rewrite()(*args, **kwargs)
 
+    patch_tensor = triton_interpreter._patch_lang_tensor
+
+    def patch_index(tensor, scope):
+        """Triton 3.6 calls `int` on an array of one element, which numpy now refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(triton_interpreter, "_patch_lang_tensor", patch_index)
     monkeypatch.setattr(torch.library, "wrap_triton", Launcher)
     monkeypatch.setattr(triton_interpreter, "_convert_float", convert)
     monkeypatch.setattr(JITFunction, "__call__", call)

@@ -10,6 +10,7 @@ from hotplate.serve.images import nearest_size, read_canvas
 
 PICTURE = picture(96, 64)
 GREY = PICTURE.convert("L")
+PALETTE = PICTURE.quantize()
 LEFT = Image.new("L", PICTURE.size)
 LEFT.paste(255, (0, 0, 48, 64))
 ON_ITS_SIDE = Image.Exif()
@@ -34,7 +35,7 @@ UPLOADS = {
     "jpeg": (file_of(PICTURE, "jpeg", progressive=True), PICTURE),
     "webp": (file_of(PICTURE, "webp"), PICTURE),
     "cmyk": (file_of(PICTURE.convert("CMYK"), "jpeg"), PICTURE),
-    "palette": (file_of(PICTURE.quantize()), PICTURE),
+    "palette": (file_of(PALETTE), PALETTE),
     "opaque alpha": (file_of(PICTURE.convert("RGBA")), PICTURE),
     "two views": (file_of(PICTURE, "mpo", save_all=True, append_images=[GREY]), PICTURE),
     "rotated": (file_of(PICTURE.rotate(90, expand=True), "jpeg", exif=ON_ITS_SIDE), PICTURE),

@@ -99,6 +99,17 @@ def every_product(monkeypatch):
     )
 
 
+@pytest.fixture(autouse=True)
+def one_noise(monkeypatch):
+    """torch 2.11 draws other numbers in half precision, where later ones round float32's."""
+    randn = torch.randn
+
+    def rounded(*size, dtype=None, **options):
+        return randn(*size, **options).to(dtype)
+
+    monkeypatch.setattr(torch, "randn", rounded)
+
+
 def loaded(case):
     pipe = tiny.pipeline(case.family, dtype=getattr(torch, DTYPES[case.dtype]))
     if case.weights in TORCHAO:

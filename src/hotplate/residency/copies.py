@@ -85,7 +85,7 @@ class Mapped(Copy):
         self.transfer = device.read_ahead(pack.buffer[: unit.nbytes])
 
     def __del__(self) -> None:
-        self.settle()
+        super().__del__()
         self.unit.unmap()
 
 
