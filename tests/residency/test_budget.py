@@ -28,6 +28,7 @@ from helpers import (
 from standin import DEVICE, model
 
 import hotplate
+from hotplate.pipeline import holder
 from hotplate.weights import host
 
 
@@ -336,11 +337,37 @@ def test_layerwise_casting_stays_within_the_budget():
     assert model.peak <= 900 << 10 and model.downloaded_bytes < 10_000
 
 
-def test_pipelines_on_two_devices_share_a_component_across_threads():
+def sharing_components_on_two_devices():
     first = hotplate.accelerate(tiny.pipeline("sd15"), device=DEVICE, compile=False)
     second = tiny.pipeline("sd15", 1)
     second.vae, second.text_encoder = first.vae, first.text_encoder
-    pipes = [first, hotplate.accelerate(second, device=standin.SECOND)]
+    return first, hotplate.accelerate(second, device=standin.SECOND)
+
+
+def test_a_call_waits_for_the_device_that_has_its_shared_components(monkeypatch):
+    first, second = sharing_components_on_two_devices()
+    call = {"steps": 1, "height": 32, "width": 32}
+    expected, images = tiny.generate(second, **call), []
+    other = threading.Thread(target=lambda: images.append(tiny.generate(second, **call)))
+    other.daemon = True
+    homes, boundary = [], holder.boundary
+
+    def start_the_other(*args):
+        """The first call has just moved its components, and has not begun to use them."""
+        monkeypatch.setattr(holder, "boundary", boundary)
+        other.start()
+        other.join(1)
+        homes.append(vars(first.vae)["_hotplate"].device)
+        return boundary(*args)
+
+    monkeypatch.setattr(holder, "boundary", start_the_other)
+    tiny.generate(first, **call)
+    other.join(60)
+    assert homes == [DEVICE] and np.array_equal(images[0], expected)
+
+
+def test_pipelines_on_two_devices_share_a_component_across_threads():
+    pipes = sharing_components_on_two_devices()
     generate = lambda job: tiny.generate(pipes[job % 2], steps=1, height=32, width=32)  # noqa: E731
     with ThreadPool(2) as pool:  # of daemons, so that a deadlock fails the test and does not hang
         images = pool.map_async(generate, range(8), chunksize=1).get(timeout=60)

@@ -39,7 +39,7 @@ MUTATIONS = {
         "pipeline/holder.py",
         "held.enter_context(manager_for(device).lock)",
         "pass",
-        "residency/test_budget.py::test_pipelines_on_two_devices_share_a_component_across_threads",
+        "residency/test_budget.py::test_a_call_waits_for_the_device_that_has_its_shared_components",
     ),
     "key-of-switches": Mutation(
         "programs/call.py",
