@@ -22,10 +22,10 @@ WIDTH, DEPTH = 128, 12
 BLOCK_BYTES = sum(weight.nbytes for weight in Mixed(WIDTH).parameters())
 
 
-def convolutional(memory):
-    model = Stack(Mixed, DEPTH, WIDTH)
+def convolutional(memory, depth=DEPTH, width=WIDTH):
+    model = Stack(Mixed, depth, width)
     model.first = nn.Identity()
-    return hotplate.accelerate(model, memory=memory), rows(1, WIDTH, 4, 4)
+    return hotplate.accelerate(model, memory=memory), rows(1, width, 4, 4)
 
 
 def present_bytes(weights):
@@ -66,9 +66,7 @@ def test_blocks_that_stay_are_laid_out_once_and_until_they_leave(packings, block
 @pytest.mark.native
 def test_onednn_converts_no_kept_weight_at_any_size(memory, capfd):
     """It picks other layouts for 96 channels on small images, and converts between them slowly."""
-    model = Stack(Mixed, 2, 96)
-    model.first = nn.Identity()
-    hotplate.accelerate(model, memory=memory)
+    model, _ = convolutional(memory, depth=2, width=96)
     for shape in ((2, 96, 24, 24), (2, 96, 2, 2), (1, 96, 4, 7), (2, 96, 24, 24)):
         model(rows(*shape))
         capfd.readouterr()

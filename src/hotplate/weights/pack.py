@@ -19,8 +19,9 @@ class Pack:
         self.pinned: bool | None = None  # None until it has been tried
         self.buffer = region.tensor(0, region.nbytes)
         self.tensors = [place.shaped(region.tensor(place.offset, place.nbytes)) for place in places]
-        self._convolutions = [tensor for tensor in self.tensors if tensor.ndim > 3]
-        _packs.update(dict.fromkeys(map(torch.Tensor.data_ptr, self._convolutions), self))
+        convolutions = {tensor.data_ptr(): self for tensor in self.tensors if tensor.ndim > 3}
+        self._has_convolutions = bool(convolutions)
+        _packs.update(convolutions)
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         for packed, tensor in zip(self.tensors, tensors, strict=True):
@@ -29,7 +30,7 @@ class Pack:
 
     def forget_convolutions(self) -> None:
         """A CPU's programs keep those weights in a layout of their own, and read only that."""
-        if self._convolutions:
+        if self._has_convolutions:
             self.region.forget_pages()
 
     @property
