@@ -5,8 +5,7 @@ memory. Every kernel is the CPU's, run on an alias of that memory. Memory that n
 (fresh, freed, or the target of an unfinished upload) holds 0xFF bytes, which is NaN.
 
 Importing this module registers the backend for the rest of the process. It has no backward pass,
-no generator, no autocast and no C++ allocator: `torch.UntypedStorage(n, device=DEVICE)`
-crashes the interpreter.
+no generator and no C++ allocator: `torch.UntypedStorage(n, device=DEVICE)` crashes the interpreter.
 """
 
 import contextlib
@@ -19,6 +18,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import standin_autocast
 import torch
 from torch.utils import backend_registration, dlpack
 
@@ -318,7 +318,7 @@ class _BackendModule(backend_registration._DummyBackendModule):
         return len(models)
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]  # asked for even by `autocast(enabled=False)`
+        return [torch.float16, torch.bfloat16]
 
 
 def _register() -> list[torch.library.Library]:
@@ -348,7 +348,7 @@ def _register() -> list[torch.library.Library]:
     for op, function in composites.items():
         library.impl(op, functools.partial(_kernel, function, op), "AutogradPrivateUse1")
     others.fallback(functools.partial(_kernel, _compute), "PrivateUse1")
-    return [library, others]
+    return [library, others, *standin_autocast.register()]
 
 
 # Streams and graphs

@@ -198,6 +198,33 @@ def test_a_captured_model_equals_the_eager_one(device):
     assert not model.faults
 
 
+@pytest.mark.parametrize("cached", [True, False])
+def test_autocast_keeps_casts_of_weights_until_the_outermost_block_ends(cached):
+    layer, x = nn.Linear(8, 8, bias=False).to(DEVICE), ones((1, 8))
+    before = model.allocated
+    with torch.no_grad(), torch.autocast(standin.TYPE, torch.bfloat16, cache_enabled=cached):
+        with torch.autocast(standin.TYPE, torch.bfloat16):
+            assert layer(x).dtype == torch.bfloat16
+            assert functional.layer_norm(layer(x), (8,)).dtype == torch.float32
+        assert model.allocated - before == cached * layer.weight.nbytes // 2
+    assert model.allocated == before and layer(x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_graph_that_reads_autocasts_cache_replays_freed_memory(device, cached):
+    layer, x = nn.Linear(8, 8).to(DEVICE), ones((1, 8))
+    with torch.no_grad(), torch.autocast(standin.TYPE, torch.bfloat16, cache_enabled=cached):
+        replay, output = device.capture(lambda: layer(x))
+    replay()
+    assert poisoned(output) == bool(model.faults) == cached
+
+
+def test_autocast_is_traced():
+    with torch.autocast(standin.TYPE, torch.bfloat16):
+        graph = make_fx(lambda x: functional.linear(x, x), tracing_mode="fake")(ones((4, 4)))
+    assert graph(ones((4, 4))).dtype == torch.bfloat16
+
+
 def test_the_rest_of_the_process_is_undisturbed():
     from diffusers.utils.torch_utils import get_device
 
