@@ -1,4 +1,4 @@
-"""The layers between blocks, and the work that is done once for a prompt."""
+"""The layers between blocks."""
 
 import warnings
 
@@ -11,7 +11,7 @@ from helpers import assert_same_image, assert_takes_effect, pipelines, twins
 from standin import DEVICE
 
 import hotplate
-from hotplate.programs import block, rewrites, steady
+from hotplate.programs import block, rewrites
 from hotplate.programs.trace import trace
 
 
@@ -46,37 +46,32 @@ def test_a_layer_between_blocks_that_runs_eagerly_is_in_the_report():
 
 
 @pytest.mark.parametrize("device", ["cpu", DEVICE])
-def test_keys_and_values_follow_the_prompt_and_the_weights(device, monkeypatch):
+def test_every_step_follows_the_prompt_and_the_weights(device):
     plain, fast = models = twins(tiny.pipeline("sd15").unet, device=device)
-    products, linear = [], steady.F.linear
-    counting = type("F", (), {"linear": lambda *args: products.append(1) or linear(*args)})
-    monkeypatch.setattr(steady, "F", counting)
     prompt = torch.randn(2, 7, tiny.WIDTH).to(device)
 
-    def products_in_steps():
-        products.clear()
-        for step in range(4):
+    def check_steps(count=1):
+        for step in range(count):
             sample = torch.randn(2, 4, 8, 8)
             with torch.no_grad():
                 expected = plain(sample, step, prompt.cpu(), return_dict=False)[0]
                 output = fast(sample, torch.tensor(step), prompt, return_dict=False)[0]
             torch.testing.assert_close(output.cpu(), expected, atol=1e-4, rtol=1e-4)
-        return len(products)
 
-    layers = 2 * sum(name.endswith("attn2") for name, _ in plain.named_modules())
-    products_in_steps()
-    assert products_in_steps() == 0
+    check_steps(5)
     prompt.mul_(-2)
-    assert products_in_steps() == layers
+    check_steps()
+    prompt.data.mul_(-3)
+    check_steps()
     prompt = torch.randn(2, 7, tiny.WIDTH).to(device)
-    assert products_in_steps() == layers
+    check_steps()
     for model in models:
         model.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight.data *= 5
-    assert products_in_steps() >= layers
+    check_steps()
     with torch.inference_mode():
         for _ in range(2):
             prompt = torch.randn(2, 5, tiny.WIDTH).to(device)
-            products_in_steps()
+            check_steps(3)
 
 
 @pytest.mark.parametrize("on_trial", [False, True])
@@ -117,7 +112,7 @@ def test_a_processor_writes_into_the_callers_own_arguments():
     assert len(memories[1]["calls"]) == len(memories[0]["calls"]) > 0
 
 
-def test_keys_that_were_kept_under_autocast_are_not_used_without():
+def test_autocast_ends_with_its_block():
     plain, fast = twins(tiny.pipeline("sd15").unet)
     inputs = torch.randn(2, 4, 8, 8), torch.tensor(1), torch.randn(2, 7, tiny.WIDTH)
     with torch.no_grad():

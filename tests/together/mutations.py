@@ -89,12 +89,6 @@ MUTATIONS = {
         "is_observed()",
         "programs/test_tape.py::test_changes_and_autocast_take_effect_after_recording",
     ),
-    "guard-of-a-prompt": Mutation(
-        "programs/steady.py",
-        " and version(tensor) == self._version >= 0",
-        "",
-        "pipeline/test_between_blocks.py::test_keys_and_values_follow_the_prompt_and_the_weights",
-    ),
     "guard-of-a-merged-lora": Mutation(
         "residency/copies.py",
         "            and self._adaptation is self.unit.adaptation\n",

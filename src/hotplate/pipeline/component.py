@@ -13,7 +13,7 @@ from hotplate.pipeline import bundled, conventions, entry, gates, methods
 from hotplate.pipeline.calls import Call, Ledger
 from hotplate.pipeline.casts import Casts
 from hotplate.pipeline.compiled import conditioning
-from hotplate.pipeline.compiled.blocks import Block, ConditionedBlock
+from hotplate.pipeline.compiled.blocks import Block, ScaledBlock
 from hotplate.pipeline.compiled.coverage import blocks_of
 from hotplate.pipeline.concessions import Concession
 from hotplate.pipeline.gates import Gate
@@ -36,6 +36,7 @@ from hotplate.residency.manager import manager_for
 from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, uncompiled
 from hotplate.weights.host import Host
 from hotplate.weights.recipe import Recipe
+from hotplate.weights.tables import install_tables
 from hotplate.weights.unit import Unit, identity_of
 
 
@@ -131,6 +132,7 @@ class Component:
     def _survey(self) -> None:
         root = self.root
         for module in list(root.modules()):
+            install_tables(module)
             children = vars(module)[CHILDREN]
             children.update({name: uncompiled(child) for name, child in children.items()})
         watch = Watch()
@@ -163,13 +165,10 @@ class Component:
         self.executor.refresh(sample=False)
         self.adapters.group(self._host)
         self.blocks = blocks_of(self, kept)
-        swept = {
-            block: conditioning.swept_in(block.module, name)
-            for name, block in self.blocks.items()
-            if isinstance(block, ConditionedBlock)
-        }
-        self.scaled_blocks = [block for block, found in swept.items() if found]
-        self.graphs.swept = {k: v for found in swept.values() for k, v in found.items()}
+        self.scaled_blocks = [b for b in self.blocks.values() if isinstance(b, ScaledBlock)]
+        self.graphs.swept = {}
+        for block in self.scaled_blocks:
+            self.graphs.swept |= conditioning.swept_in(block.module, block.name)
         is_convolutional = any(
             isinstance(m, nn.Conv2d) and self.structure.unit_of[name] != REST
             for name, m in self.structure.modules.items()

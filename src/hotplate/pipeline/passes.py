@@ -1,6 +1,7 @@
 """One pass through a component, with its weights on the device and its blocks as programs."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,10 +14,24 @@ from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.memory import tiling
 from hotplate.pipeline.memory.room import Room
 from hotplate.pipeline.rehearsal import rehearse
-from hotplate.pipeline.values import contiguous, map_outputs, on_device, tensors_in
+from hotplate.pipeline.values import contiguous, map_outputs, on_device
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.library import Program, Request, Tally
 from hotplate.torch_private import FakeTensor
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """Autocast keeps its casts of weights until its `with` ends.
+
+    Those of streamed weights would pile up, and a graph would go on reading them once freed.
+    """
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 class Pass:
@@ -63,7 +78,7 @@ class Pass:
         component, gate = self.component, self.gate
         try:
             component.current = self
-            with self.executor.running_a_pass():
+            with self.executor.running_a_pass(), _without_autocast_cache():
                 args, kwargs = on_device(component.device, self.args, self.kwargs)
                 for block in component.scaled_blocks:  # a graph would not call them
                     block.follow_scales()
@@ -86,9 +101,6 @@ class Pass:
             self.branch = branches.Branch(
                 branches.Cut(frozenset(skipped), frozenset(deepest)), recorded
             )
-        # What is kept holds on to weights, and takes memory that streaming has better use for.
-        is_kept = self.executor.is_resident and self.gate.is_step
-        self.component.graphs.steady.begin(tensors_in((args, kwargs)) if is_kept else ())
         if self.component.convolves_on_host and args and getattr(args[0], "ndim", 0) == 4:
             # On a CPU the input decides the layout of every convolution outside the programs.
             args = args[0].contiguous(memory_format=torch.channels_last), *args[1:]

@@ -12,7 +12,6 @@ from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.replica import named_modules
 from hotplate.programs.state import State, Swept, has_own_forward
-from hotplate.programs.steady import Prelude, Steady
 from hotplate.torch_private import (
     FORWARD_HOOKS,
     is_observed,
@@ -46,14 +45,11 @@ class _Graph:
     replay: Callable[[], None]
     inputs: list[torch.Tensor]
     outputs: Any
-    preludes: dict[int, Prelude]  # by the position of their input
     replays: int = 0
 
     def launch(self, tensors: list[torch.Tensor]) -> None:
         for frozen, tensor in zip(self.inputs, tensors, strict=True):
             frozen.copy_(tensor)
-        for position, prelude in self.preludes.items():
-            prelude.follow(tensors[position])
         self.replay()
 
 
@@ -69,7 +65,6 @@ class Graphs:
         self._state: State | None = None
         self._early: _Graph | None = None
         self.failure = ""
-        self.steady = Steady()
         self.swept: Swept = {}  # attributes that the owner copies into tensors which graphs read
 
     def __len__(self) -> int:
@@ -79,7 +74,6 @@ class Graphs:
         while self._graphs:
             self._drop_oldest()
         self._sightings.clear()
-        self.steady.clear()
         self._state = self._early = None
 
     def _drop_oldest(self) -> None:
@@ -152,9 +146,6 @@ class Graphs:
     def expect_other_weights(self) -> None:
         """Call when the addresses that graphs read get other contents."""
         self._early = None
-        for graph in self._graphs.values():
-            for prelude in graph.preludes.values():
-                prelude.sighting = None
 
     def _timed(
         self,
@@ -189,14 +180,12 @@ class Graphs:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 inputs = [tensor.clone() for tensor in tensors]
-                self.steady.stand_in(inputs, tensors)
                 replay, outputs = self._device.capture(run)
         except RuntimeError as error:  # the pass waits for the device, or copies from the host
             self._refused.add(key)
             self.failure = str(error).strip().splitlines()[0][:200]
         else:
-            preludes = {i: p for i, each in enumerate(inputs) if (p := self.steady.prelude(each))}
-            self._graphs[key] = _Graph(replay, inputs, outputs, preludes)
+            self._graphs[key] = _Graph(replay, inputs, outputs)
 
 
 def _obstacle(structure: Any, given: Any, tensors: list[torch.Tensor], result: Any) -> str:

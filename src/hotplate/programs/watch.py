@@ -45,7 +45,7 @@ class Watch:
         self._entries |= other._entries
 
     def start(self) -> "Watch":
-        self._views = [table.values() for table in self._tables.values()]
+        self._views = list(map(_live_values, self._tables.values()))
         self._views += self._collections.values()
         self._getters = [(table.get, name) for (_, name), table in self._entries.items()]
         self._counted = [*self._views, *self._sized]
@@ -70,6 +70,11 @@ class Watch:
         tables = [t for t in (*self._tables.values(), *self._sized) if isinstance(t, dict)]
         entries = [(table, name) for (_, name), table in self._entries.items()]
         return Checkpoint([*tables, *self._collections.values()], entries, self._cells)
+
+
+def _live_values(table: Mapping[Any, Any]) -> Any:
+    """What a dict really holds, whatever its class would show."""
+    return dict.values(table) if isinstance(table, dict) else table.values()
 
 
 class Checkpoint:

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from hotplate.pipeline import conventions
@@ -105,16 +104,12 @@ class Viewed(Block):
         return self._viewers
 
 
-class ConditionedBlock(Viewed):
-    _wrappers = (conditioning.Conditioned,)
+class ScaledBlock(Viewed):
+    """Has an IP-Adapter."""
+
+    _wrappers = (conditioning.Scaled,)
     _state: State | None = None
     _scales: conditioning.Scales | None = None
-
-    @staticmethod
-    def applies_to(module: nn.Module, root: nn.Module) -> bool:
-        # Transformers project the prompt first, so that their blocks get a new one in each step.
-        is_direct = hasattr(root, "down_blocks") and conditioning.prompt_layers(module)
-        return bool(is_direct or conditioning.image_prompters(module))
 
     def follow_scales(self) -> None:
         if scales := self._scales:
@@ -129,7 +124,6 @@ class ConditionedBlock(Viewed):
         with tape.paused():
             state = runner.state(conventions.is_inert)
             if state is not self._state or self._scales is None:
-                self._layers = conditioning.prompt_layers(self.module)
                 # Never a second one: a graph outlives a change that is undone before its next turn.
                 self._scales = self._scales or conditioning.Scales(
                     self.module, self.component.device
@@ -137,18 +131,8 @@ class ConditionedBlock(Viewed):
                 self._scales.find_in(self.module)
                 self._state = state
             self.follow_scales()
-        projections = _projections(self._layers, kwargs, self.component.graphs.steady.project)
-        return self._launch(runner, (args, kwargs, projections, self._scales.argument()), {}, state)
+        return self._launch(runner, (args, kwargs, self._scales.argument()), {}, state)
 
     def rehearse(self, twin: nn.Module, args: Any, kwargs: Any) -> Rehearsed:
-        layers = conditioning.prompt_layers(twin)
         scales = conditioning.Scales(twin, self.component.device).argument()
-        projections = _projections(layers, kwargs, lambda layer, prompt: layer(prompt))
-        viewer = conditioning.Conditioned(twin)
-        yield described(self._runners()[0], viewer, (args, kwargs, projections, scales), {})
-
-
-def _projections(layers: dict[str, Any], kwargs: Any, project: Any) -> dict[str, torch.Tensor]:
-    if (prompt := conditioning.prompt_of(kwargs)) is None:
-        return {}
-    return {n: project(m, prompt) for n, m in layers.items() if m.in_features == prompt.shape[-1]}
+        yield described(self._runners()[0], conditioning.Scaled(twin), (args, kwargs, scales), {})

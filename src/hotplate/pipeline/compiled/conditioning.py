@@ -1,8 +1,4 @@
-"""A block that attends to a prompt, with what is the same in every step as further inputs.
-
-Those are the prompt's keys and values, and an IP-Adapter's scales, which would otherwise each
-need a program.
-"""
+"""A block with an IP-Adapter, whose scales become inputs. Each would otherwise need a program."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,33 +6,13 @@ from numbers import Real
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from hotplate.pipeline.compiled.views import view_of
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.replica import named_modules
 from hotplate.programs.state import Swept
 from hotplate.torch_private import tree_flatten, tree_unflatten
-
-
-def prompt_of(kwargs: dict[str, Any]) -> torch.Tensor | None:
-    prompt = kwargs.get("encoder_hidden_states")
-    prompt = prompt[0] if isinstance(prompt, tuple) and prompt else prompt  # and image embeddings
-    return prompt if isinstance(prompt, torch.Tensor) and prompt.ndim == 3 else None
-
-
-def prompt_layers(block: nn.Module) -> dict[str, Any]:
-    """The layers that probably project the prompt. A wrong guess costs time and no more."""
-    modules = named_modules(block)
-    found: dict[str, Any] = {}
-    for path, module in modules.items():
-        attributes = vars(module)
-        is_direct = not attributes.get("fused_projections") and "norm_cross" in attributes
-        if attributes.get("is_cross_attention") and is_direct:
-            found |= {name: modules.get(name) for name in (f"{path}.to_k", f"{path}.to_v")}
-    return {name: layer for name, layer in found.items() if type(layer) is nn.Linear}
 
 
 def image_prompters(block: nn.Module) -> dict[str, Any]:
@@ -104,34 +80,16 @@ class _Scale:
     __rmul__ = __mul__
 
 
-class _Projected(TorchFunctionMode):
-    def __init__(self, prompt: Any, results: list[tuple[Any, torch.Tensor]]) -> None:
-        super().__init__()
-        self._prompt, self._results = prompt, results
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) == 3 and args[0] is self._prompt:
-            for layer, result in self._results:
-                if args[1] is layer.weight and args[2] is layer.bias:
-                    return result
-        return func(*args, **(kwargs or {}))
-
-
-class Conditioned(nn.Module):
+class Scaled(nn.Module):
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = view_of(block)
         # Tells `State` which attributes are inputs of the program, and so need no guard.
         self.swept = swept_in(block, "block")
 
-    def forward(
-        self, args: Any, kwargs: Any, projections: dict[str, torch.Tensor], scales: Any
-    ) -> Any:
+    def forward(self, args: Any, kwargs: Any, scales: Any) -> Any:
         block: Any = self.block
-        results = [(block.get_submodule(name), result) for name, result in projections.items()]
-        if any(result.shape[-1] != len(layer.weight) for layer, result in results):
-            raise Uncompilable("a projection has another width")  # asking also fixes the widths
-        with _Projected(prompt_of(kwargs), results), self._scaled(scales):
+        with self._scaled(scales):
             return type(block).forward(block, *args, **kwargs)
 
     @contextlib.contextmanager

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from hotplate.pipeline import conventions
-from hotplate.pipeline.compiled.blocks import Block, ConditionedBlock
+from hotplate.pipeline.compiled.blocks import Block, ScaledBlock
+from hotplate.pipeline.compiled.conditioning import image_prompters
 from hotplate.pipeline.compiled.joints import Joint, Shell
 
 if TYPE_CHECKING:
@@ -26,8 +27,7 @@ def _kinds(component: "Component") -> dict[str, type[Block]]:
     structure, root = component.structure, component.root
     kinds: dict[str, type[Block]] = {}
     for name in structure.blocks:
-        is_conditioned = ConditionedBlock.applies_to(structure.modules[name], root)
-        kinds[name] = ConditionedBlock if is_conditioned else Block
+        kinds[name] = ScaledBlock if image_prompters(structure.modules[name]) else Block
     if kinds and component.library and not conventions.is_encoder(root):
         # A CPU's own group norm takes channels last, and a GPU's turns them around twice.
         spared = nn.GroupNorm if component.manager.device.is_host else ()
