@@ -166,3 +166,9 @@ def test_blanks_stay_in_a_folder_that_has_them_and_in_a_path_object(tmp_path):
     (tmp_path / "old ").mkdir()
     for typed in (f"{tmp_path}/old ", tmp_path / "new "):
         assert Options().updated(cache_dir=typed).cache_dir == Path(typed)
+
+
+def test_compile_may_be_max():
+    assert Options().updated(compile="max").compile == "max"
+    with pytest.raises(OptionError, match='or "max"'):
+        Options().updated(compile="max-autotune")

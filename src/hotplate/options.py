@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import platformdirs
 
@@ -32,7 +32,7 @@ class Options:
     memory: int | Share | None = None
     quantize: Quantize | None = None
     cache_dir: Path | None = None
-    compile: bool = True
+    compile: bool | Literal["max"] = True
     cache_interval: int = 1
     cache_layer_id: int = 0
     cache_block_id: int = 0
@@ -51,7 +51,9 @@ class Options:
             given["quantize"] = None if is_off else Quantize(given["quantize"])
         if given.get("cache_dir") is not None:
             given["cache_dir"] = checked_folder(given["cache_dir"], "cache_dir")
-        require_bool(given.get("compile", True), "compile")
+        mode = given.get("compile", True)
+        if not isinstance(mode, bool) and not (isinstance(mode, str) and mode == "max"):
+            raise OptionError(f'compile={mode!r} is not understood; pass True or False, or "max"')
         for name, lowest in _WHOLE_NUMBERS.items():
             if name in given:
                 given[name] = _whole_number(given[name], name, lowest)
@@ -86,3 +88,14 @@ def cache_limit() -> int:
     if isinstance(limit, Share):
         raise OptionError('HOTPLATE_CACHE_LIMIT cannot be a share; give a size such as "10GiB"')
     return limit
+
+
+def build_timeout() -> float:
+    """The seconds after which the build of one program is stopped."""
+    configured = os.environ.get("HOTPLATE_BUILD_TIMEOUT", "").strip() or "900"
+    if not configured.isdecimal() or not 0 < int(configured) <= 86400:
+        raise OptionError(
+            f"HOTPLATE_BUILD_TIMEOUT={configured!r} is not understood; give whole seconds, "
+            "from 1 to 86400"
+        )
+    return int(configured)
