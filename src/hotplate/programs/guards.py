@@ -1,16 +1,12 @@
 """What must hold for a program to be right. AOTInductor itself checks nothing."""
 
-import functools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
-import torch
-
 from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.expressions import NotArithmetic, parse
 from hotplate.programs.state import State
 from hotplate.torch_private import Sizes, as_python
 
@@ -18,7 +14,7 @@ from hotplate.torch_private import Sizes, as_python
 @dataclass(frozen=True)
 class Guards:
     reads: dict[str, str]  # the attributes that tracing read, and their values then
-    sizes: list[str]  # Python conditions on n[i], the i-th size of the tensor arguments
+    sizes: list[str]  # conditions on n[i], the i-th size of the tensor arguments
 
     @staticmethod
     def exactly(sizes: Sequence[int], reads: dict[str, str] | None = None) -> "Guards":
@@ -31,19 +27,12 @@ class Guards:
     def accept_sizes(self, sizes: Sequence[int]) -> bool:
         try:
             return all(evaluated(self.sizes, sizes))
-        except ZeroDivisionError:
+        except (ArithmeticError, IndexError, TypeError, ValueError):  # so it promises nothing
             return False
 
 
 def evaluated(texts: Sequence[str], sizes: Sequence[int]) -> Iterator[Any]:
-    names = {"__builtins__": {}, "math": math, "torch": torch, "n": sizes}
-    names |= {function.__name__: function for function in (abs, max, min, round, int, float)}
-    return (eval(_compiled(text), names) for text in texts)
-
-
-@functools.lru_cache(maxsize=4096)
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<guard>", "eval")
+    return (parse(text)(sizes) for text in texts)
 
 
 def size_guards(sizes: Sizes, more: Sequence[Any] = ()) -> list[str]:
@@ -59,4 +48,8 @@ def written(sizes: Sizes, expressions: Sequence[Any]) -> list[str]:
         if getattr(expression, "free_symbols", set()) - sizes.symbols.keys():
             raise Uncompilable("its sizes depend on its data")
         texts.append(re.sub(r"\bs\d+\b", lambda found: names[found[0]], as_python(expression)))
+        try:
+            parse(texts[-1])
+        except NotArithmetic as error:
+            raise Uncompilable(f"a condition on its sizes cannot be checked: {error}") from error
     return texts
