@@ -38,6 +38,14 @@ def caches(tmp_path_factory):
     return {kind: f"{folder}/{kind}" for kind in ("native", "interpreted")}
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _config_folder(tmp_path_factory):
+    """Saving a bundle makes a signing key there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def runtime(request, monkeypatch, caches):
     """A process that has accelerated nothing yet, and that runs Inductor only where marked."""

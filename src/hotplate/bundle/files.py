@@ -74,13 +74,16 @@ class File:
         except OSError as error:
             raise self._fault(f"cannot be read ({error.strerror})") from error
         weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.check()
+        # No lock, so that a fork cannot leave one held. At worst a chunk is checked twice.
+        self._unchecked = set(_chunks(self.nbytes))
+
+    def check(self) -> None:
         if (nbytes := os.fstat(self.descriptor).st_size) != self.nbytes:
             raise BundleError(
-                f"{path} is cut or altered: it has {nbytes} bytes instead of {self.nbytes}; "
+                f"{self.path} is cut or altered: it has {nbytes} bytes instead of {self.nbytes}; "
                 f"{REMEDY} (git must fetch LFS files, and leave line endings as they are)"
             )
-        # No lock, so that a fork cannot leave one held. At worst a chunk is checked twice.
-        self._unchecked = set(_chunks(nbytes))
 
     def _fault(self, what: str) -> BundleError:
         return BundleError(f"{self.path} {what}; {REMEDY}")

@@ -45,7 +45,8 @@ def _restore(
     made: dict[Address, torch.Tensor] = {}
     loaded = {folder: models.read(files, folder, made) for folder in parts.model_folders(content)}
     for folder, model in loaded.items():
-        verify = files.open(f"{folder}/{manifest.WEIGHTS}").verify
+        file = files.open(f"{folder}/{manifest.WEIGHTS}")
         calibration = models.read_calibration(files, folder)
-        bundled.set_origin(model, bundled.Origin(shelf, verify, options["quantize"], calibration))
+        origin = bundled.Origin(shelf, file.check, file.verify, options["quantize"], calibration)
+        bundled.set_origin(model, origin)
     return parts.assemble(content, files, loaded), options

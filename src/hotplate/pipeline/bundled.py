@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 
 from hotplate.pipeline import conventions, gates
+from hotplate.pipeline.callers import calling_pipeline
 from hotplate.pipeline.gates import Patch, call_method
 from hotplate.pipeline.quantizing.quantizer import Quantizer
 from hotplate.programs.library import Library, library_for
@@ -30,12 +31,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Origin:
     shelf: Store | None
-    verify: Callable[[], None]  # waits for the checksums of the model's weights
+    check: Callable[[], None]  # raises if the model's weights have been overwritten
+    verify: Callable[[], None]  # that, after waiting for their checksums
     settings: Quantize | None
     calibration: Calibration | None
 
 
 _origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
+_quantized: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that came without floats
 
 
 def origin_of(model: nn.Module) -> Origin | None:
@@ -46,11 +49,24 @@ def set_origin(model: nn.Module, origin: Origin) -> None:
     """Call before `model` is accelerated."""
     _origins[model] = origin
     guards: dict[str, Callable[..., Any]] = {"state_dict": _state_dict, "__reduce_ex__": _reduce}
-    if stored_weights(model):
-        guards |= {APPLY: _apply, "load_state_dict": _load_state_dict}
-        guards |= {"save_pretrained": _save_pretrained}
+    guards["save_pretrained"] = _save_pretrained
+    if stored := stored_weights(model):
+        _quantized.add(model)
+        guards["enable_layerwise_casting"] = _enable_layerwise_casting
     for method, run in guards.items():
-        gates.install(model, Patch(model, method, run))
+        if hasattr(type(model), method):
+            gates.install(model, Patch(model, method, run))
+    # Each module around a quantized weight would change its other weights before it met that one.
+    around = {name.rsplit(".", up)[0] for name in stored for up in range(1, name.count(".") + 1)}
+    for module in map(model.get_submodule, ["", *around] if stored else ()):
+        for method, run in ((APPLY, _apply), ("load_state_dict", _load_state_dict)):
+            gates.install(module, Patch(module, method, run))
+
+
+def check(model: nn.Module) -> None:
+    """Call before `model` runs. Reading a mapped file that was cut short kills the process."""
+    if origin := _origins.get(model):
+        origin.check()
 
 
 def verify(model: nn.Module) -> None:
@@ -154,10 +170,37 @@ def check_cast(pipe: Any, dtype: torch.dtype) -> None:
             _check_conversion(model, functools.partial(torch.Tensor.to, dtype=dtype))
 
 
+def check_enclosing_cast(dtype: torch.dtype) -> None:
+    """Call before casting any model. A pipeline that asks for it will cast its others too."""
+    if _quantized and (caller := calling_pipeline("to")):
+        check_cast(caller[0], dtype)
+
+
+def check_fusing(module: nn.Module, what: Literal["fusing", "unfusing"]) -> None:
+    """Call before a model or an adapter's layer fuses or unfuses. All others will follow it."""
+    if not _quantized:
+        return
+    owner = gates.owner_of(module)
+    models = [owner.root if owner else module]
+    # A call unfuses the LoRAs that were disabled while fused.
+    if caller := calling_pipeline("fuse_lora", "unfuse_lora", "__call__"):
+        pipe, variables = caller
+        models += [
+            getattr(pipe, name, None) for name in variables.get("components") or pipe.components
+        ]
+    for model in models:
+        if isinstance(model, nn.Module) and model in _quantized:
+            for layer in model.modules():
+                is_adapted = conventions.without_adapters(layer) is not layer
+                if is_adapted and (what == "fusing" or layer.merged):
+                    require_floats(layer, f"{what} a LoRA")
+
+
 def _check_conversion(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     for dtype in {weight.dtype for weight in stored_weights(model).values()}:
         if (other := convert(torch.empty(0, dtype=dtype)).dtype) != dtype:
-            raise lacks_floats(f"casting from {dtype} to {other}")
+            hint = f"keep the dtype (from_pipe casts unless it gets dtype={dtype}), or "
+            raise lacks_floats(f"casting from {dtype} to {other}", hint)
 
 
 def _apply(model: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +210,16 @@ def _apply(model: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     require_floats(model, "save_pretrained")
-    return call_method("save_pretrained", model, *args, **kwargs)
+    if caller := calling_pipeline("save_pretrained"):
+        check_floats(caller[0], "save_pretrained", None)
+    result = call_method("save_pretrained", model, *args, **kwargs)
+    verify(model)
+    return result
+
+
+def _enable_layerwise_casting(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    require_floats(model, "layerwise casting")
+    return call_method("enable_layerwise_casting", model, *args, **kwargs)
 
 
 def _load_state_dict(

@@ -28,6 +28,7 @@ _AUTOGRAD = "gradients are being recorded; call it under torch.no_grad()"
 def enter(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Any:
     if component.thread == threading.get_ident():
         return gate(*args, **kwargs)
+    bundled.check(component.root)
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return _run_plain(gate, args, kwargs, "it is being exported")
     reuse = component.reuse if gate.is_step and not torch.is_grad_enabled() else None

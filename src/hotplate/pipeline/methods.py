@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from hotplate.pipeline import gates
+from hotplate.pipeline import bundled, gates
 from hotplate.pipeline.calls import in_pipeline_call
 from hotplate.pipeline.gates import DeviceMarker, Gate, Patch, call_method
 from hotplate.residency.device import resolve_device
@@ -88,6 +88,7 @@ def _to(root: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     target = None if device is None else destination(component.device, device)
     with component.manager.lock:
         if dtype is not None:
+            bundled.check_enclosing_cast(dtype)
             component.casts.cast(root, dtype, keep=in_pipeline_call(component.manager))
         if memory_format is not None:
             call_method("to", root, memory_format=memory_format)
@@ -112,6 +113,7 @@ def _compile(root: nn.Module, *args: Any, **kwargs: Any) -> None:
 def _fuse_lora(root: nn.Module, *args: Any, **kwargs: Any) -> None:
     with (component := _component(root)).manager.lock:
         component.follow_changes()  # so that new adapters' layers keep what unfusing needs
+        bundled.check_fusing(root, "fusing")
         call_method("fuse_lora", root, *args, **kwargs)
 
 

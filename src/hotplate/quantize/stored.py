@@ -12,10 +12,10 @@ from hotplate.quantize.tensor import QuantizedWeight
 from hotplate.torch_private import CAST, TENSOR_DATA, is_mutating
 
 
-def lacks_floats(what: str) -> BundleError:
+def lacks_floats(what: str, alternative: str = "") -> BundleError:
     return BundleError(
         f"{what} needs float weights, and a quantized bundle has none; "
-        "load the original checkpoint for that"
+        f"{alternative}load the original checkpoint for that"
     )
 
 

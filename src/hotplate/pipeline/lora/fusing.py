@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotplate.pipeline import gates
+from hotplate.pipeline import bundled, gates
 from hotplate.pipeline.gates import Patch, call_method
 from hotplate.quantize.stored import require_floats
 
@@ -43,6 +43,7 @@ def _condition(layer: Any) -> list[Any]:
 
 
 def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
+    bundled.check_fusing(layer, "fusing")
     require_floats(layer, "fusing a LoRA")
     kept = vars(layer)["unmerge"]
     if not _fused_names(layer):
@@ -58,6 +59,7 @@ def _merge(layer: Any, *args: Any, **kwargs: Any) -> None:
 
 def _unmerge(layer: Any) -> None:
     if layer.merged:
+        bundled.check_fusing(layer, "unfusing")
         require_floats(layer, "unfusing a LoRA")
     kept = vars(layer)["unmerge"]
     originals, kept.originals = kept.originals, []
