@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from hotplate import forks
 from hotplate.errors import OptionError, summary
 
 DRAFT_PREFIX = ".hotplate-"
@@ -42,9 +42,7 @@ def checked_folder(value: object, name: str) -> Path:
 def draft_of(path: Path) -> Iterator[Path]:
     """A path of the same name on the same file system, which is deleted unless it is moved."""
     parent = path.resolve().parent
-    with tempfile.TemporaryDirectory(
-        prefix=DRAFT_PREFIX, dir=parent, ignore_cleanup_errors=True
-    ) as folder:
+    with forks.TemporaryFolder(DRAFT_PREFIX, parent) as folder:
         yield Path(folder) / path.name
 
 

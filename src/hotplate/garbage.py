@@ -4,8 +4,10 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from hotplate import forks
 
-@contextlib.contextmanager
+
+@forks.contextmanager
 def paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
     try:

@@ -1,7 +1,6 @@
 """A model's configuration, and a model without weights that is made from it."""
 
 import json
-import threading
 from typing import Any
 
 import transformers
@@ -11,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from hotplate import forks
 from hotplate.bundle import classes, values
 
 Record = dict[str, Any]
@@ -18,7 +18,7 @@ Record = dict[str, Any]
 _DROPPED = ("_name_or_path", "quantization_config")
 # accelerate, transformers and peft make empty layers by patching torch for the whole process. Two
 # threads that overlapped would restore each other's patches, and leave them on for good.
-CONSTRUCTING = threading.Lock()
+CONSTRUCTING = forks.Lock()
 
 
 def config_of(model: Any) -> Record:

@@ -1,9 +1,9 @@
 """Where a call begins and ends: a pipeline's, or that of a module that is called on its own."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from hotplate import forks
 from hotplate.programs.library import Library, Tally
 from hotplate.residency.manager import Manager
 
@@ -39,10 +39,10 @@ class Call:
 _running: dict[Manager, Call] = {}
 
 
-@contextlib.contextmanager
+@forks.contextmanager
 def boundary(manager: Manager, ledger: Ledger | None = None, own_bytes: int = 0) -> Iterator[Call]:
     """Hold the device. Calls from other threads wait, and so give what they would give alone."""
-    with manager.lock:
+    with manager.lock, forks.interruptible():
         outer = _running.get(manager)
         if outer is not None and (ledger is None or ledger is outer.ledger):
             yield outer

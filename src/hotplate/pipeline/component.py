@@ -1,12 +1,13 @@
 """One accelerated model. All state lives here, so any pipeline that holds the model is right."""
 
+import threading
 import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
-from hotplate import garbage
+from hotplate import forks, garbage
 from hotplate.digests import digest
 from hotplate.options import Options
 from hotplate.pipeline import bundled, conventions, entry, gates, methods
@@ -68,6 +69,7 @@ class Component:
         self.channels_last = False
         self.options = options
         self._join(options)
+        forks.in_child(self, Component._leave)
 
     @property
     def root(self) -> nn.Module:
@@ -232,6 +234,14 @@ class Component:
             if gates.owner_of(module) is self:
                 gates.remove(module)
         vars(self).clear()
+
+    def _leave(self) -> None:
+        """After a fork, leave on behalf of a thread that the child lacks."""
+        if self.is_alive and self.thread not in (None, threading.get_ident()):
+            self.thread, self.current, self.plain_reason = None, None, ""
+            for unit in (*self.units.values(), *self.adapters.units):
+                if self.manager.lock.survives:
+                    unit.unbind()
 
     @property
     def is_alive(self) -> bool:

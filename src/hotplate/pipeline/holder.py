@@ -9,6 +9,7 @@ import torch
 from diffusers import ModelMixin
 from torch import nn
 
+from hotplate import forks
 from hotplate.options import Options
 from hotplate.pipeline import methods
 from hotplate.pipeline.calls import Call, Ledger, boundary
@@ -103,7 +104,7 @@ class Holder:
         for component in components:
             component.move_to(self.device)
 
-    @contextlib.contextmanager
+    @forks.contextmanager
     def calling(self, own_bytes: int = 0) -> Iterator[tuple[Call, dict[str, Component]]]:
         """Around a call. `own_bytes` is what the pipeline's own code may allocate on the device."""
         sharers = [holder for component in self._components for holder in component.holders]

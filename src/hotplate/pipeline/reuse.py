@@ -1,6 +1,5 @@
 """`cache_interval`: reusing a denoiser's work from one step in the next, within one call."""
 
-import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from diffusers.hooks.taylorseer_cache import (
 )
 from torch import nn
 
+from hotplate import forks
 from hotplate.errors import OptionError
 from hotplate.options import Options
 from hotplate.pipeline import branches, conventions
@@ -62,7 +62,7 @@ def options_of_call(
     return options
 
 
-@contextlib.contextmanager
+@forks.contextmanager
 def during_call(options: Options, components: Mapping[str, "Component"]) -> Iterator[None]:
     denoisers = [each for name, each in components.items() if conventions.is_denoiser(name)]
     outer = [component.reuse for component in denoisers]

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from hotplate import forks
 from hotplate.digests import digest
 from hotplate.errors import HotplateError
 from hotplate.options import cache_limit
@@ -103,6 +104,7 @@ class Library:
         self._variants: dict[str, set[str]] = defaultdict(set)
         self._restless: set[str] = set()
         self._workers: Workers | None = None
+        forks.in_child(self, Library._disown_workers)
 
     def check(self) -> None:
         """Raise if no program can be had. A warm cache needs no compiler, and no writing."""
@@ -262,6 +264,10 @@ class Library:
     def _give_up(self, request: Request, reason: str, guards: Guards | None = None) -> None:
         guards = guards or Guards.exactly(request.call.sizes)
         self._programs[request.key].append(Program(guards, reason=reason))
+
+    def _disown_workers(self) -> None:
+        """After a fork they are the parent's, to use and to stop."""
+        self._workers = None
 
     def rest(self) -> None:
         """Stop the build processes, which hold RAM and device memory."""

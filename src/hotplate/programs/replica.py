@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotplate import forks
 from hotplate.programs.arguments import Uncompilable
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, WEIGHTS
 
 # Whatever is set here leads back to the original.
 WAYS_IN = (CALL_SLOT, "forward", "encode", "decode", "_hotplate", "_hf_hook")
 
-_lock = threading.RLock()
+_lock = forks.Lock()
 _pretenders: list[int] = []
 
 

@@ -6,13 +6,13 @@ import pickle
 import queue
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import torch
 
+from hotplate import forks
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.job import Job
 from hotplate.programs.toolchain import build_environment
@@ -27,7 +27,7 @@ class Workers:
 
     def __init__(self, device: torch.device, toolchain_folder: Path) -> None:
         needed = build_environment(device.type, toolchain_folder)
-        self._scratch = tempfile.TemporaryDirectory(prefix="hotplate-", ignore_cleanup_errors=True)
+        self._scratch = forks.TemporaryFolder()
         self._environment = os.environ | needed
         self._environment |= {
             # The parent may have found hotplate by a path that only it knows.

@@ -1,17 +1,17 @@
 """What residency needs from a device: memory figures, copies, and captured graphs."""
 
 import contextlib
+import functools
 import mmap
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import psutil
 import torch
 
-from hotplate import garbage
+from hotplate import forks, garbage
 from hotplate.errors import OptionError
 from hotplate.torch_private import own_cublas_workspace
 from hotplate.weights.host import usable_cores
@@ -87,8 +87,8 @@ class Device:
 
 
 class _ThreadTransfer:
-    def __init__(self, pool: ThreadPoolExecutor, copy: Callable[[], Any]) -> None:
-        self.wait = self.synchronize = pool.submit(copy).result
+    def __init__(self, worker: forks.Worker, copy: Callable[[], Any]) -> None:
+        self.wait = self.synchronize = worker.submit(copy)
 
 
 class Cpu(Device):
@@ -98,7 +98,7 @@ class Cpu(Device):
 
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
-        self._copier = ThreadPoolExecutor(1, "hotplate-copy")
+        self._copier = forks.Worker("hotplate-copy")
 
     def memory(self) -> Memory:
         ram = psutil.virtual_memory()
@@ -119,7 +119,7 @@ class Cpu(Device):
         return _ThreadTransfer(self._copier, buffer.numpy()[:: mmap.PAGESIZE].max)
 
     def synchronize(self) -> None:
-        self._copier.submit(int).result()
+        self._copier.submit(int)()
 
 
 class Accelerator(Device):
@@ -132,8 +132,8 @@ class Accelerator(Device):
         self._copy_stream = torch.Stream(torch_device)
         self._compute_stream = torch.accelerator.current_stream(torch_device)
         # It stays on that stream. What `with stream` restores is shared between threads.
-        self._copier = ThreadPoolExecutor(
-            1, "hotplate-copy", torch.accelerator.set_stream, (self._copy_stream,)
+        self._copier = forks.Worker(
+            "hotplate-copy", functools.partial(torch.accelerator.set_stream, self._copy_stream)
         )
 
     def memory(self) -> Memory:
@@ -157,13 +157,13 @@ class Accelerator(Device):
 
         if not source.is_pinned():
             # The driver stages such a copy while its caller waits, so another thread has to ask.
-            return _StreamTransfer(self._copier.submit(copy).result, self.torch_device)
+            return _StreamTransfer(self._copier.submit(copy), self.torch_device)
         with self._copy_stream:
             event = copy()
         return _StreamTransfer(lambda: event, self.torch_device)
 
     def synchronize(self) -> None:
-        self._copier.submit(int).result()
+        self._copier.submit(int)()
         torch.accelerator.synchronize(self.torch_device)
 
     def release(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
+from hotplate import forks
 from hotplate.errors import HotplateError
 from hotplate.residency import copies
 from hotplate.residency.copies import Copy
@@ -236,6 +237,7 @@ class Executor:
 
     def acquire(self, unit: Unit) -> None:
         """Bind `unit`'s device weights."""
+        forks.checkpoint()
         self._held_bytes = None
         unit.refresh()
         if self._ring and unit in self._ring.positions:
@@ -258,7 +260,7 @@ class Executor:
             self._held_bytes = None
             self._ring.give_back(unit)
 
-    @contextlib.contextmanager
+    @forks.contextmanager
     def running_a_pass(self) -> Iterator[None]:
         try:
             self.running = True

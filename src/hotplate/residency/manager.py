@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from time import monotonic
 
 import torch
 
+from hotplate import forks
 from hotplate.errors import BudgetError
 from hotplate.residency.device import DRIVERS, Device, Memory
 from hotplate.residency.executor import Executor, Offload
@@ -33,7 +33,7 @@ class Activations:
 
 
 _managers: dict[torch.device, "Manager"] = {}
-_creation = threading.Lock()
+_creation = forks.Lock()
 
 
 def manager_for(device: torch.device) -> "Manager":
@@ -50,7 +50,7 @@ def _headroom(memory: Memory) -> int:
 class Manager:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.lock = threading.RLock()
+        self.lock = forks.Lock(device.torch_device.type)
         self.budget: int | None = None
         self.executors: weakref.WeakSet[Executor] = weakref.WeakSet()
         self._clock = itertools.count(1)

@@ -3,7 +3,6 @@
 A pass goes around those layers, with the LoRAs merged into the device's weights instead.
 """
 
-import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from hotplate import forks
 from hotplate.pipeline import gates
 from hotplate.pipeline.lora import fusing
 from hotplate.programs.state import has_own_forward
@@ -201,7 +201,7 @@ class Adapters:
         self._settings, self._is_read = self._watch_settings(), False
         return True
 
-    @contextlib.contextmanager
+    @forks.contextmanager
     def keeping_scales(self) -> Iterator[None]:
         """diffusers scales a text encoder's LoRAs for a prompt, and not back after an error."""
         tables = [layer.scaling for layer in self.layers.values()]

@@ -1,8 +1,9 @@
 """The last resort for a VAE whose activations do not fit. It changes the image slightly."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
+
+from hotplate import forks
 
 # The size is fixed, so that an image does not depend on how much memory happened to be free.
 _TILE_PIXELS = 512
@@ -32,7 +33,7 @@ def settings_of(vae: Any) -> tuple[Any, ...]:
     return tuple((k, v) for k, v in vars(vae).items() if k.startswith(("use_", "tile_")))
 
 
-@contextlib.contextmanager
+@forks.contextmanager
 def applied(vae: Any, settings: dict[str, Any]) -> Iterator[None]:
     saved = {name: getattr(vae, name) for name in settings}
     try:

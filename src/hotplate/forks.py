@@ -1,0 +1,300 @@
+"""Renewing locks, threads and temporary state after `fork`, as under `gunicorn --preload`.
+
+A child has all of its parent's memory, but only the thread that forked. So a fork first lets other
+threads finish what they do under a `Lock`, and pauses those that are drawing. The child then frees
+their locks and leaves their `contextmanager`s, as if an exception had ended their calls.
+"""
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import os
+import shutil
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from tqdm.std import TqdmDefaultWriteLock
+
+from hotplate.errors import HotplateError, summary
+
+Owner = TypeVar("Owner")
+Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
+
+# A thread may be waiting for the one that forks, so neither wait is endless.
+_PAUSE_SECONDS, _FINISH_SECONDS = 1.0, 60.0
+_OMP_PAUSE_SOFT = 1
+_REMEDY = "load the model after the fork, or start processes with the 'spawn' method"
+
+
+@dataclass(eq=False)
+class _Hold:
+    """What a thread is inside: a lock, a context with an `undo`, or else `interruptible`."""
+
+    lock: "Lock | None" = None
+    undo: Callable[[], Any] | None = None
+    thread: int = field(default_factory=threading.get_ident)
+
+
+_holds: list[_Hold] = []  # of all threads, outermost first
+_paused: set[int] = set()
+_turnstile = threading.RLock()  # held during a fork
+_forking: contextlib.ExitStack | None = None  # what to release after it
+_failure = ""  # why a child cannot use anything that it inherited
+_before: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_in_child: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+
+def before(owner: Owner, prepare: Callable[[Owner], None]) -> None:
+    """Call `prepare(owner)` before each fork, for as long as `owner` lives."""
+    _before[owner] = prepare
+
+
+def in_child(owner: Owner, renew: Callable[[Owner], None]) -> None:
+    """Call `renew(owner)` in each child, for as long as `owner` lives."""
+    _in_child[owner] = renew
+
+
+def finalize(owner: Any, clean_up: Callable[..., Any], *args: Any) -> "weakref.finalize[Any, Any]":
+    """As `weakref.finalize`, but a child leaves the cleaning to this process."""
+    pid = os.getpid()
+    return weakref.finalize(owner, lambda: os.getpid() == pid and clean_up(*args))
+
+
+class TemporaryFolder:
+    """As `tempfile.TemporaryDirectory`, which a child would delete as it exits."""
+
+    def __init__(self, prefix: str = "hotplate-", dir: Path | None = None) -> None:
+        self.name = tempfile.mkdtemp(prefix=prefix, dir=dir)
+        self.cleanup = finalize(
+            self, functools.partial(shutil.rmtree, ignore_errors=True), self.name
+        )
+
+    def __enter__(self) -> str:
+        return self.name
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup()
+
+
+class Lock:
+    """A reentrant lock. A fork waits for it, unless its holder is `interruptible` inside it."""
+
+    def __init__(self, device: str = "cpu") -> None:
+        """`device` is the type of device that it guards. A GPU's driver does not survive a fork."""
+        self._lock, self._refusal = threading.RLock(), ""
+        self._device = device
+        self.survives = device not in ("cuda", "xpu", "mps")
+        in_child(self, Lock._renew)
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        if self._refusal:
+            raise HotplateError(f"this process was forked {self._refusal}; {_REMEDY}")
+        while self._lock.acquire(blocking, timeout):
+            _holds.append(hold := _Hold(self))
+            if _forking is None or _lock_of(hold.thread, but=hold) or _is_forking():
+                return True
+            self.release()
+            checkpoint()
+        return False
+
+    def release(self, *_: object) -> None:
+        thread = threading.get_ident()
+        # A child finds none while it leaves the contexts of a thread that is gone.
+        for hold in _holds[::-1]:
+            if hold.lock is self and hold.thread == thread:
+                _holds.remove(hold)
+                self._lock.release()
+                return
+
+    __enter__ = acquire
+    __exit__ = release
+
+    def _renew(self) -> None:
+        holders = {hold.thread for hold in _holds if hold.lock is self}
+        if threading.get_ident() not in holders:
+            self._lock = threading.RLock()
+        if not self.survives:
+            self._refusal = f"from one that had begun to use {self._device}, which cannot be shared"
+        elif any(_lock_of(thread) for thread in holders - {threading.get_ident()}):
+            self._refusal = "while another thread was changing a model"
+        self._refusal = self._refusal or _failure
+
+
+class Worker:
+    """A thread that runs jobs in order. A child runs unfinished ones again, which must be safe."""
+
+    def __init__(self, name: str, initializer: Callable[[], Any] | None = None) -> None:
+        self._start = functools.partial(ThreadPoolExecutor, 1, name, initializer)
+        self._pool: ThreadPoolExecutor | None = None
+        self._unfinished: list[_Job] = []
+        in_child(self, Worker._renew)
+
+    def submit(self, run: Callable[[], Value]) -> Callable[[], Value]:
+        """Return what waits for the result."""
+        pool, job = self._running(), _Job(run)
+        self._unfinished.append(job)
+        job.future = pool.submit(self._run, job)
+        return functools.partial(self._result, job)
+
+    def _run(self, job: "_Job") -> None:
+        try:
+            job.result = job.run()
+        except Exception as error:
+            job.error = error
+        self._unfinished.remove(job)
+        del job.run  # which holds on to memory
+
+    def _result(self, job: "_Job") -> Any:
+        if job in self._unfinished:
+            self._running()
+            job.future.result()
+        if job.error:
+            raise job.error
+        return job.result
+
+    def _running(self) -> ThreadPoolExecutor:
+        if self._pool is None:
+            self._pool = self._start()
+            for job in list(self._unfinished):
+                job.future = self._pool.submit(self._run, job)
+        return self._pool
+
+    def _renew(self) -> None:
+        self._pool = None
+
+
+@dataclass(eq=False)
+class _Job:
+    run: Callable[[], Any]
+    future: Future[None] = field(init=False)
+    result: Any = None
+    error: Exception | None = None
+
+
+@contextlib.contextmanager
+def _holding(hold: _Hold) -> Iterator[None]:
+    try:
+        _holds.append(hold)
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # a child has taken it off
+            _holds.remove(hold)
+
+
+def contextmanager(
+    function: Callable[Arguments, Iterator[Value]],
+) -> "Callable[Arguments, contextlib._GeneratorContextManager[Value]]":
+    """As contextlib's, for state that other threads see. A child exits it if its thread is gone."""
+    plain = contextlib.contextmanager(function)
+
+    @contextlib.contextmanager
+    @functools.wraps(function)
+    def undoable(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Iterator[Value]:
+        context = plain(*args, **kwargs)
+        undo = functools.partial(context.__exit__, SystemExit, None, None)
+        with context as value, _holding(_Hold(undo=undo)):
+            yield value
+
+    return undoable
+
+
+def interruptible() -> contextlib.AbstractContextManager[None]:
+    """Around long work under a lock that a child can undo, so that a fork need not wait for it."""
+    return _holding(_Hold())
+
+
+def checkpoint() -> None:
+    """Wait here if another thread is forking. A library's native code may hold locks elsewhere."""
+    if _forking is not None and not _lock_of(thread := threading.get_ident()):
+        _paused.add(thread)
+        with _turnstile:
+            _paused.discard(thread)
+
+
+def _is_forking() -> bool:
+    """Whether the fork is this thread's own."""
+    if is_ours := _turnstile.acquire(blocking=False):
+        _turnstile.release()
+    return is_ours
+
+
+def _lock_of(thread: int, but: _Hold | None = None) -> Lock | None:
+    """The lock under which `thread` does what a child could not undo, if it does."""
+    holds = (h for h in _holds[::-1] if h.thread == thread and not h.undo and h is not but)
+    return next((hold.lock for hold in holds), None)
+
+
+def _others() -> set[int]:
+    return {hold.thread for hold in _holds[:]} - {threading.get_ident()}
+
+
+def _alive(hooks: weakref.WeakKeyDictionary[Any, Any]) -> Iterator[Callable[[], None]]:
+    owners = [reference() for reference in hooks.keyrefs()]  # other threads may add some
+    return (functools.partial(hooks[owner], owner) for owner in owners if owner is not None)
+
+
+def _prepare() -> None:
+    global _forking, _failure
+    # `subprocess` comes here only with a `preexec_fn`, and its child is about to be replaced.
+    caller = getattr(inspect.currentframe(), "f_back", None)
+    if caller and caller.f_globals.get("__name__") == "subprocess":
+        return
+    _turnstile.acquire()
+    _forking, _failure = contextlib.ExitStack(), ""
+    _forking.callback(_turnstile.release)
+    began = time.monotonic()
+    while running := _others() - _paused:
+        limit = _FINISH_SECONDS if any(map(_lock_of, running)) else _PAUSE_SECONDS
+        if time.monotonic() - began > limit:
+            break
+        time.sleep(0.001)
+    for prepare in _alive(_before):
+        try:
+            prepare()
+        except OSError as error:  # Python would only print it, and fork all the same
+            _failure = f"without weights of its own ({summary(error)})"
+    # GNU OpenMP's child would wait for ever for this thread's team. The next operation starts one.
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
+    if (bars := TqdmDefaultWriteLock.th_lock).acquire(timeout=_PAUSE_SECONDS):
+        _forking.callback(bars.release)
+
+
+def _resume() -> bool:
+    """Return whether this fork was prepared."""
+    global _forking
+    if _forking is None or not _is_forking():
+        return False
+    held, _forking = _forking, None
+    held.close()
+    return True
+
+
+def _renew() -> None:
+    if not _resume():
+        return
+    for renew in _alive(_in_child):
+        renew()
+    gone = _others()
+    left = [hold for hold in _holds if hold.thread in gone]
+    _holds[:] = [hold for hold in _holds if hold.thread not in gone]
+    _paused.clear()
+    # Undoing a GPU's work would call its driver.
+    stuck = {hold.thread for hold in left if hold.lock and not hold.lock.survives}
+    if undos := [hold.undo for hold in left[::-1] if hold.undo and hold.thread not in stuck]:
+        # On a thread of its own, since contexts restore torch's modes on the one that leaves them.
+        with ThreadPoolExecutor(1) as thread:
+            list(thread.map(lambda undo: undo(), undos))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_prepare, after_in_parent=_resume, after_in_child=_renew)
