@@ -94,6 +94,8 @@ def _build(node: ast.expr, depth: int) -> Expression:
         case ast.Compare(ast.Name("n"), [ast.Eq()], [ast.List(items)]):
             wanted = list(map(inner, items))
             return lambda n: list(n) == [size(n) for size in wanted]
+        case ast.Compare(ast.Constant(0), [ast.NotIn()], [ast.Name("n")]):
+            return lambda n: 0 not in n
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             apply, first, second = _OPERATORS[type(op)], inner(left), inner(right)
             return lambda n: apply(first(n), second(n))
