@@ -20,9 +20,11 @@ from typing import Any
 
 import standin_autocast
 import torch
+from standin_allocator import CachingAllocator
 from torch.utils import backend_registration, dlpack
 
-from hotplate.residency.device import Device, Memory
+from hotplate.residency.allocator import Allocator, Memory
+from hotplate.residency.device import Device
 
 # Like DirectML, the backend keeps torch's default name. Renaming it would make it the process's
 # `torch.accelerator`, in place of a real GPU.
@@ -43,6 +45,7 @@ class Model:
     taken: int = 0  # by another process
     refuse_pin: bool = False
     refuse_dtype_views: bool = False
+    cache: CachingAllocator | None = None  # without one, any free byte serves any tensor
 
     allocated: int = 0
     peak: int = 0
@@ -64,7 +67,20 @@ class Model:
 
     @property
     def available(self) -> int:
-        return max(0, self.capacity - self.taken - self.allocated)
+        """What the driver has left."""
+        reserved = self.cache.reserved if self.cache else self.allocated
+        return max(0, self.capacity - self.taken - reserved)
+
+    def cache_allocations(self, scale: int) -> None:
+        """From now on allocate as CUDA does, with its sizes divided by `scale`."""
+        self.cache = CachingAllocator(lambda: self.available, scale)
+
+    def stats(self) -> dict[str, int]:
+        """As `torch.accelerator.memory_stats`."""
+        exact = {f"{name}_bytes.all.current": self.allocated for name in ("allocated", "reserved")}
+        with _lock:
+            current = self.cache.stats() if self.cache else exact
+        return current | {"allocated_bytes.all.peak": self.peak}
 
 
 models = (Model(), Model())  # by device index
@@ -85,17 +101,22 @@ class _Block:
     """One allocation. Holding it keeps the CPU memory valid, but not the device's storage alive."""
 
     def __init__(self, memory: torch.UntypedStorage, device: torch.device) -> None:
+        graph = _thread.graph
         self.memory, self.size, self.model = memory, memory.nbytes(), models[device.index]
-        self.freed = False
+        self.freed, self.span, self.counted = False, None, self.size
         with _lock:
-            if self.size > self.model.available:
+            fits = self.size <= self.model.available
+            if self.model.cache and self.size:
+                self.span = self.model.cache.allocate(self.size, graph and graph.spans)
+                fits, self.counted = bool(self.span), self.span.size if self.span else 0
+            if not fits:
                 self.model.failed_allocations += 1
                 raise torch.OutOfMemoryError(
                     f"{device} out of memory. Tried to allocate {self.size} bytes; "
                     f"{self.model.available} of {self.model.capacity} are free."
                 )
             self.model._live.add(self)
-            self.model.allocated += self.size
+            self.model.allocated += self.counted
             self.model.peak = max(self.model.peak, self.model.allocated)
 
     def poison(self) -> None:
@@ -108,7 +129,9 @@ class _Block:
             self.poison()
             if self in self.model._live:
                 self.model._live.remove(self)
-                self.model.allocated -= self.size
+                self.model.allocated -= self.counted
+                if self.span:
+                    self.model.cache.free(self.span)
             if any(upload.block is self for upload in tuple(self.model._pending)):
                 self.model.faults.append(f"{self.size} bytes were freed under a pending upload")
 
@@ -389,6 +412,9 @@ class _Graph:
         self.pool: set[_Block] = set()  # allocated during the capture
         self.used: set[_Block] = set()
         self.originals: dict[_Block, torch.UntypedStorage] = {}
+        self.spans = model.cache and model.cache.graph_pool()
+        if self.spans:
+            weakref.finalize(self, setattr, self.spans, "has_graph", False)
 
     def admit(self, op: Any, args: Any, inputs: list[Any], written: list[Any]) -> None:
         """Refuse what CUDA cannot capture, and note the memory that `op` touches."""
@@ -445,10 +471,15 @@ class Streaming(Device):
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
         self.model = models[torch_device.index or 0]
+        self._allocator = Allocator(self.model.stats)
 
     def memory(self) -> Memory:
-        model = self.model
-        return Memory(model.allocated, model.available, model.capacity, model.peak)
+        return self._allocator.memory(self.model.available, self.model.capacity)
+
+    def release(self) -> None:
+        with _lock:
+            if self.model.cache:
+                self.model.cache.release()
 
     def reset_peak(self) -> None:
         self.model.peak = self.model.allocated
@@ -502,7 +533,8 @@ class Streaming(Device):
         self.synchronize()
         run()  # `Cuda.capture` warms up too, so side effects happen once
         graph = _Graph(self.model)
-        with graph.recording():
+        self.release()
+        with self._allocator.capturing(graph), graph.recording():
             outputs = run()
         self.model.captures += 1
         return graph.replay, outputs

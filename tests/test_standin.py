@@ -13,7 +13,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from hotplate.residency.device import Memory, best_device
+from hotplate.residency.allocator import Memory
+from hotplate.residency.device import best_device
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +115,35 @@ def test_memory_is_counted_until_the_last_view_dies(device):
     assert (model.allocated, model.peak) == (0, 400)
     device.reset_peak()
     assert model.peak == 0
+
+
+def empty(kibibytes):
+    return torch.empty(kibibytes << 10, dtype=torch.uint8, device=DEVICE)
+
+
+def test_a_segment_with_a_live_tensor_in_it_cannot_be_given_back(device):
+    model.capacity = 100 << 10
+    model.cache_allocations(scale=1024)
+    empty(80)
+    assert (model.available, device.memory().available) == (20 << 10, 100 << 10)
+    kept = empty(12)
+    assert (device.memory().available, device.memory().fragments) == (20 << 10, 68 << 10)
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(70)
+    first, second = empty(30), empty(38)
+    del first, kept, second
+    assert empty(100).nbytes == model.peak
+
+
+def test_a_graph_keeps_its_pool_for_as_long_as_it_lives(device):
+    model.capacity = 100 << 10
+    model.cache_allocations(scale=1024)
+    replay, _ = device.capture(lambda: empty(60).zero_().numel())
+    assert (device.memory().available, device.memory().in_graphs) == (40 << 10, 60 << 10)
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(50)
+    del replay
+    assert device.memory().available == empty(100).nbytes
 
 
 def test_uploads_finish_late_and_in_order(device):

@@ -13,18 +13,11 @@ import torch
 
 from hotplate import forks, garbage
 from hotplate.errors import OptionError
+from hotplate.residency.allocator import Allocator, Memory
 from hotplate.torch_private import own_cublas_workspace
 from hotplate.weights.host import usable_cores
 
 _WORTH_A_THREAD = 16 << 20
-
-
-@dataclass(frozen=True)
-class Memory:
-    allocated: int  # by this process, as the device's allocator counts it
-    available: int  # what this process could allocate on top of that
-    total: int
-    peak: int
 
 
 class Transfer(Protocol):
@@ -129,6 +122,7 @@ class Accelerator(Device):
 
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
+        self._allocator = Allocator(lambda: torch.accelerator.memory_stats(torch_device))
         self._copy_stream = torch.Stream(torch_device)
         self._compute_stream = torch.accelerator.current_stream(torch_device)
         # It stays on that stream. What `with stream` restores is shared between threads.
@@ -137,11 +131,7 @@ class Accelerator(Device):
         )
 
     def memory(self) -> Memory:
-        free, total = torch.accelerator.get_memory_info(self.torch_device)
-        stats = torch.accelerator.memory_stats(self.torch_device)
-        allocated = stats.get("allocated_bytes.all.current", 0)
-        cached = stats.get("reserved_bytes.all.current", 0) - allocated
-        return Memory(allocated, free + cached, total, stats.get("allocated_bytes.all.peak", 0))
+        return self._allocator.memory(*torch.accelerator.get_memory_info(self.torch_device))
 
     def reset_peak(self) -> None:
         torch.accelerator.reset_peak_memory_stats(self.torch_device)
@@ -232,11 +222,12 @@ class Cuda(Accelerator):
             # A collection might destroy an old graph or program, which a capture forbids.
             with own_cublas_workspace(), garbage.paused():
                 self.release()  # a capture that is short of memory cannot do this itself
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    outputs = run()
-                finally:
-                    graph.capture_end()
+                with self._allocator.capturing(graph):
+                    graph.capture_begin(capture_error_mode="thread_local")
+                    try:
+                        outputs = run()
+                    finally:
+                        graph.capture_end()
         return graph.replay, outputs
 
     @contextlib.contextmanager

@@ -12,7 +12,8 @@ import torch
 
 from hotplate import forks
 from hotplate.errors import BudgetError
-from hotplate.residency.device import DRIVERS, Device, Memory
+from hotplate.residency.allocator import Memory
+from hotplate.residency.device import DRIVERS, Device
 from hotplate.residency.executor import Executor, Offload
 from hotplate.residency.plan import plan, smallest_budget
 from hotplate.sizes import Share, format_bytes

@@ -15,7 +15,7 @@ from hotplate.pipeline.values import tensors_in
 from hotplate.programs.arguments import refill
 from hotplate.programs.failures import is_out_of_memory
 from hotplate.programs.rewrites import holds_trials
-from hotplate.residency.device import Memory
+from hotplate.residency.allocator import Memory
 from hotplate.residency.manager import Activations
 from hotplate.weights.unit import Unit
 
