@@ -10,6 +10,7 @@ from hotplate.residency.executor import Executor
 from hotplate.residency.plan import plan, smallest_budget
 from hotplate.weights.host import Host
 from hotplate.weights.recipe import Recipe
+from hotplate.weights.tables import WeightTable
 from hotplate.weights.unit import Slot, Unit
 
 
@@ -56,7 +57,7 @@ def test_a_budget_below_one_block_is_refused():
 def test_every_block_is_there_when_needed_whatever_the_real_order(tmp_path_factory, problem, data):
     standin.reset()
     sizes, budget = [256 * size for size in problem[0]], 256 * problem[1]
-    tables = [{"w": torch.full((size // 4,), float(i))} for i, size in enumerate(sizes)]
+    tables = [WeightTable({"w": torch.full((n // 4,), float(i))}) for i, n in enumerate(sizes)]
     host = Host(tmp_path_factory.getbasetemp())
     rest, *units = [Unit("", [], host)] + [Unit("", [Slot(t, "w")], host) for t in tables]
     executor = Executor(standin.Streaming(standin.DEVICE))

@@ -17,6 +17,7 @@ from hotplate.weights.lora import Adaptation
 from hotplate.weights.mapped import region_of
 from hotplate.weights.pack import Pack
 from hotplate.weights.recipe import Recipe
+from hotplate.weights.tables import WeightTable
 
 _ORIGINAL = "_hotplate_original"
 
@@ -24,7 +25,7 @@ _ORIGINAL = "_hotplate_original"
 class Slot(NamedTuple):
     """A place where a module keeps a weight: its table of parameters or of buffers, and a name."""
 
-    table: dict[str, Any]
+    table: WeightTable
     name: str
 
 
@@ -294,26 +295,27 @@ class Unit:
 
     def bind(self, weights: list[torch.Tensor]) -> None:
         self._as_bound = list(map(_condition, weights))
+        self._as_lent = list(map(_condition, self.sources))
         self._bound = weights
         for (table, name), weight in zip(self.slots, weights, strict=True):
-            table[name] = weight
+            table.lend(name, weight)
 
     def unbind(self) -> None:
         """Give the slots back. What the module did to its weights meanwhile is kept."""
         weights = self._bound
         if weights is None:
             return
-        for (table, name), weight, source in zip(self.slots, weights, self.sources, strict=True):
-            if table.get(name) is weight:
-                table[name] = source
+        for table, name in self.slots:
+            table.take_back(name)
         self._bound = None
         if list(map(_condition, weights)) != self._as_bound:
             self._refuse_adapted_edits(weights)
             with torch.no_grad():
-                for weight, source, before in zip(
-                    weights, self.sources, self._as_bound, strict=True
-                ):
-                    _write_back(weight, source, before)
+                states = zip(weights, self.sources, self._as_bound, self._as_lent, strict=True)
+                for weight, source, before, then in states:
+                    # A source that was written meanwhile, as by another thread, keeps that.
+                    if _condition(source) == then:
+                        _write_back(weight, source, before)
 
     def _refuse_adapted_edits(self, weights: list[torch.Tensor]) -> None:
         merged = self.adaptation.slots if self.adaptation else ()
