@@ -27,7 +27,8 @@ def build(args):
 
 
 def work(args):
-    pipe = hotplate.load(args.bundle)
+    # Another machine or user lacks the key that signed the programs, which are native code.
+    pipe = hotplate.load(args.bundle, trust_programs=True)
     generator = torch.Generator().manual_seed(0)
     images = pipe(args.prompts, num_inference_steps=args.steps, generator=generator).images
     for index, image in enumerate(images):

@@ -15,6 +15,7 @@ applications:
         base: /mnt/bundles/sdxl-base
         photo: /mnt/bundles/sdxl-photo
         anime: /mnt/bundles/sdxl-anime
+      trust_programs: true  # they were saved on another machine, and hold native code
       lora_dir: /mnt/loras
       models_per_replica: 2
     deployments:

@@ -33,7 +33,8 @@ def test_missing_programs_go_to_the_cache(
     if not has_temporary_folder:
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     pipe = hotplate.load(folder)
-    assert torch.equal(small.draw(pipe), image) and not any(cache.iterdir())
+    assert torch.equal(small.draw(pipe), image) and Store(cache).usage() == (0, 0)
+    assert any(cache.iterdir()) != has_temporary_folder
     with torch.autocast("cpu"):
         small.draw(pipe)
     assert hotplate.report(pipe).programs_built == Store(cache).usage()[0] > 0
@@ -77,6 +78,9 @@ def test_programs_from_the_hub_run_only_when_trusted(bundle, small, tmp_path, mo
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(diffusers.pipelines.pipeline_utils, "HF_HUB_OFFLINE", True, raising=False)
 
+    own = hotplate.load("someone/bundle")
+    assert torch.equal(small.draw(own), image) and hotplate.report(own).programs_built == 0
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another user"))
     trusted = load_pipeline("someone/bundle", dtype=torch.float16, trust_programs=True)
     assert torch.equal(small.draw(trusted), image)
     assert hotplate.report(trusted).programs_built == 0
@@ -84,7 +88,8 @@ def test_programs_from_the_hub_run_only_when_trusted(bundle, small, tmp_path, mo
         pipe = hotplate.load("someone/bundle")
     assert torch.equal(small.draw(pipe), image)
     assert hotplate.report(pipe).programs_loaded == 0 < hotplate.report(pipe).programs_built
-    assert Store(hotplate.save(hotplate.load(folder), tmp_path / "again")).usage()[0] > 0
+    again = hotplate.save(hotplate.load(folder, trust_programs=True), tmp_path / "again")
+    assert Store(again).usage()[0] > 0
     with pytest.raises(hotplate.BundleError, match="not downloaded"):
         hotplate.load("someone/other")
 

@@ -22,7 +22,12 @@ def test_what_torch_prints_has_pythons_value():
         *(f.PowByNatural(a, b), f.FloatPow(ratio, 0.5), f.OpaqueUnaryFn_sqrt(a), f.PythonMod(a, b)),
         *(f.OpaqueUnaryFn_log2(a), f.BitwiseFn_bitwise_and(a, b), f.ModularIndexing(a, 2, b)),
     ]
-    texts = [*map(as_python, expressions), "n == [5, 3]", "1 if n[0] > 4 else -math.inf"]
+    texts = [
+        *map(as_python, expressions),
+        "n == [5, 3]",
+        "0 not in n",
+        "1 if n[0] > 4 else -math.inf",
+    ]
     for n in ([5, 3], [4, 3], [1, 9]):
         expected = [eval(text, {"math": math, "torch": torch, "n": n}) for text in texts]
         assert list(evaluated(texts, n)) == expected

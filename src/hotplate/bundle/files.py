@@ -13,7 +13,7 @@ from typing import Any
 
 import xxhash
 
-from hotplate.bundle.manifest import NAME, REMEDY
+from hotplate.bundle.manifest import NAME, REMEDY, is_program
 from hotplate.errors import BundleError
 
 CHUNK_BYTES = 16 << 20  # part of the format
@@ -133,6 +133,11 @@ class Files:
     def json(self, name: str) -> Any:
         file = self.open(name)
         return json.loads(file.read(0, file.nbytes))
+
+    def programs(self) -> dict[str, bytes]:
+        """Read the programs' files. What is checked against a signature is then what runs."""
+        opened = ((name, self.open(name)) for name in filter(is_program, self.records))
+        return {name: file.read(0, file.nbytes) for name, file in opened}
 
     def checked_folder(self, name: str) -> Path:
         """A folder for a library to read, which would take up any file that it finds there."""

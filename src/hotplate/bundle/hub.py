@@ -8,7 +8,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import validate_repo_id
 
-from hotplate.bundle import manifest
+from hotplate.bundle import manifest, signatures
 from hotplate.errors import BundleError, summary
 
 _DOWNLOADS = 8
@@ -29,11 +29,12 @@ def has_bundle(repo: str) -> bool:
         return False
 
 
-def download(repo: str, with_programs: bool) -> Path:
+def download(repo: str, trust_programs: bool) -> Path:
     """Return the folder in the Hub's cache. Files that are there already need no network."""
     folder = _fetch(repo, manifest.NAME).parent
-    names = manifest.read(folder)["files"]
-    wanted = [name for name in names if with_programs or not manifest.is_program(name)]
+    content = manifest.read(folder)
+    with_programs = trust_programs or signatures.signed_by_user(content)
+    wanted = [name for name in content["files"] if with_programs or not manifest.is_program(name)]
     with ThreadPoolExecutor(_DOWNLOADS) as pool:
         # The folder is named for its commit, so a push in the meantime cannot mix two bundles.
         list(pool.map(lambda name: _fetch(repo, name, folder.name), wanted))

@@ -13,6 +13,10 @@ from hotplate.errors import BundleError
 NAME, WEIGHTS = "manifest.json", "weights.safetensors"
 FORMAT, VERSION = "hotplate-bundle", 1
 REMEDY = "copy or build the bundle again"
+DISTRUSTED = (
+    "came with native programs that this user's key has not signed, so they are built again; "
+    "if you trust the bundle's maker, pass trust_programs=True or --trust-programs"
+)
 _LIBRARIES = ("diffusers", "transformers", "peft", "torch")
 
 Manifest = dict[str, Any]

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from hotplate.bundle import atomic, hub, manifest
+from hotplate.bundle import atomic, hub, manifest, signatures
 from hotplate.bundle.files import File, Files
 from hotplate.errors import BundleError, HotplateWarning
 from hotplate.folders import checked_folder
@@ -23,13 +23,13 @@ def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **o
 
     Args:
         source: The bundle's folder, or its id on the Hugging Face Hub.
-        trust_programs: Programs are native code. Those of a Hub id run only if this is set, and
-            are otherwise built again. Those of a folder always run.
+        trust_programs: Programs are native code. Unless this is set, only those that this user has
+            saved run, and any others are built again.
         options: Those of `accelerate`, such as `device` and `memory`. They override the bundle's.
     """
-    Options().updated(**options)
+    chosen = Options().updated(**options)
     require_bool(trust_programs, "trust_programs")
-    folder, is_trusted = _locate(source, trust_programs)
+    folder, cache = _locate(source, trust_programs), chosen.cache_folder()
     content = manifest.read(folder)
     if content.get("parts") is None:
         raise BundleError(
@@ -37,38 +37,38 @@ def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **o
             "to accelerate as cache_dir"
         )
     files = Files(folder, content["files"])
-    names = [name for name in files.records if is_trusted or not manifest.is_program(name)]
+    is_allowed = trust_programs or folder == Path(os.path.realpath(cache))
+    signed = signatures.signed_by_user(content)
+    names = [name for name in files.records if not manifest.is_program(name)]
     large = sorted((name for name in names if name.endswith(f"/{manifest.WEIGHTS}")), key=_turn)
     weights = files.read_ahead(large)
     for name in sorted({*names} - {*large}):
         files.open(name).verify()
-    if not is_trusted and any(map(manifest.is_program, content["files"])):
-        warnings.warn(
-            f"the programs of {source} are native code, and will be built again; if you trust "
-            "its maker, pass trust_programs=True or --trust-programs",
-            HotplateWarning,
-            stacklevel=2,
-        )
+    programs = files.programs() if is_allowed or signed else {}
+    if not is_allowed and signatures.fingerprint(programs.items()) != signed:
+        programs = {}
+    if not programs and chosen.compile and any(map(manifest.is_program, files.records)):
+        warnings.warn(f"{source} {manifest.DISTRUSTED}", HotplateWarning, stacklevel=2)
     with without_collections():
         from hotplate.api import accelerate
         from hotplate.bundle.restoring import restore
 
-        target, saved = restore(files, content, is_trusted)
+        target, saved = restore(files, content, programs, cache)
         _verify_the_start(weights)
         return accelerate(target, **saved | options)
 
 
-def _locate(source: Any, trust_programs: bool) -> tuple[Path, bool]:
+def _locate(source: Any, trust_programs: bool) -> Path:
     folder = checked_folder(source, "the bundle").resolve()
     try:
         for candidate in (folder, atomic.previous(folder)) if folder.name else (folder,):
             if candidate.is_dir():
-                return candidate, True
+                return candidate
     except PermissionError as error:
         raise BundleError(f"the bundle {folder} cannot be reached; check permissions") from error
     if not isinstance(source, str) or not hub.is_id(repo := source.strip()):
         raise BundleError(f"the bundle {folder} does not exist; give a folder or a Hub id")
-    return hub.download(repo, trust_programs).resolve(), trust_programs
+    return hub.download(repo, trust_programs).resolve()
 
 
 def _turn(file: str) -> int:

@@ -1,5 +1,6 @@
 """From a bundle's files to the pipeline or model, ready for `accelerate`."""
 
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -18,12 +19,12 @@ _SAVED_OPTIONS = {"quantize", "compile", "cache_interval", "cache_layer_id", "ca
 
 
 def restore(
-    files: Files, content: manifest.Manifest, is_trusted: bool
+    files: Files, content: manifest.Manifest, programs: dict[str, bytes], cache: Path
 ) -> tuple[Any, dict[str, Any]]:
-    """Return what was saved, and the options that it was saved with."""
+    """Return what was saved, and the options that it was saved with. `programs` are trusted."""
     try:
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            return _restore(files, content, is_trusted)
+            return _restore(files, content, programs, cache)
     except HotplateError:
         raise
     except Exception as error:  # every file is as it was saved, so its content does not fit
@@ -35,18 +36,22 @@ def restore(
 
 
 def _restore(
-    files: Files, content: manifest.Manifest, is_trusted: bool
+    files: Files, content: manifest.Manifest, programs: dict[str, bytes], cache: Path
 ) -> tuple[Any, dict[str, Any]]:
     saved = values.decode_all(content["options"])
     options = {name: value for name, value in saved.items() if name in _SAVED_OPTIONS}
     if options["quantize"]:
         options["quantize"] = bundled.portable(Quantize(**options["quantize"]))
-    shelf = shelf_of(files) if is_trusted else None
+    shelf = shelf_of(files, programs, cache) if programs else None
+    is_distrusted = not programs and any(map(manifest.is_program, files.records))
+    notes = [manifest.DISTRUSTED] if is_distrusted else []
     made: dict[Address, torch.Tensor] = {}
     loaded = {folder: models.read(files, folder, made) for folder in parts.model_folders(content)}
     for folder, model in loaded.items():
         file = files.open(f"{folder}/{manifest.WEIGHTS}")
         calibration = models.read_calibration(files, folder)
-        origin = bundled.Origin(shelf, file.check, file.verify, options["quantize"], calibration)
+        origin = bundled.Origin(
+            shelf, file.check, file.verify, options["quantize"], calibration, notes
+        )
         bundled.set_origin(model, origin)
     return parts.assemble(content, files, loaded), options

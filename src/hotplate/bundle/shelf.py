@@ -2,49 +2,57 @@
 
 import contextlib
 import os
-import shutil
-import tempfile
 import weakref
 from pathlib import Path
 
-from hotplate.bundle import manifest
+from hotplate import forks
+from hotplate.bundle import signatures
 from hotplate.bundle.files import Files
-from hotplate.digests import digest
-from hotplate.programs.store import Store
+from hotplate.programs.store import Entry, Store
 
 # Checkpoints of one architecture bring the same programs, and the process loads them once.
 _shelves: dict[str, Store] = {}
 
 
-def shelf_of(files: Files) -> Store | None:
-    """Call only for a bundle whose maker is trusted, and whose files are verified."""
-    records = {name: each for name, each in files.records.items() if manifest.is_program(name)}
-    if not records:
-        return None
-    key = digest(records)
+def shelf_of(files: Files, programs: dict[str, bytes], cache: Path) -> Store:
+    """Call only for programs that are trusted."""
+    key = signatures.fingerprint(programs.items())
     if key not in _shelves or not _shelves[key].every_entry():
-        if (copy := _private_copy(files, list(records))) is None:
-            return Store(files.checked_folder("programs").parent, is_read_only=True)
+        copies = (_private_copy(programs, parent) for parent in (None, cache))
+        if (copy := next(filter(None, copies), None)) is None:
+            return _InPlace(files.checked_folder("programs").parent, programs)
         _shelves[key] = copy
     return _shelves[key]
 
 
-def _private_copy(files: Files, names: list[str]) -> Store | None:
-    """Programs load on their first call, and by then the bundle may have been replaced."""
+def _private_copy(programs: dict[str, bytes], parent: Path | None) -> Store | None:
+    """Programs load on their first call and stay mapped, while the bundle may be overwritten."""
     with contextlib.suppress(OSError):  # a container may have nowhere to write
-        if os.statvfs(tempfile.gettempdir()).f_flag & getattr(os, "ST_NOEXEC", 0):
+        if parent:
+            parent.mkdir(parents=True, exist_ok=True)
+        temporary = forks.TemporaryFolder("hotplate-programs-", parent)
+        store = Store(folder := Path(temporary.name), is_read_only=True)
+        weakref.finalize(store, temporary.cleanup)
+        if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
             return None
-        folder = Path(tempfile.mkdtemp(prefix="hotplate-programs-"))
-        store = Store(folder, is_read_only=True)
-        weakref.finalize(store, _remove, folder, os.getpid())
-        for name in names:
-            file = files.open(name)
+        for name, data in programs.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(file.read(0, file.nbytes))
+            (folder / name).write_bytes(data)
         return store
     return None
 
 
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked worker that ends first
-        shutil.rmtree(folder, ignore_errors=True)
+class _InPlace(Store):
+    """Programs that stay in the bundle's folder. Any that are put there later are not trusted."""
+
+    def __init__(self, folder: Path, programs: dict[str, bytes]) -> None:
+        super().__init__(folder, is_read_only=True)
+        self._trusted = [entry for entry in self.every_entry() if self._is_among(entry, programs)]
+
+    def _is_among(self, entry: Entry, programs: dict[str, bytes]) -> bool:
+        """An entry's manifest has the SHA-256 of its other files."""
+        file = entry.folder / "manifest.json"
+        return programs.get(file.relative_to(self.folder).as_posix()) == file.read_bytes()
+
+    def verify(self, entry: Entry) -> bool:
+        return entry in self._trusted and super().verify(entry)

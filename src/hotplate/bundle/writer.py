@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import warnings
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ import torch
 from torch import nn
 
 from hotplate.api import checked_models
-from hotplate.bundle import atomic, files, manifest, models, parts, values
+from hotplate.bundle import atomic, files, manifest, models, parts, signatures, values
 from hotplate.bundle.tensors import Address
-from hotplate.errors import BundleError, HotplateError, summary
+from hotplate.errors import BundleError, HotplateError, HotplateWarning, summary
 from hotplate.options import Options, require_bool
 from hotplate.pipeline import bundled
 from hotplate.pipeline.calls import boundary
@@ -53,6 +54,7 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
             content: dict[str, Any] = {"parts": None}
         else:
             content = _write_parts(target, draft) | {"options": _describe(options)}
+            content |= _signature(draft)
         manifest.write(draft, content | {"files": files.listing(draft)})
     return folder
 
@@ -83,6 +85,17 @@ def _write_programs(components: dict[str, Component], draft: Path) -> None:
     for component in components.values():
         for entry in component.library.entries_for(component.ledger) if component.library else ():
             Store(draft).copy_in(entry)
+
+
+def _signature(draft: Path) -> dict[str, Any]:
+    paths = [path for path in draft.glob("programs/**/*") if path.is_file()]
+    programs = ((path.relative_to(draft).as_posix(), path.read_bytes()) for path in paths)
+    try:
+        return {"signature": signatures.sign(programs)} if paths else {}
+    except BundleError as error:
+        text = f"the bundle's programs will need trust_programs=True, since {error}"
+        warnings.warn(text, HotplateWarning, stacklevel=3)
+        return {}
 
 
 def _write_calibrations(components: dict[str, Component], draft: Path) -> None:

@@ -125,7 +125,7 @@ def add_trust_flag(group: "argparse._ActionsContainer") -> None:
         "--trust-programs",
         action="store_true",
         default=None,
-        help="run the native code of a bundle from the Hub (default: build it again)",
+        help="run the native code of a bundle that another user saved (default: build it again)",
     )
 
 

@@ -35,6 +35,7 @@ class Origin:
     verify: Callable[[], None]  # that, after waiting for their checksums
     settings: Quantize | None
     calibration: Calibration | None
+    notes: list[str]  # about its programs
 
 
 _origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
@@ -76,6 +77,11 @@ def verify(model: nn.Module) -> None:
     """
     if origin := _origins.get(model):
         origin.verify()
+
+
+def notes(component: "Component") -> list[str]:
+    origin = _origins.get(component.root)
+    return origin.notes if origin and component.library else []
 
 
 def library(model: nn.Module, cache: Path, device: torch.device) -> Library:
@@ -181,7 +187,7 @@ def check_fusing(module: nn.Module, what: Literal["fusing", "unfusing"]) -> None
     if not _quantized:
         return
     owner = gates.owner_of(module)
-    models = [owner.root if owner else module]
+    models: list[Any] = [owner.root if owner else module]
     # A call unfuses the LoRAs that were disabled while fused.
     if caller := calling_pipeline("fuse_lora", "unfuse_lora", "__call__"):
         pipe, variables = caller

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hotplate.pipeline import conventions
+from hotplate.pipeline import bundled, conventions
 from hotplate.pipeline.calls import Ledger
 from hotplate.pipeline.component import Component
 from hotplate.programs.state import has_own_forward
@@ -95,6 +95,7 @@ def _notes(component: Component) -> list[str]:
         if each.lost
     }
     notes += [f"runs without rewrites: {line}" for line in grouped(lost)]
+    notes += bundled.notes(component)
     if component.quantizer:
         notes += component.quantizer.notes()
     if component.executor.offload and not component.manager.in_place:
