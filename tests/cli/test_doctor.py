@@ -1,9 +1,16 @@
 import re
+import sys
+import tempfile
 
 import pytest
 import torch
 
-import hotplate
+from hotplate.cli import smoke_process
+
+
+@pytest.fixture(autouse=True)
+def own_temporary_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
 def row(outcome, name):
@@ -21,6 +28,9 @@ def test_a_healthy_machine_builds_a_real_program(device, hotplate_command, tmp_p
     assert row(outcome, "torch") == ("ok", torch.__version__)
     assert row(outcome, "cache") == ("ok", f"{tmp_path}/cache, writable, 0 programs in 0B of 2GiB")
     assert "matches plain torch" in row(outcome, "test build")[1]
+    assert "three sizes" in row(outcome, "test run")[1]
+    assert not list(tmp_path.glob("hotplate-doctor-*"))
+    assert bool(row(outcome, "test capture")) == (device == "cuda")
     assert bool(row(outcome, "CUDA headers")) == (device == "cuda")
 
 
@@ -44,16 +54,19 @@ def test_a_compiler_that_cannot_build_is_found_out(hotplate_command, monkeypatch
     assert "--no-compile" in outcome.out
 
 
-def test_a_program_that_gives_wrong_numbers_is_found_out(hotplate_command, monkeypatch):
-    def accelerate_wrongly(model, **options):
-        model.blocks[0].down.bias.data += 1
-        return accelerate(model, **options)
-
-    accelerate = hotplate.accelerate
-    monkeypatch.setattr(hotplate, "accelerate", accelerate_wrongly)
+def test_a_failed_test_shows_what_a_bug_report_needs(hotplate_command, monkeypatch, tmp_path):
+    result = smoke_process.MARK + '[false, "differs from plain torch"]'
+    child = f"import sys; print('first\\nsecond', file=sys.stderr, flush=True); print({result!r})"
+    monkeypatch.setattr(smoke_process, "COMMAND", (sys.executable, "-c", child))
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    monkeypatch.setenv("HOTPLATE_API_KEY", "secret")
     outcome = hotplate_command("doctor", "--device", "cpu")
-    assert outcome.status == 1
-    assert "differs from plain torch" in row(outcome, "test build")[1]
+    assert outcome.status == 1 and outcome.out.endswith("to fix: test build\n")
+    assert row(outcome, "test build") == ("FAIL", "differs from plain torch")
+    assert re.search(r"\n +first\n +second\n +remedy", outcome.out)
+    assert "CUDA_LAUNCH_BLOCKING='1'" in outcome.out and "secret" not in outcome.out
+    (log,) = tmp_path.glob("hotplate-doctor-*/*.log")
+    assert str(log) in outcome.out and log.read_text() == "first\nsecond\n"
 
 
 def test_an_unknown_device_is_one_message(hotplate_command):

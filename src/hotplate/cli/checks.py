@@ -1,43 +1,48 @@
 """What `hotplate doctor` examines."""
 
 import importlib.metadata
+import os
 import platform
 import shutil
+import subprocess
 import tempfile
-import traceback
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
-from torch import nn
 
-import hotplate
-from hotplate.errors import CacheError, HotplateWarning, OptionError
+from hotplate.cli.smoke_process import smoke_test
+from hotplate.errors import CacheError, OptionError
 from hotplate.options import cache_limit
 from hotplate.programs.store import Store
 from hotplate.programs.toolchain import Requirement, requirements
 from hotplate.residency.device import DRIVERS, Device
 from hotplate.sizes import format_bytes
 
-_PACKAGES = ("hotplate", "torch", "diffusers", "transformers", "accelerate")
+_PACKAGES = ("hotplate", "torch", "diffusers", "transformers", "accelerate", "peft")
 _OPTIONAL_PACKAGES = ("triton", "torchao")
-_WIDTH = 64
+# Variables that change what is built or how it runs. The list is closed, since others hold secrets.
+_VARIABLES = (
+    *("CC", "CXX", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING", "LD_PRELOAD"),
+    *("LD_LIBRARY_PATH", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "TRITON_PTXAS_PATH"),
+)
 
 
 def check_machine(device: torch.device, cache: Path) -> Iterator[Requirement]:
-    """Yield each finding as soon as it is known, since the last one takes a while."""
+    """Yield each finding as soon as it is known, since the last ones take a while."""
     yield from _versions()
     yield from _devices()
+    if given := [f"{name}={os.environ[name]!r}" for name in _VARIABLES if name in os.environ]:
+        yield Requirement("environment", "\n".join(given))
     yield _cache(cache)
-    if not DRIVERS.get(device.type, Device).compiles:
+    if compiles := DRIVERS.get(device.type, Device).compiles:
+        tools = requirements(device.type)
+        yield from tools
+        compiles = not any(tool.remedy for tool in tools)
+    else:
         yield Requirement("test build", f"skipped: {device} runs without a compiler")
-        return
-    tools = requirements(device.type)
-    yield from tools
-    if not any(tool.remedy for tool in tools):
-        yield _test_build(device)
+    yield from _smoke_test(device, compiles)
 
 
 def _versions() -> Iterator[Requirement]:
@@ -62,6 +67,9 @@ def _devices() -> Iterator[Requirement]:
     if accelerator is not None:
         for index in range(torch.accelerator.device_count()):
             yield Requirement(f"{accelerator.type}:{index}", _describe(accelerator.type, index))
+        if accelerator.type == "cuda" and torch.version.cuda:
+            libraries = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+            yield Requirement("cuda", f"{libraries}, driver {_driver_version()}")
     elif shutil.which("nvidia-smi"):
         # Not a failure: the container may have been given no GPU on purpose.
         advice = (
@@ -79,7 +87,16 @@ def _describe(device_type: str, index: int) -> str:
     if device_type not in ("cuda", "xpu"):
         return "present"
     properties = torch.get_device_module(device_type).get_device_properties(index)
-    return f"{properties.name}, {format_bytes(properties.total_memory)}"
+    kind = f", sm_{properties.major}{properties.minor}" if device_type == "cuda" else ""
+    return f"{properties.name}{kind}, {format_bytes(properties.total_memory)}"
+
+
+def _driver_version() -> str:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=20).partition("\n")[0]
+    except (OSError, subprocess.SubprocessError):
+        return "unknown, since nvidia-smi does not run"
 
 
 def _cache(folder: Path) -> Requirement:
@@ -95,47 +112,13 @@ def _cache(folder: Path) -> Requirement:
     return Requirement("cache", f"{folder}, writable, {held}")
 
 
-class _Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.up = nn.Linear(_WIDTH, 2 * _WIDTH)
-        self.down = nn.Linear(2 * _WIDTH, _WIDTH)
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden + self.down(nn.functional.gelu(self.up(hidden)))
-
-
-class _Model(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList([_Block(), _Block()])
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        for block in self.blocks:
-            hidden = block(hidden)
-        return hidden
-
-
-@torch.no_grad()
-def _test_build(device: torch.device) -> Requirement:
-    """Build a program in an empty cache, run it, and compare it with plain torch."""
-    remedy = "set HOTPLATE_BUILD_LOG=1 to see the build, or run with compile=False (--no-compile)"
-    model, hidden = _Model().eval(), torch.randn(2, 16, _WIDTH)
-    expected = model(hidden)
+def _smoke_test(device: torch.device, compile: bool) -> Iterator[Requirement]:
+    """It starts from an empty cache, which is kept after a failure for the sake of its logs."""
+    folder, has_failed = Path(tempfile.mkdtemp(prefix="hotplate-doctor-")), False
     try:
-        with tempfile.TemporaryDirectory(prefix="hotplate-") as cache, warnings.catch_warnings():
-            warnings.simplefilter("ignore", HotplateWarning)  # the report has the same reason
-            hotplate.accelerate(model, device=device, cache_dir=cache)
-            actual = model(hidden.to(device)).cpu()
-            report = hotplate.report(model)
-    except Exception as error:  # whatever stops a build is the finding
-        origin = traceback.extract_tb(error.__traceback__)[-1]
-        return Requirement("test build", f"{error!r} at {origin.filename}:{origin.lineno}", remedy)
-    if report.eager_blocks or not report.programs_built:
-        reason = next(iter(report.eager_blocks.values()), "no program was built")
-        return Requirement("test build", reason, remedy)
-    difference = (actual - expected).abs().max().item()
-    if not difference < 1e-2:  # wide enough for TF32, and false for NaN
-        return Requirement("test build", f"differs from plain torch by {difference:.1e}", remedy)
-    built = f"built for {device} in {report.build_seconds:.1f} s"
-    return Requirement("test build", f"{built}, and matches plain torch")
+        for finding in smoke_test(device, folder, compile):
+            has_failed |= bool(finding.remedy)
+            yield finding
+    finally:
+        if not has_failed:
+            shutil.rmtree(folder, ignore_errors=True)

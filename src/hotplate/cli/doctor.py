@@ -22,9 +22,14 @@ def run(args: argparse.Namespace) -> int:
     failed = []
     for check in check_machine(device, cache):
         status = "FAIL" if check.remedy else "ok"
-        print(f"{status:<4}  {check.name:<{_LABEL_WIDTH}}  {check.detail}", flush=True)
+        _print_row(status, check.name, check.detail)
         if check.remedy:
-            print(f"{'':<4}  {'  remedy':<{_LABEL_WIDTH}}  {check.remedy}", flush=True)
+            _print_row("", "  remedy", check.remedy)
             failed.append(check.name)
     print(f"\nto fix: {', '.join(failed)}" if failed else f"\nhotplate is ready to run on {device}")
     return 1 if failed else 0
+
+
+def _print_row(status: str, label: str, text: str) -> None:
+    start = f"{status:<4}  {label:<{_LABEL_WIDTH}}  "
+    print(start + text.replace("\n", "\n" + " " * len(start)), flush=True)
