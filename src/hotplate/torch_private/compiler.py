@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from hotplate.torch_private.gpu_passes import gpu_options
+
 _IS_BEFORE_2_13 = torch.__version__ < "2.13.dev0"
 
 
@@ -53,6 +55,8 @@ def compile_program(
         # Padded or reordered outputs would not match what eager code returns.
         "comprehensive_padding": False,
     }
+    if any(tensor.is_cuda for tensor in inputs):
+        options |= gpu_options(inputs)
     if _IS_BEFORE_2_13:
         del options["aot_inductor.enable_line_tables"]
     # From 2.13 on, a GPU kernel that Inductor remembers from an earlier build in this process is
