@@ -80,7 +80,9 @@ def test_beyond_two_to_the_31_elements(name):
 @pytest.mark.parametrize(
     ("family", "eight_bits"), [*((f, False) for f in tiny.FAMILIES), ("flux", True), ("sdxl", True)]
 )
-def test_rewrites_build_and_agree_and_lose_on_speed_alone(monkeypatch, family, eight_bits):
+def test_rewrites_build_and_agree_and_lose_on_speed_alone(monkeypatch, caches, family, eight_bits):
+    # In the shared cache these winners would reach the tests of the plain programs.
+    monkeypatch.setenv("HOTPLATE_CACHE", f"{caches['native']}-max")
     runners, run = set(), block.Runner.run
     monkeypatch.setattr(block.Runner, "run", lambda self, *a: runners.add(self) or run(self, *a))
     format = "fp8" if formats.has_products("fp8", torch.device("cuda")) else "int8"
@@ -91,10 +93,11 @@ def test_rewrites_build_and_agree_and_lose_on_speed_alone(monkeypatch, family, e
         pipe = tiny.pipeline(family, dtype=torch.bfloat16)
         return tiny.generate(hotplate.accelerate(pipe, quantize=wanted, **options), ["a", "b c"])
 
-    image, exact = generate(), tiny.generate(tiny.pipeline(family).to("cuda"), ["a", "b c"])
+    image = generate(compile="max")
+    exact = tiny.generate(tiny.pipeline(family).to("cuda"), ["a", "b c"])
     verdicts = [runner.rewrites for runner in runners if runner.rewrites]
     assert any("fused norms" in (*verdict.kept, *verdict.lost) for verdict in verdicts)
     reasons = {reason for verdict in verdicts for reason in verdict.lost.values()}
     assert [reason for reason in reasons if "not faster" not in reason] == []
     assert distance(image, exact) <= 1.5 * distance(generate(compile=False), exact)
-    assert np.array_equal(generate(), image)
+    assert np.array_equal(generate(), image)  # the default uses the winners in the cache

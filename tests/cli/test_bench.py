@@ -14,8 +14,9 @@ import torch
 from hotplate.bench import peers, random_models
 from hotplate.bench.results import Row, render
 from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Settings
+from hotplate.bench.settings import Job, Settings
 from hotplate.bench.suites import speed, stream
+from hotplate.bench.workload import Workload
 from hotplate.cli import main
 
 QUICK = ["--steps", "2", "--rounds", "1", "--round-steps", "1", "--swaps", "3"]
@@ -166,6 +167,28 @@ def test_speed_targets_compare_with_the_right_peer():
     lines = render("speed", rows, targets).splitlines()
     assert lines[3].split() == ["compile-whole", "-", "10.00", "s", "40.0", "ms", "(crashed)"]
     assert [line.split()[0] for line in lines[4:]] == ["MISSED", "met", "not"]
+
+
+def test_on_cuda_steps_are_judged_with_rewrites_and_a_cold_build_without(monkeypatch, tmp_path):
+    def mode(contender, device="cuda", compile=True):
+        job = Job(settings(device=torch.device(device), compile=compile), tmp_path, contender)
+        Workload(job, None, None).accelerate(None)
+        return given.pop()
+
+    given = []
+    monkeypatch.setattr(
+        "hotplate.accelerate", lambda _, **options: given.append(options["compile"])
+    )
+    assert mode("hotplate") == mode("hotplate-quantized") == "max"
+    assert mode("hotplate-default") is mode("hotplate", "cpu") is True
+    assert mode("hotplate", compile=False) is False
+    rows = [
+        Row("hotplate", figures={"cold_build_s": 90, "step_s": 1}),
+        Row("hotplate-default", figures={"cold_build_s": 30, "step_s": 3}),
+        Row("compile-whole", figures={"cold_build_s": 60, "step_s": 4}),
+    ]
+    step, _, cold = speed.targets(rows, settings(device=torch.device("cuda"), compile=True))
+    assert (step.value, cold.value) == (0.25, 0.5)
 
 
 def test_stream_targets_compare_at_the_same_budget():

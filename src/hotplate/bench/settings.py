@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     import torch
 
 TORCH_COMPILE = ("compile-regional", "compile-whole", "compile-tuned")
+UNTUNED = "hotplate-default"  # on CUDA, where the other rows pass compile="max"
 _FEATURES = ("streamed", "int8", "lora", "cached", "bundle", "all")
 # Each suite is the module of that name in `suites/`, with its contenders.
 SUITES = {
-    "speed": ("plain", "hotplate", *TORCH_COMPILE),
+    "speed": ("plain", "hotplate", UNTUNED, *TORCH_COMPILE),
     "swap": ("plain", "hotplate"),
     "stream": ("plain", "hotplate", "group-offload", "cache-dit", "cache-dit-compiled"),
     "quantize": (
@@ -90,6 +91,11 @@ class Settings:
         """Whether a random model has the size that the targets for an H100 were set at."""
         sizes = {self.height, self.width}
         return self.depth is None and self.batch is None and sizes <= {None, 1024}
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether hotplate builds and times its GPU rewrites, as the targets for a step assume."""
+        return self.compile and self.device.type == "cuda"
 
     @property
     def is_pipeline(self) -> bool:

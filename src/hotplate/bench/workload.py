@@ -16,7 +16,7 @@ import hotplate
 from hotplate import loading
 from hotplate.bench import encoders, peers, random_models
 from hotplate.bench.results import Figures
-from hotplate.bench.settings import PROMPT, RANDOM_MODELS, Job, Settings
+from hotplate.bench.settings import PROMPT, RANDOM_MODELS, UNTUNED, Job, Settings
 from hotplate.errors import HotplateError, OptionError
 from hotplate.torch_private import tree_map_only
 
@@ -59,6 +59,8 @@ class Workload:
         return np.stack([_finite(output).ravel() for output in outputs])
 
     def accelerate(self, target: Any, **options: Any) -> None:
+        if self.job.settings.is_tuned and self.job.contender != UNTUNED:
+            options = {"compile": "max"} | options
         hotplate.accelerate(target, **self.job.options | options)
 
 

@@ -7,7 +7,7 @@ import hotplate
 from hotplate.bench import meters, peers, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
-from hotplate.bench.settings import TORCH_COMPILE, Job, Settings
+from hotplate.bench.settings import TORCH_COMPILE, UNTUNED, Job, Settings
 
 # The settings that leave compiled code as it is.
 _TIMING_ONLY = {"contenders", "skip_cold", "rounds", "round_steps", "swaps", "memory", "timeout"}
@@ -17,6 +17,7 @@ _TIMING_ONLY |= {"quantize", "samples", "draws", "rank_correlation"}  # another 
 # Shares of the best torch.compile, from an H100's times in ms: the target's, and that peer's.
 _H100_STEPS = {"flux": 118 / 129.5, "sdxl": 28 / 33.9, "vae": 28 / 38.2}
 _CPU_SPEEDUP = 1.15
+_OURS = ("hotplate", UNTUNED)
 
 
 def measure(job: Job) -> Iterator[Figures]:
@@ -24,13 +25,13 @@ def measure(job: Job) -> Iterator[Figures]:
     work = workload.load(job, device, keep_pipe=True)
 
     def prepare() -> None:
-        if job.contender == "hotplate":
+        if job.contender in _OURS:
             work.accelerate(work.denoiser)
         elif job.contender in TORCH_COMPILE:
             peers.torch_compile(work.denoiser, job.contender, device)
 
     first = meters.seconds(device, prepare) + meters.seconds(device, work.step)
-    report = hotplate.report(work.denoiser) if job.contender == "hotplate" else None
+    report = hotplate.report(work.denoiser) if job.contender in _OURS else None
     if report and report.programs_built and not job.first_step_only:
         yield {"note": "no first step: it built programs"}
     else:
@@ -57,12 +58,15 @@ def measure(job: Job) -> Iterator[Figures]:
 
 
 def run(runner: Runner) -> Iterator[Row]:
-    rows = (_cold_and_warm(runner, each) for each in runner.contenders("speed"))
+    contenders = runner.contenders("speed")
+    if "hotplate" in contenders and not runner.settings.is_tuned:  # the two rows would be alike
+        contenders = [each for each in contenders if each != UNTUNED]
+    rows = (_cold_and_warm(runner, each) for each in contenders)
     return runner.beside_plain(rows, "step")
 
 
 def _cold_and_warm(runner: Runner, contender: str) -> Row:
-    if not (runner.settings.compile if contender == "hotplate" else contender in TORCH_COMPILE):
+    if not (runner.settings.compile if contender in _OURS else contender in TORCH_COMPILE):
         return runner.measure("speed", contender)
     settings = vars(runner.settings)
     key = [runner.facts["versions"], [settings[n] for n in sorted(settings.keys() - _TIMING_ONLY)]]
@@ -85,10 +89,11 @@ def _cold_and_warm(runner: Runner, contender: str) -> Row:
 
 
 def targets(rows: list[Row], settings: Settings) -> list[Target]:
-    def against(figure: str, *peers: str) -> float | None:
-        return ratio(best(rows, figure, "hotplate"), best(rows, figure, *peers))
+    def against(figure: str, *peers: str, ours: str = "hotplate") -> float | None:
+        return ratio(best(rows, figure, ours), best(rows, figure, *peers))
 
     whole, step = "compile-whole", 1.0
+    default = UNTUNED if settings.is_tuned else "hotplate"  # as `whole` does not autotune either
     if settings.device == workload.HOST:
         step = 1 / _CPU_SPEEDUP if settings.is_pipeline else step
     elif settings.is_full_size:
@@ -96,5 +101,5 @@ def targets(rows: list[Row], settings: Settings) -> list[Target]:
     return [
         Target("step / best torch.compile", against("step_s", *TORCH_COMPILE), step),
         Target(f"first step / {whole}", against("first_step_s", whole), 0.1),
-        Target(f"cold build / {whole}", against("cold_build_s", whole), 0.5),
+        Target(f"cold build / {whole}", against("cold_build_s", whole, ours=default), 0.5),
     ]
