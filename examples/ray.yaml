@@ -1,7 +1,7 @@
-# serve run examples/ray.yaml
+# A Ray Serve config for a cluster that you already run on a private network, such as KubeRay's
+# serveConfigV2. It is not for one machine: there, run `hotplate serve --ray --config serve.toml`,
+# which keeps Ray's own ports on loopback. docs/serving.md says what a cluster must guard.
 # `args` takes the settings of serve.toml. Every node must see the same paths.
-# Ray opens ports of its own beyond loopback, which no api_key guards, and asks the clouds' metadata
-# addresses where it runs. Read docs/serving.md first.
 
 http_options:
   host: 127.0.0.1  # any other address needs api_key in args, or $HOTPLATE_API_KEY

@@ -43,6 +43,19 @@ def test_the_example_with_flags_on_top(config_from):
     assert config.options == named | {"quantize": Quantize("int8", 5)}
 
 
+def test_compile_max_and_trust_come_from_flags_or_the_file(config_from, tmp_path, capsys):
+    file = tmp_path / "serve.toml"
+    file.write_text('compile = "Max "\nmodels.a = {path = "x", trust-programs = true}')
+    config = config_from("--config", file)
+    assert config.options == {"compile": "max"}
+    assert (config.trust_programs, config.models["a"].trust_programs) == (False, True)
+    assert config_from("--config", file, "--no-compile").options == {"compile": False}
+    config = config_from("--model=a=x", "--compile", "MAX", "--trust-programs")
+    assert (config.options, config.trust_programs) == ({"compile": "max"}, True)
+    assert main(["serve", "--model=a=x", "--compile=max", "--no-compile"]) == 2
+    assert "not allowed with" in capsys.readouterr().err
+
+
 def test_paths_are_relative_to_the_file(tmp_path):
     for folder in ("my loras", "etc/near"):
         (tmp_path / folder).mkdir(parents=True)

@@ -1,89 +1,56 @@
-"""The example's `serve run` config on a local Ray, with two replicas of which one is killed."""
+"""`hotplate serve --ray`. Ray is only ever started through that command, with its settings."""
 
 import contextlib
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
-import urllib3
-import yaml
-from served import ENVIRONMENT, Endpoint, assert_shows, eventually, file_of, picture, plain_image
+from served import Server, assert_shows, eventually, file_of, picture, plain_image
 
+from hotplate import HotplateError, HotplateWarning
+from hotplate.cli import main
+from hotplate.serve import local_ray
 from hotplate.serve.access import is_loopback
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "ray.yaml"
-# `serve run` joins the Ray that is running. One that it started itself would have a dashboard.
-SERVE_RUN = """
-import sys, ray
-from ray.serve.scripts import cli
-
-def keep_replicas_on_loopback():  # Ray has no setting for this port, and opens it everywhere
-    from ray.serve._private import replica
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
-
-ray.init("local", num_cpus=2, num_gpus=0, resources={"TPU": 0}, include_dashboard=False,
-         object_store_memory=80 << 20, namespace="serve", _temp_dir=sys.argv[1],
-         runtime_env={"worker_process_setup_hook": keep_replicas_on_loopback})
-cli(["run", sys.argv[2]])
-"""
-LOOPBACK_ONLY = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the address
-    "RAY_SERVE_ENABLE_HA_PROXY": "0",  # if inherited, it would open every interface
-    "RAY_enable_worker_prestart": "0",
-}
 
 
 @pytest.fixture
-def cluster(files, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    config = yaml.safe_load(EXAMPLE.read_text())
-    config["http_options"]["port"] = port
-    (application,) = config["applications"]
-    application["args"] |= {"models": {name: str(files / name) for name in "ab"}}
-    application["args"] |= {"lora_dir": str(files / "loras"), "device": "cpu", "compile": False}
-    (replicas,) = application["deployments"]
-    replicas["ray_actor_options"]["num_gpus"] = 0
-    replicas["autoscaling_config"] |= {"initial_replicas": 2, "max_replicas": 2}
-    (tmp_path / "ray.yaml").write_text(yaml.safe_dump(config))
-    # Without this file Ray asks the clouds' metadata addresses where it is, statistics or not.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    environment = os.environ | ENVIRONMENT | LOOPBACK_ONLY | {"HOME": str(tmp_path)}
-
+def cluster(files, tmp_path, monkeypatch):
+    flags = ["--ray", "--replicas=2", "--no-compile", "--lora-dir", files / "loras"]
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "b").symlink_to(files / "b")
     # pytest's own folders are too deep for the paths of Ray's sockets.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
-        command = [sys.executable, "-c", SERVE_RUN, short, tmp_path / "ray.yaml"]
-        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
-        endpoint = Endpoint(port)
-        endpoint.process = psutil.Process(process.pid)
-
-        def is_up():
-            assert process.poll() is None
-            with contextlib.suppress(urllib3.exceptions.HTTPError):
-                text = endpoint.http("GET", "/metrics").data.decode()
-                return text.count("hotplate_queued_images{") == 2
-
-        try:
-            eventually(is_up, pause=0.5)
-            yield endpoint
-        finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for each in [endpoint.process, *endpoint.process.children(recursive=True)]:
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        with Server(tmp_path, *flags, "--model", files / "a", "b=~/b") as server:
+            try:
+                yield server.wait_until_ready()
+            finally:
+                for each in processes_of(server):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         each.kill()
-            process.wait()
 
 
+def processes_of(server):
+    if server.process.poll() is not None:
+        return []
+    own = psutil.Process(server.process.pid)
+    return [each for each in (own, *own.children(recursive=True)) if is_alive(each)]
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.slow
 def test_two_replicas_and_the_death_of_one(cluster, files):
     holders = {model: cluster.generate(model=model).replica for model in "ab"}
     assert holders["a"] != holders["b"]
@@ -103,9 +70,14 @@ def test_two_replicas_and_the_death_of_one(cluster, files):
     cluster.generate()
     assert cluster.metric("steps_total") - steps < 200
 
-    processes = [p for p in cluster.process.children(recursive=True) if p.status() != "zombie"]
+    processes = processes_of(cluster)
     listening = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"}
     assert listening and all(map(is_loopback, listening))
+
+    (logs,) = Path(os.environ["RAY_TMPDIR"]).glob("ray/session_2*/logs")
+    assert "Usage reporting is disabled" in (logs / "dashboard.log").read_text()
+    (reporter,) = (each for each in processes if "UsageStatsHead" in " ".join(each.cmdline()))
+    assert Path(reporter.environ()["HOME"], "ray_bootstrap_config.yaml").is_file()
 
     replicas = [each for each in processes if ":Replica" in " ".join(each.cmdline())]
     assert len(replicas) == 2
@@ -118,3 +90,98 @@ def test_two_replicas_and_the_death_of_one(cluster, files):
         for seed, job in enumerate(jobs):
             assert job.result().replica != holders["a"]
             assert_shows(job.result().data[0], plain_image(weights=seed % 2, seed=seed))
+
+    processes = processes_of(cluster)
+    with ThreadPoolExecutor(1) as pool:
+        steps = cluster.metric("steps_total")
+        last = pool.submit(cluster.generate, model="b", num_inference_steps=100)
+        eventually(lambda: cluster.metric("steps_total") > steps)
+        cluster.process.terminate()
+        assert last.result().size == "64x64"
+    assert cluster.process.wait(180) == 0
+    eventually(lambda: not any(map(is_alive, processes)))
+
+
+def test_ray_is_started_with_the_private_settings_whatever_is_inherited(monkeypatch, tmp_path):
+    """The `ray` that is imported here is a file that only records how it is called."""
+    (tmp_path / "ray.py").write_text(
+        "import os, pathlib\n"
+        "environment = dict(os.environ)\n"
+        "def init(*arguments, **options):\n"
+        "    global call, hint\n"
+        "    call = arguments, options\n"
+        "    hint = (pathlib.Path.home() / 'ray_bootstrap_config.yaml').read_text()\n"
+        "def shutdown(): pass\n"
+    )
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), "RAY_TMPDIR": "kept"})
+    os.environ |= {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_USAGE_STATS_ENABLED": "1"}
+    monkeypatch.setattr(local_ray.signal, "signal", lambda *_: None)
+    monkeypatch.setitem(sys.modules, "ray", None)  # so that the real one, or none, is put back
+    with pytest.raises(HotplateError, match="a process of its own"), local_ray._private_ray():
+        pass
+    del sys.modules["ray"]
+    monkeypatch.syspath_prepend(tmp_path)
+    with (
+        pytest.warns(HotplateWarning, match="ignores RAY_SERVE_THROUGHPUT_OPTIMIZED, RAY_USAGE"),
+        local_ray._private_ray() as ray,
+    ):
+        (address,), options = ray.call
+    assert len(ray.environment.pop("RAY_AUTH_TOKEN")) == 64
+    assert {name: value for name, value in ray.environment.items() if "RAY_" in name} == {
+        "RAY_TMPDIR": "kept",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_enable_worker_prestart": "0",
+    }
+    assert (address, options["include_dashboard"]) == ("local", False)
+    assert (options["resources"], ray.hint) == ({"TPU": 0}, "provider: {type: local}")
+    assert options["runtime_env"]["env_vars"] == {"HOME": str(tmp_path)}
+    assert list(tmp_path.glob("*.yaml")) == []
+
+
+def test_a_port_beyond_loopback_stops_the_server(monkeypatch):
+    def listening_on(ip, port):
+        found = SimpleNamespace(status="LISTEN", laddr=SimpleNamespace(ip=ip, port=port))
+        monkeypatch.setattr(psutil.Process, "net_connections", lambda _: [found])
+
+    for ip, port in (("::ffff:127.0.0.1", 1), ("0.0.0.0", 8000)):
+        listening_on(ip, port)
+        local_ray._require_loopback(8000)
+    listening_on("::", 1)
+    with pytest.raises(HotplateError, match="listens on :::1"):
+        local_ray._require_loopback(8000)
+
+
+@pytest.mark.parametrize(
+    ("settings", "node", "wanted"),
+    [
+        ({}, {"CPU": 32, "GPU": 4}, (4, 1, 8)),
+        ({"replicas": 3}, {"CPU": 32, "GPU": 4}, (3, 1, 10)),
+        ({}, {"CPU": 8}, (1, 0, 8)),
+        ({"device": "cpu", "replicas": 3}, {"CPU": 2, "GPU": 1}, (3, 0, 0.66)),
+        ({"replicas": 2}, {"CPU": 8, "GPU": 1}, "finds 1 for 2"),
+        ({"device": "cuda"}, {"CPU": 8}, "finds 0 for 1"),
+    ],
+)
+def test_replicas_share_the_gpus_and_the_cores(settings, node, wanted, config_of):
+    if isinstance(wanted, str):
+        with pytest.raises(HotplateError, match=wanted):
+            local_ray._replicas(config_of(**settings), node)
+    else:
+        chosen = local_ray._replicas(config_of(**settings), node)
+        assert (chosen["num_replicas"], *chosen["ray_actor_options"].values()) == wanted
+
+
+def test_what_is_wrong_is_refused_before_ray_starts(monkeypatch, capsys):
+    monkeypatch.setattr(local_ray, "_private_ray", lambda: pytest.fail("refused too late"))
+    monkeypatch.delenv("HOTPLATE_API_KEY", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, words in (
+            (["--ray", "--host=0.0.0.0"], "--no-auth"),
+            (["--ray", f"--port={taken.getsockname()[1]}"], "choose another --port"),
+            (["--ray", "--model=b=./gone"], "'b' is not at './gone'"),
+            (["--replicas=2"], "add --ray"),
+        ):
+            assert main(["serve", "--model=a=org/name", *flags]) != 0
+            assert words in capsys.readouterr().err

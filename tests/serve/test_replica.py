@@ -5,12 +5,17 @@ import gc
 import io
 import logging
 import threading
+import time
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import diffusers
 import pytest
+import torch
+import yaml
 
+from hotplate import HotplateError
 from hotplate.serve.request import checked_request
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
@@ -88,6 +93,59 @@ def test_a_load_outlives_the_client_that_began_it(replica):
 def test_a_replica_that_has_stopped_sends_the_gateway_elsewhere(replica):
     replica._engine.worker.close()
     assert asyncio.run(replica.ask()).status == 503
+
+
+@pytest.mark.parametrize("when", ["loading", "drawing"])
+def test_a_replica_whose_device_is_lost_exits_before_it_answers(replica, monkeypatch, when):
+    events = []
+
+    def fault(*args, **kwargs):
+        monkeypatch.setattr(torch, "ones", fault)
+        raise RuntimeError("an illegal memory access was encountered")
+
+    def exit(status):
+        time.sleep(0.1)  # in which an answer that did not wait would get ahead
+        events.append(f"exit {status}")
+
+    place = {"loading": "checkpoint.Checkpoint.__init__", "drawing": "tasks.Task.draw"}[when]
+    monkeypatch.setattr(f"hotplate.serve.{place}", fault)
+    monkeypatch.setattr("os._exit", exit)
+    events.append(asyncio.run(replica.ask()).status)
+    assert events == ["exit 1", 503]
+
+
+@pytest.mark.parametrize(("variable", "threads"), [("1", [8]), ("3", [])])
+def test_a_replica_uses_its_gpus_share_of_the_cores(monkeypatch, variable, threads):
+    from hotplate.serve import ray
+
+    own, chosen = {"CPU": 1.0, "GPU": 1.0}, []
+    nodes = [{"NodeID": id, "Resources": {"CPU": 16.0 * id, "GPU": 4.0}} for id in (1, 2)]
+    context = SimpleNamespace(get_assigned_resources=lambda: own, get_node_id=lambda: 2)
+    cluster = SimpleNamespace(
+        is_initialized=lambda: True, get_runtime_context=lambda: context, nodes=lambda: nodes
+    )
+    monkeypatch.setattr(ray, "ray", cluster)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    ray._use_spare_cores()
+    assert chosen == threads
+
+
+def test_the_example_is_a_config_that_ray_and_the_application_accept(tmp_path):
+    from ray.serve.schema import ServeDeploySchema
+
+    from hotplate.serve import ray
+
+    text = (Path(__file__).parents[2] / "examples" / "ray.yaml").read_text()
+    deployed = ServeDeploySchema.model_validate(yaml.safe_load(text))
+    (application,) = deployed.applications
+    assert application.import_path == f"{ray.__name__}:app"
+    arguments = application.args | {"lora_dir": str(tmp_path)}
+    config, replicas = ray.app(arguments)._bound_deployment.init_args
+    assert (config.trust_programs, deployed.http_options.host) == (True, "127.0.0.1")
+    assert [each.name for each in application.deployments] == [replicas._bound_deployment.name]
+    with pytest.raises(HotplateError, match="CUDA_VISIBLE_DEVICES"):
+        ray.app(arguments | {"device": "cuda:1"})
 
 
 def test_the_end_of_a_long_prompt_stays_out_of_the_log(replica, diffusers_log):

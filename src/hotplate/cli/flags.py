@@ -160,9 +160,15 @@ def add_accelerate_flags(parser: argparse.ArgumentParser, *, compiles: bool = Tr
         for flag, lowest, help in _REUSE_FLAGS:
             whole = number(int, lowest, math.inf, f"a whole number of at least {lowest}")
             group.add_argument(flag, type=whole, metavar="N", help=help)
-        group.add_argument(
-            "--no-compile", dest="compile", action="store_false", help="run without a compiler"
+        add = group.add_mutually_exclusive_group().add_argument
+        add(
+            "--compile",
+            type=_word,
+            choices=["max"],
+            default=True,
+            help="also build and time the GPU rewrites; later runs use the winners unasked",
         )
+        add("--no-compile", dest="compile", action="store_false", help="run without a compiler")
     else:
         parser.set_defaults(compile=False)
 

@@ -14,10 +14,12 @@ from hotplate.options import Options
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
 
 
-def require_extra() -> None:
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+def require_extra(extra: str = "serve") -> None:
+    needed = (*_EXTRA, "ray") if extra == "ray" else _EXTRA
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise HotplateError(
-            f"serving needs {', '.join(missing)}; run `pip install '.[serve]'` in hotplate's clone"
+            f"serving needs {', '.join(missing)}; run `pip install '.[{extra}]'` in "
+            "hotplate's clone"
         )
 
 
@@ -65,6 +67,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="leave building programs to the first requests",
     )
+
+    add = parser.add_argument_group("several GPUs").add_argument
+    add("--ray", action="store_true", help="run replicas on a private Ray on this machine")
+    add("--replicas", type=flags.count, metavar="N", help="default: one for each GPU")
+    add(
+        "--models-per-replica",
+        type=flags.count,
+        metavar="N",
+        help="checkpoints that a replica keeps loaded (default: 3)",
+    )
     _add_option_flags(parser)
 
 
@@ -76,15 +88,18 @@ def _add_option_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_extra()
+    require_extra("ray" if args.ray else "serve")
+    from hotplate.serve import local_ray, server
     from hotplate.serve.config import Config
-    from hotplate.serve.server import serve
     from hotplate.serve.settings import make_config
 
     given = {n: v for n in Config.model_fields if (v := getattr(args, n, None)) is not None}
     if args.model:
         given["models"] = _named_models(args.model)
-    serve(make_config(args.config, given | _given_options(args)))
+    config = make_config(args.config, given | _given_options(args))
+    for name in () if args.ray else config.model_fields_set & {"replicas", "models_per_replica"}:
+        raise OptionError(f"{name} does nothing in one process; add --ray, or drop it")
+    (local_ray if args.ray else server).serve(config)
     return 0
 
 

@@ -2,5 +2,5 @@
 
 `app` has the routes, whose `desk` checks a request and hands it to a backend. `engine` is that
 backend for one device: its `worker` runs what `policy` chooses. `server` joins them in one process,
-and `ray` across a cluster.
+and `ray` across a cluster, which `local_ray` can start on one machine.
 """

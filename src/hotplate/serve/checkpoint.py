@@ -27,16 +27,21 @@ _DERIVED = {EDIT: "AutoPipelineForImage2Image", INPAINT: "AutoPipelineForInpaint
 _USUAL_SIDE, _WARM_UP_SIDE = 1024, 256
 
 
+def device_of(config: Config) -> torch.device:
+    named = config.options.get("device")
+    return best_device() if named is None else resolve_device(named)
+
+
 def load_checkpoint(name: str, config: Config) -> "Checkpoint":
     """For the device's thread: loading changes torch's default dtype for the whole process."""
-    model, named = config.models[name], config.options.get("device")
-    device = best_device() if named is None else resolve_device(named)
+    model, device = config.models[name], device_of(config)
     dtype = model.dtype or config.dtype
+    is_trusted = config.trust_programs if model.trust_programs is None else model.trust_programs
     pipe = loading.load_pipeline(
         model.path,
         dtype=getattr(torch, dtype) if dtype else loading.default_dtype(device),
         variant=model.variant or config.variant,
-        trust_programs=config.trust_programs,
+        trust_programs=is_trusted,
     )
     if dtype:
         loading.require_dtype(pipe, getattr(torch, dtype))

@@ -92,6 +92,7 @@ class Model(Strict):
     path: str
     variant: _Word | None = None
     dtype: _Dtype = None
+    trust_programs: bool | None = None
     size: Size = None
     num_inference_steps: Count | None = None
     guidance_scale: Scale | None = None
@@ -111,6 +112,8 @@ class Config(Strict):
     max_batch: Count = 4
     max_wait: float = Field(10, ge=0)
     warm_up: bool = True
+    replicas: Count | None = None
+    models_per_replica: Count = 3
     limits: Limits = Limits()
     # Only those that were named: for the rest, a bundle keeps what it was saved with.
     options: dict[str, Any] = {}

@@ -14,13 +14,13 @@ from prometheus_client import Metric
 from hotplate import loading
 from hotplate.serve import images
 from hotplate.serve.allowance import Allowance
-from hotplate.serve.checkpoint import Checkpoint, load_checkpoint
+from hotplate.serve.checkpoint import Checkpoint, device_of, load_checkpoint
 from hotplate.serve.config import Config
 from hotplate.serve.loras import LoraFolder
 from hotplate.serve.metrics import DeviceMetrics
 from hotplate.serve.policy import Ticket
 from hotplate.serve.request import SEEDS, ImageRequest
-from hotplate.serve.worker import Drawn, Job, Worker
+from hotplate.serve.worker import Drawn, Job, Worker, require_device
 
 # A scrape waits this long for a busy device, and then gives the previous reading of its memory.
 _READING_SECONDS = 0.25
@@ -43,7 +43,11 @@ class Engine:
 
     def load(self, name: str) -> Checkpoint:
         """For the worker's thread. The checkpoint stays for as long as the caller holds it."""
-        checkpoint = load_checkpoint(name, self._config)
+        try:
+            checkpoint = load_checkpoint(name, self._config)
+        except Exception:
+            require_device(device_of(self._config))
+            raise
         self.worker.last_used[checkpoint] = monotonic()
         return checkpoint
 

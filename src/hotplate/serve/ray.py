@@ -1,4 +1,4 @@
-"""The server as a Ray Serve application: `serve run hotplate.serve.ray:app config=serve.toml`.
+"""The server as a Ray Serve application, for `hotplate serve --ray` or a cluster.
 
 The gateway has the routes, and imports no torch. Each replica has an engine and one device.
 """
@@ -6,12 +6,14 @@ The gateway has the routes, and imports no torch. Each replica has an engine and
 import asyncio
 import contextlib
 import gc
+import os
 import threading
 from typing import TYPE_CHECKING, Any
 
 from hotplate.errors import HotplateError, OptionError
 
 try:
+    import ray
     from fastapi import FastAPI
     from prometheus_client import Metric
     from ray import serve
@@ -27,7 +29,7 @@ from hotplate.serve.app import create_app
 from hotplate.serve.config import Config
 from hotplate.serve.errors import ApiError, log
 from hotplate.serve.request import ImageRequest
-from hotplate.serve.settings import make_config, snake_case
+from hotplate.serve.settings import make_config
 
 if TYPE_CHECKING:
     from hotplate.serve.checkpoint import Checkpoint
@@ -41,8 +43,9 @@ class Replica:
     def __init__(self, config: Config, capacity: int) -> None:
         from hotplate.serve.engine import Engine
 
+        _use_spare_cores()
         self._engine = engine = Engine(config)
-        self._thread = threading.Thread(target=engine.worker.run, name="hotplate", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="hotplate", daemon=True)
         self._thread.start()
 
         async def load(name: str) -> "Checkpoint":
@@ -55,27 +58,52 @@ class Replica:
         self._checkpoint = serve.multiplexed(max_num_models_per_replica=capacity)(load)
         self._name = serve.get_replica_context().replica_id.unique_id
 
+    def _work(self) -> None:
+        """Run the worker, and end the process if its device is lost.
+
+        Ray would drop a living replica only after three failed health checks, 30 seconds in which
+        it gets every request for its checkpoints. A dead one gets none.
+        """
+        try:
+            self._engine.worker.run()
+        except Exception:
+            log.exception("this replica exits, and Ray starts another")
+            os._exit(1)
+
     async def generate(self, request: ImageRequest) -> dict[str, Any] | ApiError:
         """A refusal is returned: Ray would log one that is raised as the replica's own fault."""
         try:
             # Or Ray would throw the load away, and impatient clients would restart it for ever.
             checkpoint = await asyncio.shield(self._checkpoint(request.model))
-        except ApiError as error:  # this replica is stopping, and the gateway tries another
+            return await self._engine.generate(checkpoint, request) | {"replica": self._name}
+        except ApiError as error:
+            if error.status == 503:  # an answer ahead of the exit would bring the retry back here
+                await asyncio.to_thread(self._thread.join)
             return error
         except HotplateError as error:
             log.error("%r did not load: %s", request.model, error)
             return ApiError(500, f"{request.model!r} did not load; the server's log has the cause")
-        try:
-            return await self._engine.generate(checkpoint, request) | {"replica": self._name}
-        except ApiError as error:
-            return error
 
     async def metrics(self) -> tuple[str, list[Metric]]:
         return self._name, await self._engine.metrics()
 
-    def check_health(self) -> None:
-        if not self._thread.is_alive():
-            raise HotplateError("the device has stopped working; Ray will start another replica")
+
+def _use_spare_cores() -> None:
+    """Give torch the share of the node's cores that goes with this replica's share of its GPUs.
+
+    Ray sets OMP_NUM_THREADS to the cores that a replica reserves, by default one, and loading,
+    packing and quantizing weights would all run on that. Any other value is the user's.
+    """
+    import torch
+
+    if not ray.is_initialized():  # the calls below would start one
+        return
+    context = ray.get_runtime_context()
+    own = context.get_assigned_resources()
+    reserved = max(1, int(own.get("CPU", 1)))
+    if own.get("GPU") and os.environ.get("OMP_NUM_THREADS") == str(reserved):
+        node = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == context.get_node_id())
+        torch.set_num_threads(max(reserved, int(node.get("CPU", 1) * own["GPU"] / node["GPU"])))
 
 
 class _Cluster:
@@ -131,24 +159,32 @@ class Gateway:
 
 
 def app(arguments: dict[str, Any]) -> Any:
-    """Takes the settings of the TOML file, or `config`, its path, and `models_per_replica`."""
-    settings = snake_case(arguments)
-    file, capacity = settings.pop("config", None), settings.pop("models_per_replica", 3)
-    if not str(capacity).isdecimal() or int(capacity) < 1:
-        raise OptionError(f"models_per_replica={capacity!r} is not a count; give 1 or more")
-    config = make_config(file, settings)
+    """Build the application for a cluster, from the server's settings or `config`, their file."""
+    settings = dict(arguments)
+    config = make_config(settings.pop("config", None), settings)
     is_on_cpu = str(config.options.get("device")).strip().lower().startswith("cpu")
+    scaling = {
+        "min_replicas": config.replicas or 1,
+        "max_replicas": config.replicas or 8,
+        "target_ongoing_requests": 2 * config.max_batch,
+    }
+    resources = {"num_gpus": 0 if is_on_cpu else 1}
+    return application(config, ray_actor_options=resources, autoscaling_config=scaling)
+
+
+def application(config: Config, **deployment: Any) -> Any:
+    """`deployment` has Ray's options for the number of replicas and their resources."""
+    if (device := str(config.options.get("device")).strip()).partition(":")[2] not in ("", "0"):
+        raise OptionError(
+            f"Ray gives each replica one GPU, so device={device!r} names none; drop the number, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        )
     replicas = serve.deployment(
         Replica,
-        ray_actor_options={"num_gpus": 0 if is_on_cpu else 1},
         # Enough waiting at a replica for it to batch, and to see which checkpoint comes next.
         max_ongoing_requests=4 * config.max_batch,
-        autoscaling_config={
-            "min_replicas": 1,
-            "max_replicas": 8,
-            "target_ongoing_requests": 2 * config.max_batch,
-        },
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        **deployment,
     )
     gateway = serve.deployment(
         serve.ingress()(Gateway),
@@ -157,4 +193,4 @@ def app(arguments: dict[str, Any]) -> Any:
         max_ongoing_requests=4 * config.limits.queue + 100,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
     )
-    return gateway.bind(config, replicas.bind(config, int(capacity)))
+    return gateway.bind(config, replicas.bind(config, config.models_per_replica))

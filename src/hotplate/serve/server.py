@@ -70,7 +70,7 @@ def serve(config: Config) -> None:
     backend = _Local()
     server = _Server(
         uvicorn.Config(
-            create_app(config, backend, _say),
+            create_app(config, backend, say),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -91,16 +91,16 @@ def serve(config: Config) -> None:
         server.should_exit = True
 
     with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(_listen(config))
-        url = _url(listener)
+        listener = stack.enter_context(listen(config))
+        url = url_of(listener)
         for number in _SIGNALS:
             stack.callback(signal.signal, number, signal.signal(number, on_signal))
         http = threading.Thread(target=answer, args=[listener], name="hotplate-http", daemon=True)
         http.start()
         try:
-            _say(f"listening on {url}")
+            say(f"listening on {url}")
             backend.engine = _load(config, backend)
-            _say(f"ready on {url}")
+            say(f"ready on {url}")
             backend.engine.worker.run()
         finally:
             server.should_exit = True
@@ -114,7 +114,7 @@ def _load(config: Config, backend: _Local) -> "Engine":
     engine = Engine(config)
     # Paths that are not on disk first, so that a mistyped one does not wait for all the others.
     for name, model in sorted(config.models.items(), key=lambda row: is_on_disk(row[1].path)):
-        _say(f"loading {name} from {model.path}")
+        say(f"loading {name} from {model.path}")
         backend.checkpoints[name] = engine.load(name)
     # Or a full collection would now and then hold every thread up to walk torch and the models.
     gc.collect()
@@ -122,7 +122,7 @@ def _load(config: Config, backend: _Local) -> "Engine":
     return engine
 
 
-def _listen(config: Config) -> socket.socket:
+def listen(config: Config) -> socket.socket:
     host, port = config.host.strip("[]"), config.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -145,11 +145,11 @@ def _listen(config: Config) -> socket.socket:
     return socket.socket(family, kind, protocol, listener.detach())
 
 
-def _url(listener: socket.socket) -> str:
+def url_of(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal is no reason to fail a request
         print(f"hotplate: {line}", file=sys.stderr, flush=True)

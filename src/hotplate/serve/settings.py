@@ -47,10 +47,12 @@ def make_config(file: str | os.PathLike[str] | None, given: Mapping[str, Any]) -
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
     for field in dataclasses.fields(Options):
-        # `serve run` gives every argument as text. What is not read here is explained below.
-        if field.type in (bool, int) and isinstance(text := given.get(field.name), str):
+        # Ray may give every argument as text. What is not read here is explained below.
+        kind: Any = field.type
+        if (kind is int or field.name == "compile") and isinstance(given.get(field.name), str):
+            text = given[field.name].strip().lower()
             with contextlib.suppress(ValidationError):
-                given[field.name] = TypeAdapter(field.type).validate_python(text)
+                given[field.name] = TypeAdapter(kind).validate_python(text)
     if isinstance(fields := given.get("quantize"), dict):
         known = [field.name for field in dataclasses.fields(Quantize)]
         for name in fields.keys() - known:

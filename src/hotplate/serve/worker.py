@@ -57,6 +57,10 @@ class _Abandoned(Exception):
     """Ends a pipeline's call from its step callback."""
 
 
+class _DeviceLost(HotplateError):
+    """Ends the worker, since only a new process can use the device again."""
+
+
 class Worker:
     def __init__(self, max_wait: float, metrics: DeviceMetrics) -> None:
         self._max_wait, self._metrics = max_wait, metrics
@@ -123,13 +127,8 @@ class Worker:
                 self._changed.wait(timeout=0.5)
             if not self._waiting and not self._chores:
                 return False
-            chores, self._chores = self._chores, deque()
-        for chore, future in chores:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(chore())
-                except Exception as error:
-                    future.set_exception(error)
+        for _ in range(len(self._chores)):
+            self._run_chore(*self._chores.popleft())
         with self._changed:
             batch = self._upcoming()
             for job in batch:
@@ -141,6 +140,16 @@ class Worker:
                 if not job.future.done():
                     job.settle(_stopped())
         return True
+
+    def _run_chore(self, chore: Callable[[], Any], future: "Future[Any]") -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(chore())
+            except _DeviceLost:
+                future.set_exception(_stopped())
+                raise
+            except Exception as error:
+                future.set_exception(error)
 
     def _upcoming(self) -> list[Job]:
         with self._changed:
@@ -155,11 +164,12 @@ class Worker:
         except _Abandoned:
             retries = [batch]
         except ApiError as error:  # about the LoRAs, which all of them have
+            require_device(batch[0].checkpoint.device)
             retries = []
             for job in batch:
                 job.settle(ApiError(*error.args))
         except Exception as error:
-            _require_device(batch[0].checkpoint.device)
+            require_device(batch[0].checkpoint.device)
             # The cause may be one request, or the batch's size.
             retries = [[job] for job in batch] if len(batch) > 1 else []
             if not retries:
@@ -217,14 +227,14 @@ def _stopped() -> ApiError:
     return ApiError(503, "the server is stopping; send the request again", code="stopping")
 
 
-def _require_device(device: torch.device) -> None:
+def require_device(device: torch.device) -> None:
     """After some faults CUDA refuses all further work, and only a new process helps."""
     try:
         torch.ones(1, device=device).item()
     except torch.OutOfMemoryError:
         pass
     except RuntimeError as error:
-        raise HotplateError(f"{device} has stopped working ({error}); start again") from error
+        raise _DeviceLost(f"{device} has stopped working ({error}); start again") from error
 
 
 def _explained(error: Exception, model: str) -> ApiError:
