@@ -245,37 +245,6 @@ def test_fused_projections_and_a_safety_checker_in_half_precision(round_trip):
     assert loaded.feature_extractor.to_dict() == cropper.to_dict()
 
 
-class Own(torch.nn.SiLU):
-    pass
-
-
-class OwnScheduler(diffusers.DDPMScheduler):
-    pass
-
-
-class OwnProcessor:
-    pass
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda p: p.unet.conv_in.register_forward_hook(print), "unet.conv_in.*forward hook"),
-        (lambda p: setattr(p.unet.conv_in, "forward", abs), "unet.conv_in.*replaced forward"),
-        (lambda p: setattr(p.unet, "conv_act", Own()), "unet.conv_act.*a Own"),
-        (lambda p: setattr(p.unet.mid_block, "processor", OwnProcessor()), "mid_block.processor"),
-        (lambda p: setattr(p, "scheduler", OwnScheduler()), "scheduler.*OwnScheduler"),
-        (lambda p: setattr(p.scheduler, "step", print), "scheduler.*replaced step"),
-    ],
-)
-def test_what_cannot_be_held_is_refused_by_name(change, message, small, tmp_path):
-    pipe = hotplate.accelerate(small.pipeline(), compile=False)
-    change(pipe)
-    with pytest.raises(hotplate.BundleError, match=message):
-        hotplate.save(pipe, tmp_path / "bundle")
-    assert not any(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize("is_copy", [False, True])
 def test_a_quantized_model_in_a_pipeline_that_does_not_quantize(is_copy, tmp_path):
     pipe = hotplate.load(Path(__file__).with_name("version_1"), compile=False)

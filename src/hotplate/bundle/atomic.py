@@ -30,8 +30,16 @@ def destination(given: object, name: str) -> Path:
         )
     with _writing(folder):
         _listed_files(folder)
-        with draft_of(next(p for p in (folder, *folder.parents) if p.parent.exists())):
+        with scratch(folder):
             return folder
+
+
+@contextlib.contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """Yield a path to work in, on the disk of `folder`. Nothing is left of it, not even a parent."""
+    nearest = next(path for path in (folder, *folder.parents) if path.parent.exists())
+    with _writing(folder), draft_of(nearest) as draft:
+        yield draft
 
 
 def previous(folder: Path) -> Path:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotplate.bundle import changes, skeletons, values
-from hotplate.bundle.changes import join, naming
+from hotplate.bundle import skeletons, values
+from hotplate.bundle.attributes import join, naming
 from hotplate.bundle.classes import Unsavable
 from hotplate.bundle.tensors import Collector, Record
 from hotplate.bundle.weight_file import WeightFile
@@ -34,17 +34,12 @@ _CONFIG = (
 )
 
 
-def describe(model: nn.Module, collector: Collector, label: str) -> Record | None:
+def describe(model: nn.Module, label: str) -> Record | None:
+    """All but the factors, which `collect` gives."""
     layers: dict[str, Record] = {}
-    weights: dict[str, Record] = {}
     for path, layer in adapter_layers(model):
         with naming(join(label, path)):
             layers[path] = _describe_layer(layer)
-        for factors in _FACTORS:
-            for name, module in getattr(layer, factors).named_children():
-                weights |= collector.describe(module, join(path, factors, name))
-        for name in layers[path]["norms"]:
-            collector.add(_norm(path, name), layer._caches[f"{name}-weight_norm"])
     if not layers:
         return None
     with naming(join(label, "peft_config")):
@@ -52,7 +47,30 @@ def describe(model: nn.Module, collector: Collector, label: str) -> Record | Non
             name: values.encode_all({field: getattr(config, field) for field in _CONFIG})
             for name, config in getattr(model, "peft_config", {}).items()
         }
-    return {"configs": configs, "layers": layers, "weights": weights}
+    return {"configs": configs, "layers": layers}
+
+
+def collect(model: nn.Module, collector: Collector) -> dict[str, Record]:
+    weights: dict[str, Record] = {}
+    for path, layer in adapter_layers(model):
+        for factors in _FACTORS:
+            for name, module in getattr(layer, factors).named_children():
+                weights |= collector.describe(module, join(path, factors, name))
+    for name, norm in norms_of(model).items():
+        collector.add(name, norm)
+    return weights
+
+
+def norms_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        _norm(path, name): layer._caches[f"{name}-weight_norm"]
+        for path, layer in adapter_layers(model)
+        for name in _fused_doras(layer)
+    }
+
+
+def _fused_doras(layer: Any) -> list[str]:
+    return [name for name in layer.merged_adapters if name in layer.lora_variant]
 
 
 def _norm(path: str, adapter: str) -> str:
@@ -65,8 +83,6 @@ def _describe_layer(layer: Any) -> Record:
     variants = [type(each).__name__ for each in getattr(layer, "lora_variant", {}).values()]
     if not is_lora or layer.lora_embedding_A or any("Dora" not in name for name in variants):
         raise Unsavable(f"a {type(layer).__name__} adapter that is neither a LoRA nor a DoRA")
-    for module in set(layer.modules()) - {layer.base_layer}:
-        changes.refuse_hooks(module)
     adapters = {
         name: {
             **{table: values.encode(getattr(layer, table).get(name)) for table in _TABLES},
@@ -81,18 +97,18 @@ def _describe_layer(layer: Any) -> Record:
         "active": list(layer.active_adapters),
         "disabled": layer.disable_adapters,
         "fused": list(layer.merged_adapters),
-        "norms": [name for name in layer.merged_adapters if name in layer.lora_variant],
+        "norms": _fused_doras(layer),
     }
 
 
-def inject(model: Any, record: Record, file: WeightFile) -> None:
+def inject(model: Any, record: Record, file: WeightFile | dict[str, torch.Tensor]) -> None:
     """Leaves the factors empty, for `tensors.assign`."""
     from peft import LoraConfig
 
     layers = {path: layer for path, layer in record["layers"].items() if layer["adapters"]}
     wrapped = _wrapped([model.get_submodule(path) for path in layers])
     for (path, described), layer in zip(layers.items(), wrapped, strict=True):
-        _restore(layer, described, path, file)
+        _restore(layer.eval(), described, path, file)
         model.set_submodule(path, layer)
     known = {field.name for field in dataclasses.fields(LoraConfig)}
     model.peft_config = {
@@ -111,16 +127,18 @@ def _wrapped(layers: list[nn.Module]) -> nn.ModuleList:
 
     holder = nn.ModuleList(layers).eval()
     flags = [(weight, weight.requires_grad) for weight in holder.parameters()]
-    if layers:
-        config = LoraConfig(target_modules=r"\d+", init_lora_weights=False)
-        with skeletons.CONSTRUCTING:
-            inject_adapter_in_model(config, holder, _PATTERN, low_cpu_mem_usage=True)
-    for weight, flag in flags:
-        weight.requires_grad_(flag)
+    try:
+        if layers:
+            config = LoraConfig(target_modules=r"\d+", init_lora_weights=False)
+            with skeletons.CONSTRUCTING:
+                inject_adapter_in_model(config, holder, _PATTERN, low_cpu_mem_usage=True)
+    finally:
+        for weight, flag in flags:
+            weight.requires_grad_(flag)
     return holder
 
 
-def _restore(layer: Any, described: Record, path: str, file: WeightFile) -> None:
+def _restore(layer: Any, described: Record, path: str, file: Any) -> None:
     factors = layer.lora_A[_PATTERN], layer.lora_B[_PATTERN]
     layer.delete_adapter(_PATTERN)
     size = "features" if isinstance(factors[0], nn.Linear) else "channels"

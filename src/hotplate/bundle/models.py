@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotplate.bundle import changes, loras, skeletons, tensors, values, weight_file
+from hotplate.bundle import attributes, changes, loras, skeletons, tensors, values, weight_file
 from hotplate.bundle.files import Files
 from hotplate.bundle.manifest import WEIGHTS
 from hotplate.bundle.tensors import Address, Collector
@@ -20,27 +20,47 @@ from hotplate.reports import Calibration, LayerChoice
 CONFIG, DESCRIPTION, CALIBRATION = "config.json", "model.json", "calibration.json"
 
 
-def write(component: Component, folder: Path, seen: dict[Hashable, Address]) -> None:
-    model, label = component.root, folder.name
-    with changes.naming(label):
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """A model's folder but for its weights, and the model that is rebuilt from that."""
+
+    folder: str
+    config: dict[str, Any]
+    record: dict[str, Any]
+    twin: nn.Module
+
+
+def outline(model: nn.Module, folder: str) -> Outline:
+    with attributes.naming(folder):
         record = skeletons.describe(model)
     config = skeletons.config_of(model)
-    fresh = skeletons.build(record, config)
-    record["changes"] = changes.of_model(model, fresh, label)
+    twin = skeletons.build(record, config)
+    record["changes"] = changes.reshape(model, twin, folder)
     # People widen a layer or a table by hand, and leave the configuration as it was.
-    record["reshaped"] = tensors.mismatches(tensors.shapes_of(model), tensors.shapes_of(fresh))
+    record["reshaped"] = tensors.mismatches(tensors.shapes_of(model), tensors.shapes_of(twin))
+    tensors.share(model, twin, folder)
+    record["loras"] = loras.describe(model, folder)
+    if record["loras"]:
+        loras.inject(twin, record["loras"], loras.norms_of(model))
+    return Outline(folder, config, record, twin)
 
+
+def write(
+    component: Component, outline: Outline, bundle: Path, seen: dict[Hashable, Address]
+) -> None:
+    model, record, folder = component.root, dict(outline.record), bundle / outline.folder
     own = dict.fromkeys(component.units.values())
     used = [unit for unit in component.executor.order if unit in own]
     units = dict.fromkeys([component.units[REST], *used, *own, *component.adapters.units])
-    collector = Collector(label, list(units), seen)
+    collector = Collector(folder.name, list(units), seen)
     record["weights"] = {}
     for path, module in changes.modules_of(model):
         record["weights"] |= collector.describe(module, path)
-    record["loras"] = loras.describe(model, collector, label)
+    if record["loras"]:
+        record["loras"] = record["loras"] | {"weights": loras.collect(model, collector)}
 
     folder.mkdir()
-    (folder / CONFIG).write_text(json.dumps(config, indent=1), encoding="utf-8")
+    (folder / CONFIG).write_text(json.dumps(outline.config, indent=1), encoding="utf-8")
     (folder / DESCRIPTION).write_text(json.dumps(record), encoding="utf-8")
     if component.quantizer and (calibration := component.quantizer.calibration):
         portable = dataclasses.replace(calibration, seconds=None, file="")

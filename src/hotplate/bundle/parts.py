@@ -1,108 +1,117 @@
-"""A pipeline and its parts, as the manifest lists them."""
+"""A pipeline and its parts, as the manifest lists them.
+
+Saving rebuilds them as loading will, and compares each with its twin.
+"""
 
 import inspect
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import transformers
-from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin, SchedulerMixin
-from diffusers.guiders.guider_utils import BaseGuidance
+from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
-from hotplate.bundle import changes, classes, skeletons, values
+from hotplate.bundle import attributes, changes, classes, helpers, models, values
+from hotplate.bundle.attributes import Change, join, naming
 from hotplate.bundle.files import Files
 from hotplate.pipeline.holder import models_of
 
 Record = dict[str, Any]
 LONE = "model"
-_SETTINGS = "*_config.json"
-# transformers opens whatever these settings of a tokenizer or a processor name, wherever it is.
-_NAMES_FILES = re.compile(r".*_files?|.*name_or_path|init_inputs|audio_tokenizer")
 
 
-def _helpers() -> tuple[type, ...]:
-    """The kinds of part that have no weights, and save themselves."""
-    from transformers.image_processing_base import ImageProcessingMixin
+@dataclass
+class Description:
+    """All of a bundle but its weights and programs."""
 
-    own = transformers.PreTrainedTokenizerBase, transformers.FeatureExtractionMixin
-    # Not every ConfigMixin: AutoModel and the auto pipelines are ones, and they open pickles.
-    return SchedulerMixin, BaseGuidance, *own, ImageProcessingMixin, transformers.ProcessorMixin
-
-
-def _paths_in(settings: Record) -> list[str]:
-    return [
-        name
-        for name, value in settings.items()
-        if (value and _NAMES_FILES.fullmatch(name))
-        or (name in ("vocab", "merges") and isinstance(value, str))
-    ]
+    content: Record = field(default_factory=dict)  # for the manifest
+    outlines: dict[nn.Module, models.Outline] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)  # of the parts that save themselves
 
 
-def _drop_paths(folder: Path) -> None:
-    """They are the saving machine's. A part finds its own files by their usual names."""
-    for file in folder.rglob(_SETTINGS):
-        settings = json.loads(file.read_bytes())
-        if paths := _paths_in(settings):
-            kept = {name: value for name, value in settings.items() if name not in paths}
-            file.write_text(json.dumps(kept, indent=2), encoding="utf-8")
+def describe(target: Any, scratch: Path) -> Description:
+    """Raise unless `target` would come back as it is. `scratch` is a folder to work in."""
+    description = Description()
+    is_lone = isinstance(target, nn.Module)
+    parts = {LONE: target} if is_lone else target.components
+    records: dict[str, Any] = dict.fromkeys(parts)
+    twins: dict[str, Any] = dict.fromkeys(parts)
+    for name, part in parts.items():
+        if part is not None:
+            with naming(name):
+                records[name], twins[name] = _part(part, name, scratch, description.outlines)
+    record = None if is_lone else _pipeline(target)
+    twin = record and _construct(record, twins)
+
+    # A pipeline's constructor may change its parts, so they are compared only now.
+    for name, path, other, change in _differences(target, twin, parts, twins):
+        attributes.apply(other, change)
+        if record and other is twin:
+            record |= change
+        else:
+            records[name].setdefault("changes", {})[path] = change
+    for name, path, _, change in _differences(target, twin, parts, twins):
+        with naming(attributes.first_place(join(name, path), change)):
+            raise classes.Unsavable("a value that does not come back as it was saved")
+
+    description.content = {"pipeline": record, "parts": records}
+    for file in filter(Path.is_file, scratch.rglob("*")):
+        description.files[file.relative_to(scratch).as_posix()] = file.read_bytes()
+    return description
 
 
-def _refuse_paths(files: Files, folder: str) -> None:
-    for name in files.records:
-        is_settings = name.startswith(f"{folder}/") and Path(name).match(_SETTINGS)
-        if is_settings and (paths := _paths_in(files.json(name))):
-            raise ValueError(f"{name} sets {paths[0]}, which could lead out of the bundle")
+def _part(
+    part: Any, name: str, scratch: Path, outlines: dict[nn.Module, models.Outline]
+) -> tuple[Record, Any]:
+    """Return its record and its twin."""
+    record: Record = {"class": classes.name_of(type(part))}
+    if not isinstance(part, nn.Module):
+        return record | {"folder": name}, helpers.write(part, scratch / name)
+    members = list(models_of(part).values())
+    for index, model in enumerate(members):
+        if model not in outlines:
+            outlines[model] = models.outline(model, name if model is part else f"{name}.{index}")
+    own = [outlines[model] for model in members]
+    if members == [part]:
+        return record | {"model": own[0].folder}, own[0].twin
+    cls: Any = type(part)
+    return record | {"models": [each.folder for each in own]}, cls([each.twin for each in own])
 
 
-def describe(target: Any, draft: Path, write_model: Callable[[nn.Module, str], str]) -> Record:
-    """`write_model` is given a model and a name for its folder, and returns the folder's name."""
-
-    def part(name: str, value: Any) -> Record | None:
-        if value is None:
-            return None
-        with changes.naming(name):
-            record: Record = {"class": classes.name_of(type(value))}
-            if isinstance(value, nn.Module):
-                members = list(models_of(value).values())
-                if members == [value]:
-                    return record | {"model": write_model(value, name)}
-                changes.refuse_hooks(value)
-                folders = [write_model(each, f"{name}.{i}") for i, each in enumerate(members)]
-                return record | {"models": folders}
-            if not isinstance(value, _helpers()) or not hasattr(value, "save_pretrained"):
-                raise classes.Unsavable(f"a {type(value).__name__}, which cannot save itself")
-            if methods := [
-                each for each in vars(value) if inspect.isfunction(getattr(type(value), each, None))
-            ]:
-                raise classes.Unsavable(f"a replaced {methods[0]}")
-            if isinstance(value, ConfigMixin) and (edits := skeletons.edits_of(value.config)):
-                record["edited"] = edits
-        value.save_pretrained(draft / name)
-        if not isinstance(value, ConfigMixin):
-            _drop_paths(draft / name)
-        return record | {"folder": name}
-
-    if isinstance(target, nn.Module):
-        return {"pipeline": None, "parts": {LONE: part(LONE, target)}}
-    return {
-        "pipeline": _describe_pipeline(target),
-        "parts": {name: part(name, value) for name, value in target.components.items()},
-    }
-
-
-def _describe_pipeline(pipe: Any) -> Record:
-    cls, components = getattr(type(pipe), "_plain_class", type(pipe)), pipe.components
+def _pipeline(pipe: Any) -> Record:
+    cls, components = vars(type(pipe)).get("_plain_class", type(pipe)), pipe.components
     accepted = inspect.signature(cls.__init__).parameters.keys()
     arguments = {k: v for k, v in pipe.config.items() if k in accepted and k not in components}
     if "add_watermarker" in accepted:  # its default depends on what a machine has installed
         arguments["add_watermarker"] = getattr(pipe, "watermark", None) is not None
-    with changes.naming("the pipeline"):
-        record = {"class": classes.name_of(cls), "arguments": values.encode_all(arguments)}
-    fresh = cls(**components, **arguments)
-    return record | {"attributes": changes.of_attributes(pipe, fresh, "pipe", skip=components)}
+    with naming("the pipeline"):
+        return {"class": classes.name_of(cls), "arguments": values.encode_all(arguments)}
+
+
+def _construct(record: Record, parts: dict[str, Any]) -> Any:
+    cls = classes.named(record["class"], DiffusionPipeline)
+    return cls(**parts, **values.decode_all(record["arguments"]))
+
+
+def _differences(
+    pipe: Any, twin: Any, parts: dict[str, Any], twins: dict[str, Any]
+) -> Iterator[tuple[str, str, Any, Change]]:
+    """For each object that differs: its part, its path there, its twin and the change."""
+    walk: list[tuple[str, str, Any, Any]] = [("pipe", "", pipe, twin)] if twin else []
+    for name, part in parts.items():
+        if isinstance(part, nn.Module):
+            walk += [(name, *each) for each in changes.side_by_side(part, twins[name], name)]
+        elif part is not None:
+            walk.append((name, "", part, twins[name]))
+    pairs = {(id(live), id(other)) for *_, live, other in walk}
+    for name, path, live, other in walk:
+        place, skip = join(name, path), parts if other is twin else ()
+        if isinstance(live, nn.Module):
+            with naming(place):
+                changes.refuse_hooks(live, other, pairs)
+        if change := attributes.differences(live, other, place, pairs, skip):
+            yield name, path, other, change
 
 
 def model_folders(content: Record) -> list[str]:
@@ -115,31 +124,20 @@ def model_folders(content: Record) -> list[str]:
     return list(dict.fromkeys(folders))
 
 
-def assemble(content: Record, files: Files, models: dict[str, nn.Module]) -> Any:
-    def part(record: Record | None) -> Any:
-        if record is None:
-            return None
+def assemble(content: Record, files: Files, loaded: dict[str, nn.Module]) -> Any:
+    def part(record: Record) -> Any:
         if "model" in record:
-            classes.named(record["class"], type(models[record["model"]]))
-            return models[record["model"]]
+            classes.named(record["class"], type(loaded[record["model"]]))
+            return loaded[record["model"]]
         if "models" in record:
-            members = [models[folder] for folder in record["models"]]
+            members = [loaded[folder] for folder in record["models"]]
             return classes.named(record["class"], ModelMixin)(members)
-        cls = classes.named(record["class"], _helpers())
-        if issubclass(cls, nn.Module | DiffusionPipeline):  # these would open pickles
-            raise ValueError(f"it names {record['class']}, which is not a class that belongs there")
-        folder = files.checked_folder(record["folder"])
-        if not issubclass(cls, ConfigMixin):
-            _refuse_paths(files, record["folder"])
-            return cls.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-        helper = cls.from_pretrained(folder, local_files_only=True)
-        skeletons.edit(helper.config, record.get("edited", {}))
-        return helper
+        return helpers.read(record, files)
 
-    parts = {name: part(record) for name, record in content["parts"].items()}
-    if (record := content["pipeline"]) is None:
-        return parts[LONE]
-    cls = classes.named(record["class"], DiffusionPipeline)
-    pipe = cls(**parts, **values.decode_all(record["arguments"]))
-    changes.set_attributes(pipe, record["attributes"])
-    return pipe
+    parts = {name: record and part(record) for name, record in content["parts"].items()}
+    if record := content["pipeline"]:
+        attributes.apply(pipe := _construct(record, parts), record)
+    for name, each in parts.items():
+        for path, change in (content["parts"][name] or {}).get("changes", {}).items():
+            attributes.apply(each.get_submodule(path) if path else each, change)
+    return pipe if record else parts[LONE]

@@ -42,19 +42,13 @@ def describe(model: Any) -> Record:
             raise classes.Unsavable(f"an attention kernel from the Hub, {remote}")
         if generation := getattr(model, "generation_config", None):
             record["generation"] = json.loads(generation.to_json_string())
-    else:
-        record["edited"] = edits_of(config)
     return record
 
 
-def edits_of(config: Any) -> Record:
-    """In diffusers, `config.x = y` takes effect but leaves the entry that is saved as it was."""
-    edited = {k: v for k, v in vars(config).items() if k in config and v is not config[k]}
-    return values.encode_all({k: v for k, v in edited.items() if not k.startswith("_")})
-
-
-def edit(config: Any, edits: Record) -> None:
-    vars(config).update({k: v for k, v in values.decode_all(edits).items() if k in config})
+def edit(config: Any, record: Record) -> None:
+    """Bundles of hotplate 0.1.0 have the assignments to a configuration under this key."""
+    edits = values.decode_all(record.get("edited", {}))
+    vars(config).update({name: value for name, value in edits.items() if name in config})
 
 
 def build(record: Record, config: Record) -> nn.Module:
@@ -63,7 +57,7 @@ def build(record: Record, config: Record) -> nn.Module:
     with CONSTRUCTING, init_empty_weights(include_buffers=False), no_init_weights():
         if issubclass(cls, ModelMixin):
             model = cls.from_config(dict(config))
-            edit(model.config, record["edited"])
+            edit(model.config, record)
             return model.eval()
         own = cls.config_class.from_dict(json.loads(json.dumps(config), object_hook=_as_float))
         own._attn_implementation = record["attention"]

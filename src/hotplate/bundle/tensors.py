@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from hotplate.bundle import classes, values, weight_file
-from hotplate.bundle.changes import join, modules_of, naming
+from hotplate.bundle.attributes import join, naming
+from hotplate.bundle.changes import modules_of
 from hotplate.bundle.weight_file import WeightFile
 from hotplate.quantize.formats import Scheme
 from hotplate.quantize.stored import StoredWeight
@@ -80,6 +81,15 @@ def shapes_of(model: nn.Module) -> dict[str, list[int]]:
     }
 
 
+def share(model: nn.Module, twin: nn.Module, label: str) -> None:
+    """Give `twin` the weights of `model`. Raises for one that a bundle cannot hold."""
+    for path, module in modules_of(model):
+        for slot, kind in _slots(module):
+            with naming(join(label, path, slot.name)):
+                _flatten(weight := slot.table[slot.name], slot.name, {})
+            _put(twin.get_submodule(path), slot.name, kind, weight)
+
+
 def mismatches(shapes: Mapping[str, list[int]], configured: Mapping[str, list[int]]) -> list[str]:
     return [name for name, shape in shapes.items() if shape != configured.get(name, shape)]
 
@@ -130,11 +140,15 @@ def assign(
             raise ValueError(f"it has a weight {folder}.{name}, for a layer that the model lacks")
         tie, kind = record.get("tied_to"), record["kind"]
         tensor = made[tie[0], tie[1]] if tie else _rebuild(record, name, file)
-        vars(modules[path]).pop(own, None)
-        if kind in ("buffer", "transient"):
-            modules[path].register_buffer(own, tensor, persistent=kind == "buffer")
-        else:
-            if not isinstance(tensor, nn.Parameter):
-                tensor = nn.Parameter(tensor, requires_grad=kind == "trainable")
-            vars(modules[path])[PARAMETERS][own] = tensor
-        made[folder, name] = tensor
+        made[folder, name] = _put(modules[path], own, kind, tensor)
+
+
+def _put(module: nn.Module, name: str, kind: str, tensor: torch.Tensor) -> torch.Tensor:
+    vars(module).pop(name, None)
+    if kind in ("buffer", "transient"):
+        module.register_buffer(name, tensor, persistent=kind == "buffer")
+    else:
+        if not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=kind == "trainable")
+        vars(module)[PARAMETERS][name] = tensor
+    return tensor

@@ -1,22 +1,25 @@
 """Python values as JSON and back, with their types: a program's guards tell a tuple from a list."""
 
+import base64
 import dataclasses
 import enum
+import json
 import math
-from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
+from tokenizers import AddedToken, Tokenizer
 from torch import nn
 
 from hotplate.bundle import classes
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "size": torch.Size}
-_MAX_DEPTH = 6
+_MAX_TENSOR_BYTES = 1 << 20  # of an attribute, such as a scheduler's table
 
 
-def _is_processor(cls: type) -> bool:
+def is_processor(cls: type) -> bool:
     """Attention processors share no base class."""
     is_model_code = cls.__module__.startswith("diffusers.models.")
     return is_model_code and "Processor" in cls.__name__ and not issubclass(cls, nn.Module)
@@ -36,11 +39,21 @@ def encode(value: Any) -> Any:
             return {tag: list(map(encode, sorted(value, key=repr) if cls is set else value))}
     if cls is dict and all(type(key) is str for key in value):
         return {"dict": encode_all(value)}
+    if cls is dict:
+        return {"pairs": [[encode(key), encode(each)] for key, each in value.items()]}
+    if cls is torch.Tensor:
+        return {"tensor": _tensor_as_text(value)}
+    if cls is np.ndarray and value.dtype.kind in "biuf":
+        return {"array": _tensor_as_text(torch.from_numpy(value.copy()))}
+    if cls is AddedToken:
+        return {"token": value.__getstate__()}
+    if cls is Tokenizer:
+        return {"tokenizer": tokenizer_as_text(value)}
     if cls is torch.dtype:
         return {"dtype": str(value).removeprefix("torch.")}
     if cls is torch.device:
         return {"device": str(value)}
-    if _is_processor(cls):
+    if is_processor(cls):
         return {"processor": [classes.name_of(cls), encode_all(vars(value))]}
     if isinstance(value, enum.Enum):
         if cls.__module__.startswith("diffusers."):
@@ -54,6 +67,22 @@ def encode(value: Any) -> Any:
     else:
         raise classes.Unsavable(f"a {name}, which is not plain data")
     return {"torchao": [name, encode_all(fields)]}
+
+
+def _tensor_as_text(tensor: torch.Tensor) -> str:
+    if not tensor.is_cpu:
+        raise classes.Unsavable(f"a tensor on {tensor.device} that is no parameter or buffer")
+    if tensor.nbytes > _MAX_TENSOR_BYTES:
+        raise classes.Unsavable("a tensor of over 1 MiB that is no parameter or buffer")
+    return base64.b64encode(safetensors.torch.save({"": tensor.detach().contiguous()})).decode()
+
+
+def tokenizer_as_text(tokenizer: Tokenizer) -> str:
+    """Without its padding and truncation, which transformers sets in each call."""
+    try:
+        return json.dumps(json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None})
+    except Exception as error:  # the library has no class of errors
+        raise classes.Unsavable("a tokenizer with a step that is written in Python") from error
 
 
 def encode_all(values: dict[str, Any]) -> dict[str, Any]:
@@ -73,13 +102,22 @@ def decode(data: Any) -> Any:
             return float(content)
         case "dict", _:
             return decode_all(content)
+        case "pairs", _:
+            return dict(decode(content))
+        case "tensor" | "array", _:
+            tensor = safetensors.torch.load(base64.b64decode(content))[""].clone()
+            return tensor if tag == "tensor" else tensor.numpy()
+        case "token", _:
+            return AddedToken(**content)
+        case "tokenizer", _:
+            return Tokenizer.from_str(content)
         case "dtype", _ if isinstance(dtype := vars(torch).get(content), torch.dtype):
             return dtype
         case "device", _:
             return torch.device(content)
         case "enum", [name, member]:
             return classes.named(name, enum.Enum)[member]
-        case "processor", [name, attributes] if _is_processor(cls := classes.named(name, object)):
+        case "processor", [name, attributes] if is_processor(cls := classes.named(name, object)):
             processor = object.__new__(cls)
             vars(processor).update(decode_all(attributes))
             return processor
@@ -92,30 +130,3 @@ def decode(data: Any) -> Any:
 
 def decode_all(data: dict[str, Any]) -> dict[str, Any]:
     return {name: decode(value) for name, value in data.items()}
-
-
-def are_alike(first: Any, second: Any, depth: int = 0) -> bool:
-    """Whether two values that were made apart would act the same."""
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, torch.Tensor):
-        is_comparable = first.dtype == second.dtype and not (first.is_meta or second.is_meta)
-        return is_comparable and torch.equal(first.cpu(), second.cpu())
-    if isinstance(first, np.ndarray):
-        return np.array_equal(first, second)
-    if isinstance(first, nn.Module) or depth > _MAX_DEPTH:  # a way back into the model
-        return True
-    if isinstance(first, FunctionType):
-        return first.__code__ is second.__code__
-    if isinstance(first, MethodType):
-        return are_alike(first.__func__, second.__func__)
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(
-            are_alike(first[key], second[key], depth + 1) for key in first
-        )
-    if isinstance(first, list | tuple):
-        pairs = zip(first, second, strict=False)
-        return len(first) == len(second) and all(are_alike(*pair, depth + 1) for pair in pairs)
-    if hasattr(first, "__dict__") and not isinstance(first, type | enum.Enum):
-        return are_alike(vars(first), vars(second), depth + 1)
-    return bool(first == second)

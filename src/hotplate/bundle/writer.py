@@ -42,20 +42,24 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
     checked_models(target, "save")
     require_bool(programs_only, "programs_only")
     folder = atomic.destination(folder, "folder")
-    with _held(target) as (options, components), atomic.replacing(folder) as draft:
+    with _held(target) as (options, components):
         for component in components.values():
             bundled.verify(component.root)
             component.follow_changes()
             component.executor.refresh(sample=True)
+        description = None if programs_only else _described(target, folder)
         calibrating.before_saving(components)
-        _write_programs(components, draft)
-        if programs_only:
-            _write_calibrations(components, draft)
-            content: dict[str, Any] = {"parts": None}
-        else:
-            content = _write_parts(target, draft) | {"options": _describe(options)}
-            content |= _signature(draft)
-        manifest.write(draft, content | {"files": files.listing(draft)})
+        with atomic.replacing(folder) as draft:
+            _write_programs(components, draft)
+            if description is None:
+                _write_calibrations(components, draft)
+                content: dict[str, Any] = {"parts": None}
+            else:
+                _write_parts(description, draft)
+                content = description.content | {"options": _describe(options)} | _signature(draft)
+            for component in components.values():
+                bundled.verify(component.root)  # its file may have been overwritten meanwhile
+            manifest.write(draft, content | {"files": files.listing(draft)})
     return folder
 
 
@@ -108,23 +112,23 @@ def _write_calibrations(components: dict[str, Component], draft: Path) -> None:
             shutil.copy(quantizer.calibration.file, folder)
 
 
-def _write_parts(target: Any, draft: Path) -> dict[str, Any]:
-    folders: dict[nn.Module, str] = {}
+def _write_parts(description: parts.Description, draft: Path) -> None:
+    for name, data in description.files.items():
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).write_bytes(data)
     seen: dict[Hashable, Address] = {}
+    for model, outline in description.outlines.items():
+        component = component_of(model)
+        assert component is not None
+        models.write(component, outline, draft, seen)
 
-    def write_model(model: nn.Module, name: str) -> str:
-        if model not in folders:
-            component = component_of(model)
-            assert component is not None
-            models.write(component, draft / name, seen)
-            folders[model] = name
-        return folders[model]
 
+def _described(target: Any, folder: Path) -> parts.Description:
     try:
         # Making a model to compare with may draw random numbers.
-        with torch.random.fork_rng(devices=[]):
-            return parts.describe(target, draft, write_model)
-    except (HotplateError, OSError):
+        with torch.random.fork_rng(devices=[]), atomic.scratch(folder) as scratch:
+            return parts.describe(target, scratch)
+    except HotplateError:
         raise
     except Exception as error:  # each library has errors of its own, for a full disk too
         raise BundleError(

@@ -1,0 +1,69 @@
+"""The parts that have no weights and save themselves: schedulers, tokenizers and processors."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from diffusers import ConfigMixin, DiffusionPipeline, SchedulerMixin
+from diffusers.guiders.guider_utils import BaseGuidance
+from torch import nn
+
+from hotplate.bundle import classes, skeletons
+from hotplate.bundle.attributes import NAMES_FILES
+from hotplate.bundle.files import Files
+
+Record = dict[str, Any]
+_SETTINGS = "*_config.json"
+
+
+def _kinds() -> tuple[type, ...]:
+    from transformers.image_processing_base import ImageProcessingMixin
+
+    own = transformers.PreTrainedTokenizerBase, transformers.FeatureExtractionMixin
+    # Not every ConfigMixin: AutoModel and the auto pipelines are ones, and they open pickles.
+    return SchedulerMixin, BaseGuidance, *own, ImageProcessingMixin, transformers.ProcessorMixin
+
+
+def _paths_in(settings: Record) -> list[str]:
+    return [
+        name
+        for name, value in settings.items()
+        if (value and NAMES_FILES.fullmatch(name))
+        or (name in ("vocab", "merges") and isinstance(value, str))
+    ]
+
+
+def write(helper: Any, folder: Path) -> Any:
+    """Save `helper`, and return what is read back from `folder`."""
+    if not isinstance(helper, _kinds()) or not hasattr(helper, "save_pretrained"):
+        raise classes.Unsavable(f"a {type(helper).__name__}, which cannot save itself")
+    helper.save_pretrained(folder)
+    # Paths are the saving machine's. A part finds its own files by their usual names.
+    for file in () if isinstance(helper, ConfigMixin) else folder.rglob(_SETTINGS):
+        settings = json.loads(file.read_bytes())
+        if paths := _paths_in(settings):
+            kept = {name: value for name, value in settings.items() if name not in paths}
+            file.write_text(json.dumps(kept, indent=2), encoding="utf-8")
+    return _open(type(helper), folder)
+
+
+def read(record: Record, files: Files) -> Any:
+    cls = classes.named(record["class"], _kinds())
+    if issubclass(cls, nn.Module | DiffusionPipeline):  # these would open pickles
+        raise ValueError(f"it names {record['class']}, which is not a class that belongs there")
+    folder = files.checked_folder(record["folder"])
+    for name in () if issubclass(cls, ConfigMixin) else files.records:
+        is_settings = name.startswith(f"{record['folder']}/") and Path(name).match(_SETTINGS)
+        if is_settings and (paths := _paths_in(files.json(name))):
+            raise ValueError(f"{name} sets {paths[0]}, which could lead out of the bundle")
+    helper = _open(cls, folder)
+    if isinstance(helper, ConfigMixin):
+        skeletons.edit(helper.config, record)
+    return helper
+
+
+def _open(cls: Any, folder: Path) -> Any:
+    if issubclass(cls, ConfigMixin):
+        return cls.from_pretrained(folder, local_files_only=True)
+    return cls.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
