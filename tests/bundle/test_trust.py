@@ -25,7 +25,8 @@ def another_user(monkeypatch, tmp_path):
 
 def is_trusted(folder, **options):
     pipe = hotplate.load(folder, **options)
-    has_shelf = bundled.origin_of(pipe.unet).shelf is not None
+    store = bundled.origin_of(pipe.unet).shelf
+    has_shelf = bool(store and store.every_entry())
     assert any("trust_programs" in note for note in hotplate.report(pipe).notes) != has_shelf
     return has_shelf
 

@@ -36,7 +36,7 @@ def destination(given: object, name: str) -> Path:
 
 @contextlib.contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
-    """Yield a path to work in, on the disk of `folder`. Nothing is left of it, not even a parent."""
+    """Yield a path to work in, on the disk of `folder`. It leaves nothing, not even a parent."""
     nearest = next(path for path in (folder, *folder.parents) if path.parent.exists())
     with _writing(folder), draft_of(nearest) as draft:
         yield draft

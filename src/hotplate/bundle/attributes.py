@@ -1,6 +1,6 @@
 """How one object's attributes differ from those of its twin, which is rebuilt from what is saved.
 
-Every difference is recorded or refused by name, but for the libraries' bookkeeping, which is listed.
+Every difference is recorded or refused by name, but for the bookkeeping that is listed here.
 """
 
 import contextlib
@@ -40,7 +40,9 @@ _IGNORED = {
 # transformers opens whatever these settings of a tokenizer or a processor name, wherever it is.
 NAMES_FILES = re.compile(r".*_files?|.*name_or_path|init_inputs|audio_tokenizer")
 # What a tokenizer was made from, and what it has met.
-_TOKENIZERS_RECORDS = re.compile(r"init_kwargs|_vocab|_merges|_vocab_scores|deprecation_warnings|cache")
+_TOKENIZERS_RECORDS = re.compile(
+    r"init_kwargs|_vocab|_merges|_vocab_scores|deprecation_warnings|cache"
+)
 # What peft made a layer from.
 _PEFTS_RECORDS = ("kwargs", "get_apply_tensor_subclass")
 _ABSENT = object()
@@ -151,7 +153,7 @@ def _is_call_state(owner: Any, name: str, value: Any) -> bool:
     """A model's call may switch a public setting off for a while, so those are always kept."""
     is_simple = isinstance(value, bool | int | float | str | None)
     is_setting = is_simple and not name.startswith("_") and not isinstance(owner, SchedulerMixin)
-    return not is_setting and name in call_state(type(owner))
+    return not is_setting and name in call_state(owner.__class__)
 
 
 def _encode(owner: Any, name: str, value: Any, other: Any) -> Any:

@@ -10,8 +10,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-_CALLS = ("__call__", "forward", "encode", "decode")
-_CALLS += ("set_timesteps", "set_begin_index", "scale_model_input", "step")
+_CALLS = ["__call__", "forward", "encode", "decode"]
+_CALLS += ["set_timesteps", "set_begin_index", "scale_model_input", "step"]
 _LIBRARIES = ("diffusers.", "transformers.")
 
 

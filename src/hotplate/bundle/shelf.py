@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import weakref
 from pathlib import Path
 
 from hotplate import forks
@@ -30,9 +29,8 @@ def _private_copy(programs: dict[str, bytes], parent: Path | None) -> Store | No
     with contextlib.suppress(OSError):  # a container may have nowhere to write
         if parent:
             parent.mkdir(parents=True, exist_ok=True)
-        temporary = forks.TemporaryFolder("hotplate-programs-", parent)
-        store = Store(folder := Path(temporary.name), is_read_only=True)
-        weakref.finalize(store, temporary.cleanup)
+        store = _Private(parent)
+        folder = store.folder
         if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
             return None
         for name, data in programs.items():
@@ -40,6 +38,12 @@ def _private_copy(programs: dict[str, bytes], parent: Path | None) -> Store | No
             (folder / name).write_bytes(data)
         return store
     return None
+
+
+class _Private(Store):
+    def __init__(self, parent: Path | None) -> None:
+        self._temporary = forks.TemporaryFolder("hotplate-programs-", parent)
+        super().__init__(Path(self._temporary.name), is_read_only=True)
 
 
 class _InPlace(Store):
