@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+import psutil
 from tqdm.std import TqdmDefaultWriteLock
 
 from hotplate.errors import HotplateError, summary
@@ -29,8 +30,8 @@ Owner = TypeVar("Owner")
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
 
-# A thread may be waiting for the one that forks, so neither wait is endless.
-_PAUSE_SECONDS, _FINISH_SECONDS = 1.0, 60.0
+# A thread may be waiting for the one that forks, so no wait is endless.
+_IDLE_SECONDS, _BUSY_SECONDS = 1.0, 60.0
 _OMP_PAUSE_SOFT = 1
 _REMEDY = "load the model after the fork, or start processes with the 'spawn' method"
 
@@ -242,6 +243,21 @@ def _alive(hooks: weakref.WeakKeyDictionary[Any, Any]) -> Iterator[Callable[[], 
     return (functools.partial(hooks[owner], owner) for owner in owners if owner is not None)
 
 
+def _wait_for_others() -> None:
+    """One that is busy may be importing, or in a library, and hold locks that nobody renews."""
+    began = progressed = time.monotonic()
+    spent = 0.0
+    while running := _others() - _paused:
+        now, before = time.monotonic(), spent
+        ids = {thread.native_id for thread in threading.enumerate() if thread.ident in running}
+        spent = sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ids)
+        if spent != before or any(map(_lock_of, running)):
+            progressed = now
+        if now - progressed > _IDLE_SECONDS or now - began > _BUSY_SECONDS:
+            return
+        time.sleep(0.002)
+
+
 def _prepare() -> None:
     global _forking, _failure
     # `subprocess` comes here only with a `preexec_fn`, and its child is about to be replaced.
@@ -251,12 +267,7 @@ def _prepare() -> None:
     _turnstile.acquire()
     _forking, _failure = contextlib.ExitStack(), ""
     _forking.callback(_turnstile.release)
-    began = time.monotonic()
-    while running := _others() - _paused:
-        limit = _FINISH_SECONDS if any(map(_lock_of, running)) else _PAUSE_SECONDS
-        if time.monotonic() - began > limit:
-            break
-        time.sleep(0.001)
+    _wait_for_others()
     for prepare in _alive(_before):
         try:
             prepare()
@@ -265,7 +276,7 @@ def _prepare() -> None:
     # GNU OpenMP's child would wait for ever for this thread's team. The next operation starts one.
     if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
         pause(_OMP_PAUSE_SOFT)
-    if (bars := TqdmDefaultWriteLock.th_lock).acquire(timeout=_PAUSE_SECONDS):
+    if (bars := TqdmDefaultWriteLock.th_lock).acquire(timeout=_IDLE_SECONDS):
         _forking.callback(bars.release)
 
 

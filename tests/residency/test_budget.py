@@ -377,7 +377,6 @@ def test_pipelines_on_two_devices_share_a_component_across_threads():
 def test_a_forked_process_that_drops_a_model_leaves_its_weights_alone():
     plain, fast = twins(Stack(), memory="11KiB", compile=False)
     fast(rows())
-    fast.to("cpu")  # the child would wait for ever for a copy that is still in flight
     if (child := os.fork()) == 0:
         gc.disable()  # other tests' garbage is not the child's to clean up
         del fast
@@ -387,14 +386,13 @@ def test_a_forked_process_that_drops_a_model_leaves_its_weights_alone():
 
 
 def test_the_file_does_not_grow_with_replaced_weights():
-    host._forked.clear()  # earlier tests' children are gone
     fast = hotplate.accelerate(Stack(width=512), memory="6MiB", compile=False)
     for _ in range(10):
         for weight in fast.parameters():
             weight.data = weight.data + 1e-3
         fast(rows(1, 512))
     (file,) = {unit.pack.region.mapping for unit in vars(fast)["_hotplate"].units.values()}
-    used = os.fstat(vars(fast)["_hotplate"]._host._file.fileno()).st_blocks * 512
+    used = os.fstat(vars(fast)["_hotplate"].host._spill._file.descriptor).st_blocks * 512
     assert used < 1.5 * hotplate.report(fast).weight_bytes < len(file)
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import hotplate
 from hotplate.torch_private import onednn
-from hotplate.weights import mapped
+from hotplate.weights import pages
 
 SMALL = {"height": 32, "width": 32}
 WIDTH, DEPTH = 128, 12
@@ -31,7 +31,7 @@ def convolutional(memory, depth=DEPTH, width=WIDTH):
 def present_bytes(weights):
     """By the page in the middle of each, since the kernel maps some around any that is read."""
     middles = {(w.data_ptr() + w.nbytes // 2) // mmap.PAGESIZE: w for w in weights if w.ndim == 2}
-    return sum(w.nbytes for page, w in middles.items() if mapped._page_table(page, 1)[0] >> 63)
+    return sum(w.nbytes for page, w in middles.items() if pages.page_table(page, 1)[0] >> 63)
 
 
 @pytest.fixture

@@ -98,7 +98,7 @@ class Component:
         self.library: Library | None = None
         if options.compile and driver.compiles:
             self.library = bundled.library(self.root, options.cache_folder(), self.device)
-        self._host = Host(options.cache_folder())
+        self.host = Host(options.cache_folder(), conventions.runs_in_every_step(self.root))
         self.graphs = Graphs(Recorder(self.device) if driver.is_host else driver)
         with self.manager.lock:
             self.executor = Executor(driver)
@@ -154,7 +154,7 @@ class Component:
             self.quantizer.survey()
         earlier = {identity_of(unit.slots): unit for unit in self.units.values()}
         self.units = {
-            name: earlier.get(identity_of(slots)) or Unit(name, slots, self._host, self.quantizer)
+            name: earlier.get(identity_of(slots)) or Unit(name, slots, self.host, self.quantizer)
             for name, slots in self.structure.slots.items()
         }
         keeps_layout = Concession.LAYOUT in self.concessions or unsupported
@@ -165,7 +165,7 @@ class Component:
         recipe = Recipe(channels_last and not self.manager.device.is_host)
         self.executor.adopt(list(self.units.values()), self.units[REST], recipe)
         self.executor.refresh(sample=False)
-        self.adapters.group(self._host)
+        self.adapters.group(self.host)
         self.blocks = blocks_of(self, kept)
         self.scaled_blocks = [b for b in self.blocks.values() if isinstance(b, ScaledBlock)]
         self.graphs.swept = {}
@@ -185,10 +185,8 @@ class Component:
         self.orders = Orders(self.units, self.unit_of)
         self._patch(root, watch)
 
-    def renew_units(self) -> None:
-        """Start again from the sources, because the quantizer has chosen other layers."""
-        self.executor.forget_copies()
-        self.units = {}
+    def follow_quantizer(self) -> None:
+        """Catch up with units in which it has chosen other layers."""
         self._survey()
 
     def _patch(self, root: nn.Module, watch: Watch) -> None:

@@ -1,14 +1,13 @@
 """Habits of diffusers and transformers that would otherwise keep a block from being compiled."""
 
 import contextlib
-import copy
 import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry, attention_backend
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from PIL.Image import Image
 from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
@@ -35,15 +34,10 @@ def _fingerprint(functions: tuple[tuple[str, Any], ...]) -> str:
     return digest([(name, code.bytecode(function)) for name, function in own])
 
 
-def native_attention() -> contextlib.AbstractContextManager[None]:
+def use_native_attention(processor: Any) -> None:
     """Some other backends have no backward pass."""
-    return attention_backend("native")
-
-
-def with_default_backend(processor: Any) -> Any:
-    processor = copy.copy(processor)
-    processor._attention_backend = None
-    return processor
+    if hasattr(processor, "_attention_backend"):
+        processor._attention_backend = AttentionBackendName.NATIVE
 
 
 def captures_outputs(hook: Any) -> bool:
@@ -62,6 +56,10 @@ def is_inert(hook: Any) -> bool:
 def is_encoder(module: nn.Module) -> bool:
     """Whether `module` runs once for a prompt or an image, rather than at every step."""
     return isinstance(module, PreTrainedModel)
+
+
+def runs_in_every_step(module: nn.Module) -> bool:
+    return not is_encoder(module) and not hasattr(module, "decode")
 
 
 def is_denoiser(name: str) -> bool:

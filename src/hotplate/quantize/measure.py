@@ -18,9 +18,10 @@ from torch import nn
 
 from hotplate.errors import HotplateError
 from hotplate.quantize.formats import Scheme
+from hotplate.quantize.randomness import OwnRandomness
 from hotplate.quantize.recompute import Holding, checkpointed
 from hotplate.quantize.tensor import QuantizedWeight
-from hotplate.torch_private import tree_map_only
+from hotplate.torch_private import dispatching, tree_map_only, without_dispatch_modes
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
 Around = Callable[[Callable[..., Any], Holding, Any, Any], Any]
@@ -62,6 +63,19 @@ class Bench:
         self._progress = progress
         self._layers = {name: subject.module.get_submodule(name) for name in schemes}
         self._row_maxima: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self._is_random = False  # whether the model draws random numbers
+        self._reference = list(self._outputs((), self._quantized, is_first=True))
+
+    @contextlib.contextmanager
+    def _running(self, around: Around | None = None, is_first: bool = False) -> Iterator[None]:
+        """Each pass gets the same random numbers. A mode is slow, so it stays only if needed."""
+        mode = OwnRandomness(0)
+        with (
+            dispatching(mode) if is_first or self._is_random else contextlib.nullcontext(),
+            self._subject.running(around),
+        ):
+            yield
+        self._is_random |= mode.has_drawn
 
     def _on_device(self) -> Iterator[Sample]:
         for sample in self._samples:
@@ -80,17 +94,15 @@ class Bench:
     # Exact
 
     @torch.no_grad()
-    def _outputs(self, names: Collection[str], forward: _Forward) -> Iterator[list[torch.Tensor]]:
+    def _outputs(
+        self, names: Collection[str], forward: _Forward, is_first: bool = False
+    ) -> Iterator[list[torch.Tensor]]:
         for args, kwargs in self._on_device():
             with _replaced({self._layers[n]: functools.partial(forward, n) for n in names}):
-                with self._subject.running():
+                with self._running(is_first=is_first):
                     outputs = self._subject.result(*args, **kwargs)
                 on_host = [output.float().cpu() for output in outputs]
             yield on_host
-
-    @functools.cached_property
-    def _reference(self) -> list[list[torch.Tensor]]:
-        return list(self._outputs((), self._quantized))
 
     def _mean_square(self, names: Collection[str], forward: _Forward) -> torch.Tensor:
         pairs = zip(self._reference, self._outputs(names, forward), strict=True)
@@ -183,13 +195,13 @@ class Bench:
             _replaced(taps),
             torch.enable_grad(),
             torch.autograd.set_multithreading_enabled(False),
-            self._subject.running(functools.partial(checkpointed, anchor)),
+            self._running(functools.partial(checkpointed, anchor)),
         ):
             with torch.autograd.graph.save_on_cpu():
                 outputs = [o for o in self._subject.result(*args, **kwargs) if o.requires_grad]
-            probes = [
-                torch.randn(o.shape, generator=generator).to(device, o.dtype) for o in outputs
-            ]
+            with without_dispatch_modes():  # these must differ from pass to pass
+                noise = [torch.randn(o.shape, generator=generator, device="cpu") for o in outputs]
+            probes = [each.to(o) for each, o in zip(noise, outputs, strict=True)]
             self._subject.turn_back()
             if not all(output.isfinite().all() for output in outputs):
                 raise HotplateError(

@@ -110,6 +110,7 @@ def copied(unit: Unit, recipe: Recipe, device: Device) -> Copy:
 def uploaded(unit: Unit, recipe: Recipe, device: Device, slot: torch.Tensor | None) -> Copy:
     """Start one flat copy of the pack, into `slot` or into a buffer of its own."""
     factors = _factors(unit, device)
+    unit.use.count()
     pack = unit.packed(in_file=device.is_host)
     pack.pin(device.pin)
     unit.watch_bytes()

@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import psutil
 import torch
 
 from hotplate import forks, garbage
 from hotplate.errors import OptionError
 from hotplate.residency.allocator import Allocator, Memory
 from hotplate.torch_private import own_cublas_workspace
-from hotplate.weights.host import usable_cores
+from hotplate.weights.host import ram, usable_cores
 
 _WORTH_A_THREAD = 16 << 20
 
@@ -94,8 +93,7 @@ class Cpu(Device):
         self._copier = forks.Worker("hotplate-copy")
 
     def memory(self) -> Memory:
-        ram = psutil.virtual_memory()
-        return Memory(0, ram.available, ram.total, 0)
+        return Memory(0, *ram(), 0)
 
     def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer | None:
         if torch.get_num_threads() >= usable_cores():  # a thread would only get in compute's way

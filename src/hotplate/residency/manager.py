@@ -31,6 +31,7 @@ _CEILING_SECONDS = 300
 class Activations:
     needed: int = 0  # a pass cannot run in less
     wanted: int = 0  # set aside if streaming weights can make that much room
+    slots: int = 1  # that streaming keeps, even if less than `wanted` is left
 
 
 _managers: dict[torch.device, "Manager"] = {}
@@ -157,7 +158,8 @@ class Manager:
         room = min(room, max(self._ceiling, least + activations.needed))
         wanted = max(activations.wanted, self._callers_bytes) + self.device.workspace_bytes
         wanted += executor.factor_bytes
-        executor.reserve = min(wanted, room - least)
+        spare = room - least - (activations.slots - 1) * smallest_budget(sizes)
+        executor.reserve = min(wanted, spare if spare >= activations.needed else room - least)
         for_blocks = room - fixed - executor.reserve
         if partners and (share := self._share(executor, order, partners, room - busy)):
             for_blocks = min(for_blocks, share - executor.cost_of(executor.rest))

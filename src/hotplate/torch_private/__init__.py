@@ -13,6 +13,12 @@ from hotplate.torch_private.compiler import (
     onednn,
 )
 from hotplate.torch_private.cuda import own_cublas_workspace
+from hotplate.torch_private.isolation import (
+    argument_names,
+    call_with_own_hooks,
+    dispatching,
+    without_dispatch_modes,
+)
 from hotplate.torch_private.modules import (
     APPLY,
     CALL_SLOT,
@@ -79,11 +85,14 @@ __all__ = [
     "Sizes",
     "TorchDispatchMode",
     "WeakData",
+    "argument_names",
     "as_python",
     "bound_arguments",
     "call_with_hooks",
+    "call_with_own_hooks",
     "can_set_data",
     "compile_program",
+    "dispatching",
     "float8_product",
     "global_hooks_off",
     "has_int8_instructions",
@@ -106,6 +115,7 @@ __all__ = [
     "uncompiled",
     "version",
     "whole",
+    "without_dispatch_modes",
     "without_our_modes",
     "without_torch_function",
     "wrapper_tensor",

@@ -1,81 +1,51 @@
-"""Host memory for packs: RAM while there is enough, otherwise a file of our own."""
+"""The process's one account of host memory: what is pinned, what is in RAM, what is in a file.
+
+Pinned pages and RAM go to the weights that are copied most, whichever came first.
+"""
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import platform
+import shutil
 import sys
-import tempfile
-import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
 
-import numpy as np
 import psutil
-import torch
 
+from hotplate import forks
 from hotplate.errors import BudgetError
 from hotplate.sizes import format_bytes
+from hotplate.weights import pages
+from hotplate.weights.region import OwnRegion, Region, Spill
+from hotplate.weights.use import Use
 
-# Each mapping holds a file descriptor, so blocks share files. They are sparse until written.
-_FILE_BYTES = 1 << 30
 _TRIM_BYTES = 8 << 20
-_CGROUP = Path("/sys/fs/cgroup")
+_MOST_RESERVED_BYTES = 8 << 30
+# Windows, and so WSL2, fails later CUDA calls once about half of RAM is pinned.
+_PINNED_SHARE_ON_WINDOWS = 0.4
+_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By a line's controllers there: its folder, its limits, and what cannot be dropped to meet them.
+_HIERARCHIES = {
+    "": ("", ("memory.max", "memory.high"), ("anon", "shmem")),
+    "memory": ("memory", ("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
+}
 
-
-class Region:
-    """A page-aligned range of a mapping."""
-
-    is_borrowed = False  # True: the file is someone else's, and is never written
-
-    def __init__(self, mapping: mmap.mmap, start: int, nbytes: int, in_file: bool) -> None:
-        self.mapping, self.start, self.nbytes, self.in_file = mapping, start, nbytes, in_file
-        # Every tensor keeps this alive, so its end is that of the last one.
-        self._bytes = np.frombuffer(mapping, np.uint8, nbytes, start)
-        if in_file and not self.is_borrowed:
-            weakref.finalize(self._bytes, _punch_hole, mapping, start, nbytes).atexit = False
-
-    def tensor(self, offset: int, nbytes: int) -> torch.Tensor:
-        """Bytes with a storage object of their own, so that `torch.save` writes only them."""
-        if not nbytes:
-            return torch.empty(0, dtype=torch.uint8)
-        return torch.frombuffer(self._bytes, dtype=torch.uint8, count=nbytes, offset=offset)
-
-    def forget_pages(self) -> None:
-        """Let a file's pages leave this process. The system may still cache them."""
-        if self.in_file and hasattr(mmap, "MADV_DONTNEED"):
-            self.mapping.madvise(mmap.MADV_DONTNEED, self.start, self.nbytes)
-
-
-# A forked process shares the file, and may still be using what we have dropped.
-_forked = threading.Event()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_forked.set)
-
-
-def _punch_hole(mapping: mmap.mmap, start: int, nbytes: int) -> None:
-    if _forked.is_set():
-        return
-    with contextlib.suppress(AttributeError, OSError):  # not every file system can
-        mapping.madvise(mmap.MADV_REMOVE, start, nbytes)
+ACCOUNT = forks.Lock()  # held to allocate, move or pin
+_regions: weakref.WeakSet[OwnRegion] = weakref.WeakSet()
 
 
 class Host:
     """Hands out regions for one component."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._file: IO[bytes] | None = None
-        self._used = self._freed = 0
-
-    def __del__(self) -> None:
-        self._close()
-
-    def _close(self) -> None:
-        if self._file:
-            self._file.close()
+    def __init__(self, folder: Path, in_every_step: bool = False) -> None:
+        self.folder, self.in_every_step = folder, in_every_step
+        self._spill = Spill(folder)
+        self._freed = 0
 
     def return_freed_memory(self, nbytes: int) -> None:
         """glibc keeps what tensors free for later ones, which would double the weights in RAM."""
@@ -84,55 +54,105 @@ class Host:
             ctypes.CDLL(None).malloc_trim(0)
             self._freed = 0
 
-    def allocate(self, nbytes: int, in_file: bool) -> Region:
-        nbytes = max(1, -(-nbytes // mmap.ALLOCATIONGRANULARITY)) * mmap.ALLOCATIONGRANULARITY
-        if not in_file and not ram_is_short(nbytes):
-            mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-            with contextlib.suppress(AttributeError, OSError):  # a hint, which few systems take
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-            return Region(mapping, 0, nbytes, in_file=False)
-        try:
-            return self._allocate_in_file(nbytes)
-        except OSError as error:
-            raise BudgetError(
-                f"weights must stream from a file, but {format_bytes(nbytes)} more cannot be "
-                f"written to {self.folder} ({error.strerror}); free some disk space, or pass "
-                "another cache_dir"
-            ) from error
+    def allocate(self, nbytes: int, in_file: bool, use: Use) -> Region:
+        nbytes = _in_pages(nbytes)
+        with ACCOUNT:
+            in_file = in_file or not make_room(nbytes, use)
+            try:
+                _regions.add(region := OwnRegion(self._spill, nbytes, in_file, use))
+            except OSError as error:
+                if not in_file:
+                    raise
+                raise BudgetError(
+                    f"weights must stream from a file, but {format_bytes(nbytes)} more cannot be "
+                    f"written to {self.folder} ({error.strerror}); free some disk space, or pass "
+                    "another cache_dir"
+                ) from error
+        return region
 
-    def _allocate_in_file(self, nbytes: int) -> Region:
-        if self._file is None or self._used + nbytes > len(self._mapping):
-            with contextlib.suppress(OSError):
-                self.folder.mkdir(parents=True, exist_ok=True)
-            folder = self.folder if os.access(self.folder, os.W_OK) else None
-            file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-            self._mapping: mmap.mmap = mmap.mmap(
-                file.fileno(), file.truncate(max(nbytes, _FILE_BYTES))
-            )
-            self._close()
-            self._file, self._used = file, 0
-        if hasattr(os, "posix_fallocate"):  # a full disk would otherwise be a SIGBUS
-            os.posix_fallocate(self._file.fileno(), self._used, nbytes)
-        self._used += nbytes
-        return Region(self._mapping, self._used - nbytes, nbytes, in_file=True)
+    def spare_disk(self) -> int:
+        """The bytes that files can take off RAM. A tmpfs is RAM itself."""
+        folder = self._spill.folder().resolve()
+        mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+        kind = next((mounts[path] for path in (folder, *folder.parents) if path in mounts), "")
+        return 0 if kind in ("tmpfs", "ramfs") else shutil.disk_usage(folder).free
+
+
+def _in_pages(nbytes: int) -> int:
+    return max(1, -(-nbytes // mmap.ALLOCATIONGRANULARITY)) * mmap.ALLOCATIONGRANULARITY
+
+
+def make_room(nbytes: int, use: Use) -> bool:
+    """Whether RAM can hold `nbytes` more, if need be once less used weights have moved to files."""
+    if (lacking := _in_pages(nbytes) - spare_ram()) <= 0:
+        return True
+    with ACCOUNT, contextlib.suppress(OSError):
+        in_ram = (region for region in _regions if not region.in_file and pages.CAN_MAP_OVER)
+        for region in (yielding := _yielding(in_ram, use, lacking)):
+            region.move_to_file()
+        return bool(yielding) and _in_pages(nbytes) <= spare_ram()
+    return False
+
+
+def make_room_to_pin(region: Region, was_refused: bool) -> bool:
+    """Whether `region` may be pinned, if need be once less used ones have been unpinned."""
+    pinned = [each for each in _regions if each.is_pinned]
+    lacking = sum(each.nbytes for each in pinned) + region.nbytes - _most_pinned()
+    if was_refused:  # the driver has a limit of its own
+        lacking = max(lacking, region.nbytes)
+    for each in (yielding := _yielding(pinned, region.use, lacking)):
+        assert each.unpin is not None
+        each.unpin()
+    return lacking <= 0 or bool(yielding)
+
+
+def _yielding(holders: Iterable[OwnRegion], use: Use, nbytes: int) -> list[OwnRegion]:
+    """The least used of those that `use` outranks, if together they have `nbytes`."""
+    chosen = []
+    for region in sorted((r for r in holders if use.outranks(r.use)), key=lambda r: r.use.rank):
+        if nbytes > 0:
+            chosen.append(region)
+            nbytes -= region.nbytes
+    return chosen if nbytes <= 0 else []
+
+
+def _most_pinned() -> int:
+    is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
+    return int(ram()[1] * _PINNED_SHARE_ON_WINDOWS) if is_windows else sys.maxsize
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def ram() -> tuple[int, int]:
-    """Return the bytes that are available and the total, within a container's limit."""
-    machine = psutil.virtual_memory()
-    try:
-        limit = int((_CGROUP / "memory.max").read_text())
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no container, or a limit of "max"
-        return machine.available, machine.total
-    available = limit - int(used["anon"]) - int(used["shmem"])
-    return min(available, machine.available), min(limit, machine.total)
-
-
-def ram_is_short(nbytes: int) -> bool:
+def spare_ram() -> int:
+    """What weights may still take. The rest is for activations, builds and other programs."""
     available, total = ram()
-    return available - nbytes < min(total // 6, 8 << 30)
+    return available - min(total // 6, _MOST_RESERVED_BYTES)
+
+
+def ram() -> tuple[int, int]:
+    """Return the bytes that are available and the total, within the limits of our cgroups."""
+    machine = psutil.virtual_memory()
+    available, total = machine.available, machine.total
+    for file, kinds in _limits(_CGROUP, _OWN_CGROUPS):
+        with contextlib.suppress(OSError, ValueError):  # a limit of "max"
+            if (limit := int(file.read_text())) < machine.total:
+                lines = map(str.split, file.with_name("memory.stat").read_text().splitlines())
+                used = sum(int(nbytes) for kind, nbytes in lines if kind in kinds)
+                available, total = min(available, limit - used), min(total, limit)
+    return available, total
+
+
+@functools.cache
+def _limits(root: Path, own: Path) -> list[tuple[Path, tuple[str, ...]]]:
+    """Those of our groups and their ancestors. A container sees its own group as the root."""
+    found: list[tuple[Path, tuple[str, ...]]] = []
+    with contextlib.suppress(OSError):
+        for _, controllers, path in (line.split(":", 2) for line in own.read_text().splitlines()):
+            if controllers in _HIERARCHIES:
+                folder, names, kinds = _HIERARCHIES[controllers]
+                group = Path(path.lstrip("/"))
+                files = (root / folder / g / n for g in (group, *group.parents) for n in names)
+                found += [(file, kinds) for file in files if file.exists()]
+    return found

@@ -1,20 +1,15 @@
 """Weights that lie in a bundle's file as they would in a pack, so that the file is the pack."""
 
-import contextlib
 import mmap
-import os
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 
-import numpy as np
 import torch
 
-from hotplate.weights.host import Region
+from hotplate.weights import pages
 from hotplate.weights.layout import ALIGNMENT, Place, same_order
+from hotplate.weights.region import Region
 
-_PAGE_TABLE = Path("/proc/self/pagemap")
-_OF_THE_FILE, _PRESENT_OR_SWAPPED = np.uint64(1 << 61), np.uint64(3 << 62)
 # Reading one page may map this much around it, so a unit brings in pages of its neighbours.
 _MAPPED_TOGETHER = 2 << 20
 
@@ -24,33 +19,17 @@ _addresses: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionar
 def map_file(descriptor: int) -> mmap.mmap:
     """A private mapping: an edit makes a copy of its page, and never reaches the file."""
     mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
-    _addresses[mapping] = np.frombuffer(mapping, np.uint8).ctypes.data
+    _addresses[mapping] = pages.address_of(mapping)
     return mapping
 
 
 class _Borrowed(Region):
-    is_borrowed = True
+    """The file is someone else's, and is never written."""
 
     def forget_pages(self) -> None:
         start = max(0, self.start - _MAPPED_TOGETHER)
         end = min(len(self.mapping), self.start + self.nbytes + _MAPPED_TOGETHER)
-        first, last = start // mmap.PAGESIZE, -(-end // mmap.PAGESIZE)
-        entries = _page_table(_addresses[self.mapping] // mmap.PAGESIZE + first, last - first)
-        is_held = entries & _PRESENT_OR_SWAPPED != 0
-        # Dropping an edited page would bring back the file's bytes.
-        edited = first + np.flatnonzero(is_held & (entries & _OF_THE_FILE == 0))
-        bounds = np.concatenate([[first - 1], edited, [last]])
-        for gap in np.flatnonzero(np.diff(bounds) > 1) if is_held.any() else ():
-            page, count = int(bounds[gap]) + 1, int(bounds[gap + 1] - bounds[gap]) - 1
-            self.mapping.madvise(mmap.MADV_DONTNEED, page * mmap.PAGESIZE, count * mmap.PAGESIZE)
-
-
-def _page_table(page: int, count: int) -> np.ndarray:
-    """Only the kernel sees every write. Where it does not tell, pages stay until it needs them."""
-    with contextlib.suppress(OSError), _PAGE_TABLE.open("rb", buffering=0) as table:
-        if len(entries := os.pread(table.fileno(), 8 * count, 8 * page)) == 8 * count:
-            return np.frombuffer(entries, np.uint64)
-    return np.zeros(count, np.uint64)
+        pages.forget_unedited(self.mapping, start, end)
 
 
 def region_of(

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from hotplate.weights.host import Region
+from hotplate import forks
+from hotplate.weights import host
 from hotplate.weights.layout import Place
+from hotplate.weights.region import Region
 
 Pinner = Callable[[torch.Tensor], Callable[[], None] | None]
 
@@ -16,7 +18,7 @@ _packs: "weakref.WeakValueDictionary[int, Pack]" = weakref.WeakValueDictionary()
 class Pack:
     def __init__(self, region: Region, places: Sequence[Place]) -> None:
         self.region = region
-        self.pinned: bool | None = None  # None until it has been tried
+        self._wants_pinning = self._was_refused = False
         self.buffer = region.tensor(0, region.nbytes)
         self.tensors = [place.shaped(region.tensor(place.offset, place.nbytes)) for place in places]
         convolutions = {tensor.data_ptr(): self for tensor in self.tensors if tensor.ndim > 3}
@@ -37,13 +39,23 @@ class Pack:
     def in_file(self) -> bool:
         return self.region.in_file
 
+    @property
+    def pinned(self) -> bool | None:
+        """None if it does not apply, or has not been tried."""
+        return self.region.is_pinned if self._wants_pinning and not self.in_file else None
+
     def pin(self, pinner: Pinner) -> None:
-        """Page-lock the buffer for as long as the pack lives. A refusal only slows copies."""
-        if self.pinned is None and not self.in_file:
-            unpin = pinner(self.buffer)
-            self.pinned = unpin is not None
-            if unpin:
-                weakref.finalize(self, _unpin, unpin, self.buffer).atexit = False
+        """Pin the buffer until the pack ends or yields to another. A refusal only slows copies."""
+        region, self._wants_pinning = self.region, True
+        if region.is_pinned or region.in_file:
+            return
+        with host.ACCOUNT:
+            if not region.in_file and host.make_room_to_pin(region, self._was_refused):
+                unpin = pinner(self.buffer)
+                self._was_refused = unpin is None
+                if unpin:
+                    region.unpin = forks.finalize(self, _unpin, unpin, self.buffer)
+                    region.unpin.atexit = False
 
 
 def forget_pages_of(convolution: torch.Tensor) -> None:

@@ -11,13 +11,14 @@ from hotplate.errors import HotplateError
 from hotplate.torch_private import WeakData, can_set_data, version
 from hotplate.weights.edits import Sample, count_edits, stamp
 from hotplate.weights.flatten import Wrapper, flatten, rebuild
-from hotplate.weights.host import Host, ram_is_short
+from hotplate.weights.host import Host, make_room, spare_ram
 from hotplate.weights.layout import ALIGNMENT, conform, lay_out, same_order
 from hotplate.weights.lora import Adaptation
 from hotplate.weights.mapped import region_of
 from hotplate.weights.pack import Pack
 from hotplate.weights.recipe import Recipe
 from hotplate.weights.tables import WeightTable
+from hotplate.weights.use import Use
 
 _ORIGINAL = "_hotplate_original"
 
@@ -68,7 +69,8 @@ class Unit:
         self.revision = 0  # rises whenever a device copy goes out of date
         self.adaptation: Adaptation | None = None  # so does a device copy that was made for another
         self.branch_bytes = 0  # what that adds to a device copy
-        self._host, self._converter = host, converter
+        self.use = Use(host.in_every_step)
+        self._host, self.converter = host, converter
         self._bound: list[torch.Tensor] | None = None
         self._has_aliases = self._is_in_place = self._was_copied = False
         self._read()
@@ -111,11 +113,11 @@ class Unit:
         return apart
 
     def _payload(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
-        if self._converter is None or not self._converter.converts(slot):
+        if self.converter is None or not self.converter.converts(slot):
             return source
         if not source.is_cpu:  # only the converted form is wanted on the device
             source.data = source.data.cpu()
-        return self._converter.convert(slot, source)
+        return self.converter.convert(slot, source)
 
     def _take_stamp(self) -> list[Any]:
         leaves = list(self._plain)
@@ -133,15 +135,25 @@ class Unit:
             edited = self._sample.changed()
             self.forget_pages()
         if edited:
-            self._read()
-            self.revision += 1
-            if self.pack and not self._lives_in(self.pack):
-                self.pack = None
+            self.reread()
+            if self.is_converted and not self.pack and spare_ram() < 0:
+                self.packed()  # off the heap, before the next unit is converted
         elif sample and self.pack and self._has_aliases:
             with torch.inference_mode(False), torch.no_grad():
                 self._move_into(self.pack)
             if is_copied:
                 self.watch_bytes()
+
+    def reread(self) -> None:
+        """Start again from the sources, since they or the converter's choice have changed."""
+        self._read()
+        self.revision += 1
+        if self.pack and not self._lives_in(self.pack):
+            self.pack = None
+
+    @property
+    def is_converted(self) -> bool:
+        return any(s is not p for s, p in zip(self.sources, self.payloads, strict=True))
 
     def _lives_in(self, pack: Pack) -> bool:
         return [memory_of(t) for t in self._data] == [memory_of(t) for t in pack.tensors]
@@ -156,7 +168,7 @@ class Unit:
         """Move the sources into a pack, unless they are in one. This frees their old memory."""
         if self._wants_a_pack(in_file):
             with torch.inference_mode(False), torch.no_grad():
-                pack = Pack(self._host.allocate(self.nbytes, in_file), self.places)
+                pack = Pack(self._host.allocate(self.nbytes, in_file, self.use), self.places)
                 pack.fill(self._data)
                 self.forget_pages()
                 self._move_into(pack)
@@ -170,8 +182,8 @@ class Unit:
             return True
         if in_file:
             return not self.pack.in_file
-        # A bundle's pages cannot be locked, which pays only for weights that are copied again.
-        return self.pack.region.is_borrowed and self._was_copied and not ram_is_short(self.nbytes)
+        # A file's pages cannot be pinned, which pays only for weights that are copied again.
+        return self.pack.in_file and self._was_copied and make_room(self.nbytes, self.use)
 
     def _move_into(self, pack: Pack) -> None:
         moves = {}

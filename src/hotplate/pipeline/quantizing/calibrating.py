@@ -12,15 +12,13 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from hotplate.errors import BundleError, HotplateError, OptionError
-from hotplate.pipeline import conventions
-from hotplate.pipeline.quantizing import sampling
+from hotplate.pipeline.quantizing import converting, sampling
 from hotplate.pipeline.quantizing.loan import Loan
 from hotplate.pipeline.quantizing.quantizer import is_cast_layerwise, quantizable
 from hotplate.pipeline.structure import survey
 from hotplate.quantize.formats import require_format
 from hotplate.quantize.measure import Sample
 from hotplate.quantize_options import Quantize, matches
-from hotplate.torch_private import global_hooks_off
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
@@ -128,38 +126,41 @@ def _calibrate(
     }
     for quantizer in quantizers.values():
         quantizer.require_writable()
-    device = next(iter(due.values())).device
-    with isolated(device), tqdm(desc="calibrating", unit="pass", leave=False) as bar:
-        loans = {name: Loan(component) for name, component in needed.items()}
+    first = next(iter(due.values()))
+    added = sum(quantizer.added_bytes() for quantizer in quantizers.values())
+    converting.require_room(first, added + converting.bytes_to_lend(needed.values()))
+
+    def measure(slots: int) -> None:
+        loans = {name: Loan(component, slots) for name, component in needed.items()}
         samples = gather(loans)
         for name, quantizer in quantizers.items():
             bench = (
                 quantizer.bench(loans[name], samples[name], bar.update) if samples[name] else None
             )
             quantizer.calibrate(bench)
+
+    with isolated(first.device), tqdm(desc="calibrating", unit="pass", leave=False) as bar:
+        has_fitted = False
+        with contextlib.suppress(torch.OutOfMemoryError):
+            measure(slots=2)
+            has_fitted = True
+        if not has_fitted:  # the activations may fit in the second slot's place
+            first.executor.forget_plan()
+            first.manager.device.release()
+            measure(slots=1)
     for quantizer in quantizers.values():
         quantizer.finish(started)
 
 
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Keep the user's randomness, hooks and modes apart from calibration."""
+    """Keep the user's modes apart from calibration. Each of them belongs to this thread alone."""
     has_autocast = torch.amp.is_autocast_available(device.type)
-    has_generator = device.type in ("cuda", "xpu", "mps")
-    devices = (
-        {"devices": [device], "device_type": device.type} if has_generator else {"devices": []}
-    )
     with (
-        torch.random.fork_rng(**devices),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False) if has_autocast else contextlib.nullcontext(),
-        conventions.native_attention(),
-        global_hooks_off(),
     ):
-        torch.default_generator.manual_seed(0)
-        if has_generator:
-            torch.get_device_module(device).manual_seed(0)
         try:
             yield
         except torch.OutOfMemoryError as error:

@@ -1,6 +1,7 @@
 """A twin of a model for calibration: the same weights and budget, but no hook, LoRA or program."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from hotplate.pipeline.values import on_device
 from hotplate.programs.replica import replicate
 from hotplate.quantize.measure import Around
 from hotplate.residency.manager import UNLIMITED, Activations
-from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, call_with_hooks
+from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, call_with_own_hooks
 from hotplate.weights.unit import Unit
 
 if TYPE_CHECKING:
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
 class Loan:
     """Use it with the device's lock held. Calling `module` runs a pass, and tells `on_call`."""
 
-    def __init__(self, component: "Component") -> None:
-        self._component, self.device = component, component.device
+    def __init__(self, component: "Component", slots: int = 2) -> None:
+        """With two `slots` on a crowded device, one is filled while the other is in use."""
+        self._component, self.device, self._slots = component, component.device, slots
         self._around: Around | None = None
         self.on_call: Callable[[Any, Any], None] = lambda args, kwargs: None
         component.executor.adapt({})
@@ -34,10 +36,13 @@ class Loan:
         for original, twin in twins.items():
             attributes = vars(twin)
             attributes.pop("_diffusers_hook", None)
-            if getattr(attributes.get("processor"), "_attention_backend", None):
-                attributes["processor"] = conventions.with_default_backend(attributes["processor"])
-            if attributes.get("_attention_backend"):  # a processor that is a module itself
-                attributes["_attention_backend"] = None
+            # Dropout would pass for error, and batch norms would learn from the samples.
+            attributes["training"] = False
+            attributes[CALL_SLOT] = functools.partial(call_with_own_hooks, twin)
+            if "processor" in attributes:
+                attributes["processor"] = copy.copy(attributes["processor"])
+                conventions.use_native_attention(attributes["processor"])
+            conventions.use_native_attention(twin)  # a processor may be a module itself
             attributes.update({kind: vars(original)[kind] for kind in WEIGHTS})
             children = attributes[CHILDREN]
             children.update(
@@ -56,7 +61,7 @@ class Loan:
         memory = manager.reading()
         # A backward pass cannot be rehearsed, so where memory is short it gets all there is.
         wanted = UNLIMITED if manager.is_crowded(executor, memory) else 0
-        manager.prepare(executor, order, Activations(0, wanted), memory)
+        manager.prepare(executor, order, Activations(0, wanted, self._slots), memory)
 
     @contextlib.contextmanager
     def running(self, around: Around | None = None) -> Iterator[None]:
@@ -84,7 +89,7 @@ class Loan:
         holding = functools.partial(self._holding, unit)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            return call_with_hooks(twin, *args, **kwargs)
+            return call_with_own_hooks(twin, *args, **kwargs)
 
         if self._around:
             return self._around(run, holding, args, kwargs)
@@ -93,7 +98,7 @@ class Loan:
 
     def _forward(self, args: Any, kwargs: Any) -> Any:
         kwargs = conventions.without_key_value_cache(self.module, kwargs)
-        return call_with_hooks(self.module, *args, **kwargs)
+        return call_with_own_hooks(self.module, *args, **kwargs)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         self.on_call(args, kwargs)

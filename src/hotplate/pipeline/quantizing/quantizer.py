@@ -6,7 +6,7 @@ import functools
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from hotplate.digests import digest
 from hotplate.errors import CacheError
 from hotplate.folders import write_text
 from hotplate.pipeline import conventions
+from hotplate.pipeline.quantizing import converting
 from hotplate.pipeline.structure import Structure
 from hotplate.plot import plot
 from hotplate.quantize import calibration_file, formats, selection
@@ -27,7 +28,7 @@ from hotplate.quantize.sources import Sources
 from hotplate.quantize_options import Quantize
 from hotplate.reports import Calibration, LayerChoice
 from hotplate.torch_private import PARAMETERS
-from hotplate.weights.unit import Slot, memory_of
+from hotplate.weights.unit import Slot, Unit, memory_of
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
@@ -84,11 +85,22 @@ class Quantizer:
         self._covered = [
             each for each in self._layers if self.settings.covers(self.name, each.name)
         ]
-        self._by_table = {
-            id(vars(self._modules[layer.name])[PARAMETERS]): layer
-            for layer in self._covered
-            if layer.name in self._schemes
-        }
+        self._by_table = self._tables_of(self._schemes)
+
+    def _tables_of(self, names: Container[str]) -> dict[int, Layer]:
+        layers = (layer for layer in self._covered if layer.name in names)
+        return {id(vars(self._modules[layer.name])[PARAMETERS]): layer for layer in layers}
+
+    def _units_with(self, tables: Container[int]) -> list[Unit]:
+        units = self._component.units.values()
+        return [unit for unit in units if any(id(table) in tables for table, _ in unit.slots)]
+
+    def added_bytes(self, names: Container[str] | None = None) -> int:
+        """What quantizing these layers, or all that it may, adds to the host beside the floats."""
+        tables = self._tables_of(self._modules if names is None else names)
+        units = [unit for unit in self._units_with(tables) if not unit.is_converted]
+        places = {id(table) for unit in units for table, _ in unit.slots} & tables.keys()
+        return sum(unit.nbytes for unit in units) - sum(tables[t].saved_bytes for t in places)
 
     def converts(self, slot: Slot) -> bool:
         return slot.name == "weight" and id(slot.table) in self._by_table
@@ -135,6 +147,7 @@ class Quantizer:
         if self._choice_key(self.settings.level) in self._record.choices:
             self._apply(seconds=None)
             return True
+        self._sources.keep_only(set())
         self._use({}, {})
         self.calibration = None
         return False
@@ -255,9 +268,20 @@ class Quantizer:
         return [f"{note}, since no quantized kernel is faster on this device"] if stored else []
 
     def _use(self, schemes: dict[str, Scheme], ranges: dict[str, float]) -> None:
-        if (schemes, ranges) != (self._schemes, self._ranges):
-            self._schemes, self._ranges = schemes, ranges
-            self._component.renew_units()
+        if (schemes, ranges) == (self._schemes, self._ranges):
+            return
+        converting.require_room(self._component, self.added_bytes(schemes))
+        try:
+            self._switch(schemes, ranges)
+        except BaseException:  # the next call starts again from the floats
+            self._sources.keep_only(set())
+            self._switch({}, {})
+            raise
+
+    def _switch(self, schemes: dict[str, Scheme], ranges: dict[str, float]) -> None:
+        units = self._units_with(self._by_table | self._tables_of(schemes))
+        self._schemes, self._ranges, self._by_table = schemes, ranges, self._tables_of(schemes)
+        converting.convert(self._component, units)
 
 
 def _kind(block: nn.Module) -> str:

@@ -1,6 +1,7 @@
 """Inputs to calibrate on: what a pipeline gives its models for built-in prompts and seeds."""
 
 import copy
+import functools
 import inspect
 import re
 from collections import defaultdict
@@ -8,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from hotplate.errors import HotplateError
 from hotplate.pipeline.quantizing.loan import Loan
 from hotplate.quantize.measure import Sample
-from hotplate.torch_private import tree_map_only
+from hotplate.quantize.randomness import OwnRandomness
+from hotplate.torch_private import CALL_SLOT, dispatching, tree_map_only, without_dispatch_modes
 
 PROMPTS = (
     "a close-up portrait of an old sailor with a grey beard, soft window light, photograph",
@@ -35,6 +38,8 @@ def gather(
     """Run a twin of `pipe`, and keep early, middle and late calls of each model in `loans`."""
     twin = object.__new__(pipe._plain_class)
     vars(twin).update({name: value for name, value in vars(pipe).items() if name != "_hotplate"})
+    models = {name: m for name, m in pipe.components.items() if isinstance(m, nn.Module)}
+    vars(twin).update({name: _unobserved(model) for name, model in models.items()})
     vars(twin).update({name: loan.module for name, loan in loans.items() if "." not in name})
     schedulers = (name for name in pipe.components if "scheduler" in name)
     vars(twin).update({name: copy.deepcopy(getattr(pipe, name)) for name in schedulers})
@@ -45,24 +50,39 @@ def gather(
         calls: dict[str, list[Sample]] = {name: [] for name in loans}
         for name, loan in loans.items():
             loan.on_call = _recorder(calls[name])
-        own = _own_arguments(twin, given, prompt, _FIRST_SEED + index)
+        own = _own_arguments(twin, given, prompt)
+        randomness = OwnRandomness(_FIRST_SEED + index)
         try:
-            twin(**_needed(twin, given) | own)
+            with dispatching(randomness):
+                twin(**_needed(twin, given) | own)
         except (HotplateError, torch.OutOfMemoryError):
             raise
         except Exception:  # its conditioning depends on other arguments, or it has its own rules
             for seen in calls.values():
                 seen.clear()
             rest = {name: value for name, value in given.items() if not _PERSONAL.search(name)}
-            fixed = {
-                name: own[name] for name in ("prompt", "generator", "output_type") if name in own
-            }
-            twin(**rest | _needed(twin, given) | fixed)
+            fixed = {name: own[name] for name in ("prompt", "output_type") if name in own}
+            with dispatching(randomness):
+                twin(**rest | _needed(twin, given) | fixed)
         for name, seen in calls.items():
             last = SAMPLES_PER_PROMPT - 1
             picks = {round(i * (len(seen) - 1) / last) for i in range(last + 1)} if seen else ()
             samples[name] += [seen[pick] for pick in sorted(picks)]
     return samples
+
+
+def _unobserved(model: nn.Module) -> nn.Module:
+    """A front for a model that runs as it is, such as a VAE. A mode would make it run eagerly."""
+
+    def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with without_dispatch_modes():
+            return method(*args, **kwargs)
+
+    front = object.__new__(type(model))
+    methods = {name: getattr(model, name) for name in ("encode", "decode") if hasattr(model, name)}
+    entries = methods | {CALL_SLOT: model}
+    vars(front).update(vars(model) | {n: functools.partial(call, m) for n, m in entries.items()})
+    return front
 
 
 def on_host(args: Any, kwargs: Any) -> Sample:
@@ -90,12 +110,11 @@ def _needed(pipe: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in given.items() if k in _SIZES or k in required or _is_conditioning(k)}
 
 
-def _own_arguments(pipe: Any, given: Mapping[str, Any], prompt: str, seed: int) -> dict[str, Any]:
+def _own_arguments(pipe: Any, given: Mapping[str, Any], prompt: str) -> dict[str, Any]:
     own: dict[str, Any] = {
         "num_inference_steps": STEPS,
         "strength": 1.0,  # or image-to-image would show only late steps
         "output_type": "latent" if "vae" in pipe.components else "pt",
-        "generator": torch.Generator().manual_seed(seed),
         "batch_size": _UNCONDITIONAL_BATCH,
     }
     if not lacks_encoders(pipe, given):
