@@ -11,6 +11,7 @@ import torch
 
 import hotplate
 from hotplate import loading
+from hotplate.loading import guidance, image_sizes
 from hotplate.pipeline.lora.adapters import adapter_layers
 
 _STEPS = 2
@@ -33,7 +34,7 @@ def exercise(pipe: Any, **size: int | None) -> None:
 def _calls(pipe: Any, size: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """One image and two, each with guidance and without."""
     parameters = inspect.signature(pipe.__call__).parameters
-    scales = [1.0, 4.0] if loading.takes(pipe, "guidance_scale", "true_cfg_scale") else [None]
+    scales = [1.0, 4.0] if guidance.uses_scale(pipe, guidance.scale_name(pipe)) else [None]
     for scale in scales:
         for index, prompt in enumerate(_PROMPTS if "prompt" in parameters else (None, None)):
             own: dict[str, Any] = {"steps": _STEPS} if "num_inference_steps" in parameters else {}
@@ -64,7 +65,7 @@ def _exercise_encoder(pipe: Any, pixels: torch.Tensor) -> None:
         return
     editor = hotplate.accelerate(editor)
     editor.set_progress_bar_config(disable=True)
-    sides = {"height": pixels.shape[-2], "width": pixels.shape[-1]}
+    sides = image_sizes.size_arguments(editor, pixels.shape[-1], pixels.shape[-2])
     for batch in (1, 2):
         arguments = {
             "prompt": [_PROMPTS[0]] * batch,

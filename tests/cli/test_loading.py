@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -7,13 +8,14 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import DIFFUSERS_DEFAULT_PIPELINE_PATHS
 from helpers import output_of, python
 from huggingface_hub.utils import _http, httpx
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import hotplate
-from hotplate import HotplateError
+from hotplate import HotplateError, HotplateWarning
 from hotplate.loading import call_arguments, default_dtype, load_pipeline
 
 # From diffusers' names to those of the original Stable Diffusion, for the sizes of `tiny`.
@@ -133,6 +135,160 @@ def test_a_single_file_without_a_text_encoder_is_refused(local_configs, tmp_path
     save_file({k: v for k, v in tensors.items() if "cond_" not in k}, tmp_path / "a.safetensors")
     with pytest.raises(HotplateError, match=r"CLIPTextModel.*missing.*holds every component"):
         load(tmp_path / "a.safetensors")
+
+
+@pytest.fixture(scope="module")
+def sd15():
+    """Tests must not change it."""
+    return tiny.pipeline("sd15")
+
+
+@pytest.fixture
+def load_tensors(local_configs, tmp_path):
+    paths = (tmp_path / f"{number}.safetensors" for number in range(100))
+
+    def run(tensors, **metadata):
+        save_file({k: v for k, v in tensors.items() if v is not None}, p := next(paths), metadata)
+        return load(p)
+
+    return run
+
+
+def test_a_single_file_that_does_not_fill_its_models_is_refused_by_name(sd15, load_tensors):
+    unet, clip = "model.diffusion_model", "cond_stage_model.transformer.text_model"
+    for change, words in (
+        ({f"{unet}.out.2.bias": None}, "the unet of .* lacks 'conv_out.bias'"),
+        ({f"{unet}.out.2.bias": torch.ones(3)}, "another shape for 'conv_out.bias'"),
+        ({f"{clip}.final_layer_norm.bias": None}, "text_encoder .* lacks 'final_layer_norm.bias'"),
+        ({f"{clip}.final_layer_norm.bias": torch.ones(3)}, r"final_layer_norm.bias.*\[3\]\); give"),
+        ({"edm_vpred.sigma_max": torch.ones(1)}, "needs an EDM scheduler"),
+    ):
+        with pytest.raises(HotplateError, match=words):
+            load_tensors(original_checkpoint(sd15) | change)
+
+
+def marker(**fields):
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("style", ["scale_weight", "weight_scale"])
+def test_scaled_fp8_keeps_its_scales(style, sd15, load_tensors):
+    stored, meant = original_checkpoint(sd15), original_checkpoint(sd15)
+    for key, weight in meant.items():
+        if weight.ndim > 1 and "embed" not in key:
+            layer, rows = key.removesuffix(".weight"), range(1, weight.ndim)
+            most = weight.abs().amax(list(rows), keepdim=True)
+            scale = (most if "attn2" in key else most.max()) / 448
+            stored[key] = (weight / scale).to(torch.float8_e4m3fn)
+            stored[f"{layer}.{style}"], meant[key] = scale.squeeze(), stored[key].float() * scale
+            if style == "weight_scale":
+                stored[f"{layer}.comfy_quant"] = marker(format="float8_e4m3fn")
+                stored[f"{layer}.input_scale"] = torch.tensor(2.0)
+    torch.testing.assert_close(original_checkpoint(load_tensors(stored)), meant, rtol=0, atol=0)
+
+
+def test_other_quantization_in_a_single_file_is_refused_by_name(sd15, load_tensors):
+    layer, tensors = "model.diffusion_model.time_embed.2", original_checkpoint(sd15)
+    weight = tensors[f"{layer}.weight"]
+    for extra, words in (
+        ({"comfy_quant": marker(format="nvfp4")}, "nvfp4"),
+        ({"comfy_quant": marker(format="float8_e4m3fn", convrot=True)}, "convrot"),
+        ({"comfy_quant": torch.ones(2)}, "comfy_quant"),
+        ({"weight_scale": torch.ones(4, 4)}, "weight_scale' is neither one number"),
+        ({"weight_scale_inv": torch.ones(1)}, "weight_scale_inv"),
+        ({"gain": torch.ones(1)}, "gain' is not understood"),
+        ({"weight": weight.to(torch.int8), "weight_scale": torch.ones(1)}, "no weight in fp8"),
+        ({"weight": weight.to(torch.uint8)}, "packed as torch.uint8"),
+    ):
+        extra = {"weight": weight.to(torch.float8_e4m3fn)} | extra
+        with pytest.raises(HotplateError, match=words):
+            load_tensors(tensors | {f"{layer}.{key}": value for key, value in extra.items()})
+    with pytest.raises(HotplateError, match="mxfp8"):
+        load_tensors(tensors, _quantization_metadata='{"layers": {"a": {"format": "mxfp8"}}}')
+
+
+def test_a_single_file_is_sampled_as_it_says(sd15, load_tensors, tmp_path):
+    tensors, empty = original_checkpoint(sd15), torch.empty(0)
+    stated = load_tensors(tensors, **{"modelspec.prediction_type": "v"}).scheduler.config
+    assert (stated.prediction_type, stated.rescale_betas_zero_snr) == ("v_prediction", False)
+
+    # Stable Diffusion 1's own scheduler, which has no setting for a zero terminal SNR.
+    index = tmp_path / "configs" / "model_index.json"
+    index.write_text(index.read_text().replace("DDIMScheduler", "PNDMScheduler"))
+    loaded = load_tensors(tensors | {"v_pred": empty, "ztsnr": empty.clone()})
+    scheduler = diffusers.EulerDiscreteScheduler.from_config(
+        sd15.scheduler.config,
+        prediction_type="v_prediction",
+        rescale_betas_zero_snr=True,
+        timestep_spacing="trailing",
+    )
+    wanted = tiny.generate(type(sd15).from_pipe(sd15, scheduler=scheduler))
+    assert np.abs(wanted - tiny.generate(sd15)).mean() > 0.02
+    np.testing.assert_allclose(tiny.generate(loaded), wanted, atol=1e-4)
+
+
+def test_a_single_file_of_flux_draws_one_image_for_one_seed(saved_pipeline, tmp_path, monkeypatch):
+    pipe, source = tiny.pipeline("flux"), DIFFUSERS_DEFAULT_PIPELINE_PATHS["flux-schnell"]
+    monkeypatch.setitem(source, "pretrained_model_name_or_path", str(saved_pipeline("flux")))
+    # diffusers' own renaming has the full-size model's width written into it.
+    for model in (pipe.transformer, pipe.vae):
+        row = SINGLE_FILE_LOADABLE_CLASSES[type(model).__name__]
+        monkeypatch.setitem(row, "checkpoint_mapping_fn", lambda m=model, **_: m.state_dict())
+    tensors = {"double_blocks.0.img_attn.norm.key_norm.scale": torch.ones(1)}
+    for prefix, model in (
+        ("clip_l.transformer.text_model", pipe.text_encoder),
+        ("t5xxl.transformer", pipe.text_encoder_2),
+    ):
+        tensors |= {f"text_encoders.{prefix}.{k}": v for k, v in model.state_dict().items()}
+    del tensors["text_encoders.t5xxl.transformer.encoder.embed_tokens.weight"]  # tied to `shared`
+    save_file(tensors, tmp_path / "flux.safetensors")
+    loaded = load(tmp_path / "flux.safetensors")
+    np.testing.assert_allclose(tiny.generate(loaded), tiny.generate(pipe), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("part", "key"), [("text_encoder", "encoder.layers.1.mlp.fc1"), ("unet", "conv_out")]
+)
+def test_a_folder_that_does_not_fill_its_models_is_refused_by_name(
+    part, key, saved_pipeline, tmp_path
+):
+    folder = shutil.copytree(saved_pipeline("sd15"), tmp_path / "model")
+    (file,) = (folder / part).glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    (bias,) = (name for name in tensors if name.endswith(f"{key}.bias"))
+
+    def load_with(change):
+        file.unlink()
+        save_file({k: v for k, v in (tensors | change).items() if v is not None}, file)
+        return load(folder)
+
+    for change, words in (
+        ({bias: None}, f"the {part} of .* lacks '{key}.bias'"),
+        ({bias: torch.ones(3)}, f"{key}.bias.*; (download it again|check that)"),
+        ({bias.replace(".bias", ".more.bias"): torch.ones(3)}, "more.bias', for which"),
+        ({bias.replace("bias", "scale_weight"): torch.ones(1)}, "scale_weight' would be lost"),
+    ):
+        with pytest.raises(HotplateError, match=words):
+            load_with(change)
+    with pytest.warns(HotplateWarning, match="'lm_head.weight', which .* does not use"):
+        load_with({"lm_head.weight": torch.ones(3)})
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(saved_pipeline, tmp_path):
+    folder = shutil.copytree(saved_pipeline("sd15"), tmp_path / "model")
+    (folder / "tokenizer" / "tokenizer.json").unlink()
+    with pytest.raises(HotplateError, match=r"the tokenizer of .* has no vocabulary"):
+        load(folder)
+
+
+@pytest.mark.parametrize("command", ["generate", "build", "calibrate", "serve"])
+def test_every_command_refuses_a_model_with_a_gap(command, hotplate_command, saved_ddpm, tmp_path):
+    folder = shutil.copytree(saved_ddpm, tmp_path / "model")
+    (file,) = folder.glob("unet/*.safetensors")
+    save_file({k: v.clone() for k, v in load_file(file).items() if k != "conv_in.bias"}, file)
+    flags = {"build": ["--output=a"], "calibrate": ["--quantize=int8"], "serve": ["--port=0"]}
+    outcome = hotplate_command(command, "--model", folder, "--device=cpu", *flags.get(command, []))
+    assert outcome.status == 1 and "lacks 'conv_in.bias'" in outcome.err
 
 
 def test_a_single_file_says_which_repository_it_needs(hub, tmp_path):

@@ -10,6 +10,7 @@ import tiny
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from safety import with_safety_checker
 from served import STEPS, assert_shows, difference, file_of, picture, plain_image
 
 import hotplate
@@ -98,6 +99,52 @@ def test_requests_that_differ_do_not_share_a_call(rig):
     )
     assert [answer["batch_size"] for answer in answers] == [3, 1, 1, 1, 3]
     assert_shows(answers[1]["data"][0], plain_image(negative_prompt=""))
+
+
+def test_what_the_model_would_ignore_is_refused_or_reported(rig):
+    ignored, blank, long = rig().answers(
+        {"guidance_scale": 1, "negative_prompt": "snow"},
+        {"guidance_scale": 1, "negative_prompt": ""},
+        {"prompt": "x" * 75 + " in snow"},
+    )
+    assert (ignored.status, ignored.param) == (400, "negative_prompt")
+    assert "raise guidance_scale" in ignored.message
+    assert blank["warnings"] == []
+    (warning,) = long["warnings"]
+    assert "77 tokens" in warning and "'in snow'" in warning
+
+
+def test_a_distilled_kontext_draws_the_size_asked_for_and_refuses_guidance(
+    rig, config_of, tmp_path
+):
+    flux = tiny.pipeline("flux")
+    model = flux.transformer.from_config(flux.transformer.config | {"guidance_embeds": False})
+    diffusers.FluxKontextPipeline.from_pipe(flux, transformer=model).save_pretrained(tmp_path)
+    running, tokens = rig({"a": tmp_path}, limits={"pixels": 64 * 64}), []
+    running.pipe().transformer.x_embedder.register_forward_pre_hook(
+        lambda _, args: tokens.append(args[0].shape[1])
+    )
+    small = {"size": "48x32", "num_inference_steps": 1}
+    drawn, edited, guided = running.answers(
+        small | {"guidance_scale": 0}, {"image": file_of(picture())}, small | {"guidance_scale": 5}
+    )
+    assert (drawn["size"], edited["size"], max(tokens)) == ("48x32", "64x64", 2 * 16)
+    assert (guided.status, guided.param) == (400, "guidance_scale")
+    with pytest.raises(hotplate.OptionError, match="'a' is distilled and ignores guidance_scale"):
+        Rig(config_of(models={"a": {"path": str(tmp_path), "guidance_scale": 5}}, compile=False))
+
+
+def test_an_image_of_another_size_is_not_sent(rig):
+    running = rig()
+    running.pipe().vae.decoder.register_forward_hook(lambda *call: call[2][..., :24, :])
+    (answer,) = running.answers({"size": "32x32"})
+    assert (answer.status, answer.param) == (400, "size") and "32x24" in answer.message
+
+
+def test_an_image_that_the_safety_checker_blanks_is_not_sent(rig, tmp_path):
+    with_safety_checker(tiny.pipeline("sd15")).save_pretrained(tmp_path)
+    (answer,) = rig({"a": tmp_path}, warm_up=True, max_batch=1).answers({})
+    assert (answer.status, answer.code) == (400, "content_policy_violation")
 
 
 def test_a_failed_request_fails_alone(rig, caplog):

@@ -3,10 +3,11 @@
 import argparse
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hotplate.errors import OptionError
+from hotplate.errors import HotplateWarning, OptionError
 from hotplate.garbage import without_collections
 from hotplate.options import DTYPES, Options
 from hotplate.quantize_options import DEFAULT_LEVEL, FORMATS, HIGHEST_LEVEL, Quantize
@@ -254,7 +255,7 @@ def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dty
 
 def load_model(args: argparse.Namespace, device: "torch.device") -> Any:
     """Load the pipeline that the flags name into host memory, in the dtype for `device`."""
-    from hotplate.loading import load_pipeline, require_dtype, takes
+    from hotplate.loading import dropped_text, load_pipeline, require_dtype, takes
 
     dtype, is_trusted = chosen_dtype(args, device), bool(args.trust_programs)
     pipe = load_pipeline(args.model, dtype=dtype, variant=args.variant, trust_programs=is_trusted)
@@ -262,4 +263,7 @@ def load_model(args: argparse.Namespace, device: "torch.device") -> Any:
         require_dtype(pipe, dtype)
     if args.calibration_prompts and not takes(pipe, "prompt"):
         raise OptionError(f"{type(pipe).__name__} takes no --calibration-prompts; drop it")
+    for text in args.calibration_prompts or ():
+        for note in dropped_text(pipe, {"prompt": text}):
+            warnings.warn(f"in calibration, {note}", HotplateWarning, stacklevel=1)
     return pipe

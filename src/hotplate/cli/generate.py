@@ -3,12 +3,13 @@
 import argparse
 import math
 import secrets
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import hotplate
 from hotplate.cli import flags, loras, output
 from hotplate.cli.calibration_output import CalibrationOutput
-from hotplate.errors import HotplateError
+from hotplate.errors import HotplateError, HotplateWarning, OptionError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="its suffix chooses the format (default: output.png, or output.mp4 for a video)",
     )
-    group.add_argument("--fps", type=rate, default=16, help="frame rate of a video (default: 16)")
+    group.add_argument("--fps", type=rate, help="frame rate of a video (default: 16)")
     flags.add_accelerate_flags(parser)
     flags.add_quantize_flags(parser)
 
@@ -64,15 +65,23 @@ def run(args: argparse.Namespace) -> int:
     if video and args.output is None:
         path = path.with_suffix(".mp4")
     output.require_format(path, video=video)
+    if args.fps is not None and not video:
+        raise OptionError("--fps does nothing for an image; drop it")
+    for note in loading.dropped_text(pipe, arguments):
+        warnings.warn(note, HotplateWarning, stacklevel=1)
 
     pipe = hotplate.accelerate(pipe, **options)
     if args.lora:
         loras.load_loras(pipe, args.lora)
     pipe.set_progress_bar_config(desc="generating", unit="step")
     frames = _generate(pipe, arguments)
-    output.write(frames, path, args.fps)
+    output.write(frames, path, args.fps or 16)
 
     count, height, width, _ = frames.shape
+    for name, drawn in {"frames": count, "height": height, "width": width}.items():
+        if (asked := getattr(args, name)) not in (None, drawn):
+            message = f"{type(pipe).__name__} cannot draw --{name} {asked}, and drew {drawn}"
+            warnings.warn(message, HotplateWarning, stacklevel=1)
     length = f", {count} frames" if video else ""
     print(report := hotplate.report(pipe))
     files.write(report.calibration)
@@ -88,7 +97,13 @@ def _generate(pipe: Any, arguments: dict[str, Any]) -> "NDArray[Any]":
 
     with loading.explaining_refusals(pipe):
         # Pipelines without a VAE fail to convert bf16 to any other output type.
-        pixels = pipe(**arguments, output_type="pt")[0][0]
+        result = pipe(**arguments, output_type="pt")
+    if loading.flagged_images(result):
+        raise HotplateError(
+            "the model's safety checker replaced the image with a black one; "
+            "change the prompt or the seed"
+        )
+    pixels = result[0][0]
     if not isinstance(pixels, torch.Tensor) or pixels.ndim not in (3, 4):
         raise HotplateError(
             f"{type(pipe).__name__} returned neither an image nor a video; "

@@ -1,6 +1,7 @@
 """`--lora`, which `generate` and `build` share."""
 
 import argparse
+import contextlib
 import itertools
 import os
 from pathlib import Path
@@ -20,11 +21,12 @@ def add_lora_flag(group: "argparse._ActionsContainer") -> None:
         action="append",
         default=[],
         metavar="FILE[:SCALE]",
-        help="a LoRA's file, folder or Hub id, and its scale (default: 1); may be repeated",
+        help="a LoRA's file, folder or Hub id, and its scale (default: 1); may be repeated. "
+        "For Wan 2.2, a scale such as 1/0 has one for each transformer",
     )
 
 
-def _lora(text: str) -> tuple[str, float]:
+def _lora(text: str) -> tuple[str, list[float]]:
     """A path may hold colons of its own, so one that exists is taken whole."""
     from hotplate.bundle import hub
 
@@ -36,7 +38,7 @@ def _lora(text: str) -> tuple[str, float]:
     if not is_local and (repo.endswith(_SUFFIXES) or not hub.is_id(repo)):
         raise argparse.ArgumentTypeError(f"{source!r} does not exist")
     number = flags.number(float, -1e6, 1e6, "a scale, such as the 0.8 of FILE:0.8")
-    return str(path) if is_local else repo, number(scale)
+    return str(path) if is_local else repo, [number(each) for each in scale.split("/", 1)]
 
 
 def _path(text: str) -> Path:
@@ -46,16 +48,46 @@ def _path(text: str) -> Path:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
-def load_loras(pipe: Any, loras: list[tuple[str, float]]) -> None:
-    from hotplate.loading import OwnLoras
+def load_loras(pipe: Any, loras: list[tuple[str, list[float]]]) -> None:
+    from hotplate.loading import OwnLoras, load_lora
 
     if not hasattr(pipe, "load_lora_weights"):
         raise OptionError(f"{type(pipe).__name__} takes no --lora; drop it")
+    weights = [_weight(pipe, scales) for _, scales in loras]
+    for source, _ in loras:
+        _require_one_file(source)
     own, taken = OwnLoras(pipe), set().union(*pipe.get_list_adapters().values())
     free = (name for index in itertools.count() if (name := f"lora_{index}") not in taken)
     names = [next(free) for _ in loras]
     for name, (source, _) in zip(names, loras, strict=True):
-        pipe.load_lora_weights(source, adapter_name=name)
+        load_lora(pipe, source, name)
     pipe.enable_lora()
-    pipe.set_adapters(names, [scale for _, scale in loras])
+    pipe.set_adapters(names, weights)
     own.restore()
+
+
+def _weight(pipe: Any, scales: list[float]) -> float | dict[str, float]:
+    """Wan 2.2's LoRAs often come in pairs, with one file for each transformer."""
+    if len(scales) == 1:
+        return scales[0]
+    if getattr(pipe, "transformer_2", None) is None:
+        raise OptionError(f"this {type(pipe).__name__} has one denoiser; give --lora one scale")
+    return {"transformer": scales[0], "transformer_2": scales[1]}
+
+
+def _require_one_file(source: str) -> None:
+    """Of several files in a folder or a repository, diffusers loads whichever it lists first."""
+    from huggingface_hub import model_info
+
+    names: list[str] = []
+    with contextlib.suppress(Exception):  # loading it will say what is wrong
+        if Path(source).is_dir():
+            names = [file.name for file in Path(source).iterdir()]
+        elif not Path(source).exists():
+            names = [file.rfilename for file in model_info(source).siblings or ()]
+    files = sorted(name for name in names if name.endswith(".safetensors"))
+    if len(files) > 1 and "pytorch_lora_weights.safetensors" not in files:
+        raise OptionError(
+            f"{source} holds {len(files)} LoRAs, such as {files[0]!r} and {files[1]!r}; "
+            "give --lora the path of one file"
+        )

@@ -2,23 +2,27 @@
 
 from hotplate.loading.calls import (
     call_arguments,
-    denoiser_name,
     explaining_refusals,
-    makes_video,
+    flagged_images,
     run_to_first_step,
-    takes,
 )
 from hotplate.loading.dtypes import default_dtype, require_dtype
-from hotplate.loading.own_loras import OwnLoras
+from hotplate.loading.loras import OwnLoras, load_lora
+from hotplate.loading.prompts import dropped_text
+from hotplate.loading.signatures import defaults_of, denoiser_name, makes_video, takes
 from hotplate.loading.sources import hide_progress_bars, load_pipeline
 
 __all__ = [
     "OwnLoras",
     "call_arguments",
     "default_dtype",
+    "defaults_of",
     "denoiser_name",
+    "dropped_text",
     "explaining_refusals",
+    "flagged_images",
     "hide_progress_bars",
+    "load_lora",
     "load_pipeline",
     "makes_video",
     "require_dtype",

@@ -5,28 +5,24 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from hotplate.errors import HotplateError, OptionError
+from hotplate.loading import guidance, image_sizes
+from hotplate.loading.signatures import FRAME_COUNTS, denoiser_name, takes
 
-_FRAME_COUNTS = ("num_frames", "video_length")
-
-
-def takes(pipe: Any, *names: str) -> bool:
-    """Whether a call of `pipe` has a parameter with any of these names."""
-    return any(name in inspect.signature(pipe.__call__).parameters for name in names)
-
-
-def makes_video(pipe: Any) -> bool:
-    return takes(pipe, *_FRAME_COUNTS)
-
-
-def denoiser_name(pipe: Any) -> str:
-    for name in ("transformer", "unet"):
-        if isinstance(getattr(pipe, name, None), torch.nn.Module):
-            return name
-    raise HotplateError(f"{type(pipe).__name__} has no transformer or unet; give another --model")
+_FLAGS = {
+    "prompt": "--prompt",
+    "negative_prompt": "--negative-prompt",
+    "generator": "--seed",
+    "num_inference_steps": "--steps",
+    "height": "--height",
+    "width": "--width",
+    **dict.fromkeys(FRAME_COUNTS, "--frames"),
+    **dict.fromkeys(("guidance_scale", "true_cfg_scale"), "--guidance-scale"),
+}
+# The fields of an output in which a safety checker names the images that it has blanked.
+_VERDICTS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
 
 class _FirstStep(Exception):
@@ -63,6 +59,12 @@ def explaining_refusals(pipe: Any) -> Iterator[None]:
         ) from error
 
 
+def flagged_images(output: Any) -> set[int]:
+    """The indices of the images that the pipeline's safety checker has replaced with black."""
+    verdicts = (getattr(output, name, None) for name in _VERDICTS)
+    return {i for each in verdicts if each is not None for i, is_so in enumerate(each) if is_so}
+
+
 def call_arguments(
     pipe: Any,
     *,
@@ -81,40 +83,31 @@ def call_arguments(
     """
     family = type(pipe).__name__
     parameters = inspect.signature(pipe.__call__).parameters
-    defaults = {name: parameter.default for name, parameter in parameters.items()}
     if "prompt" in parameters and prompt is None:
         raise OptionError(f"{family} needs a prompt; pass --prompt")
-    if negative_prompt is not None and defaults.get("true_cfg_scale") == 1:
-        raise OptionError(f"{family} is distilled and ignores --negative-prompt; drop it")
-    if (height is None) != (width is None) and hasattr(pipe, "unet") and hasattr(pipe, "vae"):
-        # Stable Diffusion goes back to its default for both when one is missing.
-        side = np.broadcast_to(pipe.unet.config.sample_size, 2) * pipe.vae_scale_factor
-        height, width = height or int(side[0]), width or int(side[1])
-    guidance = "guidance_scale"
-    if "true_cfg_scale" in parameters and defaults.get("guidance_scale") is None:
-        # Qwen-Image ignores `guidance_scale`, and guides only when it has a negative prompt.
-        guidance = "true_cfg_scale"
-        if guidance_scale is not None and negative_prompt is None:
-            negative_prompt = " "
-
-    generator = None if seed is None else torch.Generator().manual_seed(seed)
-    arguments = {}
-    for flag, value, names in (
-        ("--prompt", prompt, ("prompt",)),
-        ("--negative-prompt", negative_prompt, ("negative_prompt",)),
-        ("--seed", generator, ("generator",)),
-        ("--steps", steps, ("num_inference_steps",)),
-        ("--height", height, ("height",)),
-        ("--width", width, ("width",)),
-        ("--frames", frames, _FRAME_COUNTS),
-        ("--guidance-scale", guidance_scale, (guidance,)),
-    ):
-        if value is None:
-            continue
-        name = next((name for name in names if name in parameters), None)
-        if name is None:
-            raise OptionError(f"{family} takes no {flag}; drop it")
-        arguments[name] = value
+    values = {
+        "prompt": prompt,
+        "negative_prompt": negative_prompt,
+        "generator": None if seed is None else torch.Generator().manual_seed(seed),
+        "num_inference_steps": steps,
+        "height": height,
+        "width": width,
+        next((name for name in FRAME_COUNTS if name in parameters), FRAME_COUNTS[0]): frames,
+        guidance.scale_name(pipe): guidance_scale,
+    }
+    arguments = {name: value for name, value in values.items() if value is not None}
+    for name in arguments:
+        if name not in parameters:
+            raise OptionError(f"{family} takes no {_FLAGS[name]}; drop it")
+    try:
+        arguments = guidance.guidance_arguments(pipe, arguments) | _sizes(pipe, width, height)
+    except guidance.Ignored as error:
+        flag = _FLAGS[error.argument]
+        if error.unless == guidance.scale_name(pipe):
+            message = f"ignores {flag} without guidance; raise --guidance-scale, or drop it"
+        else:
+            message = f"is distilled and ignores {flag}; drop it"
+        raise OptionError(f"this {family} {message}") from None
 
     for name, parameter in parameters.items():
         named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -124,3 +117,20 @@ def call_arguments(
                 "call it from Python after hotplate.accelerate(pipe)"
             )
     return arguments
+
+
+def _sizes(pipe: Any, width: int | None, height: int | None) -> dict[str, Any]:
+    if hasattr(pipe, "vae_scale_factor") and not image_sizes.resizes_its_output(pipe):
+        multiple = image_sizes.size_multiple(pipe)
+        for flag, side in (("--width", width), ("--height", height)):
+            if side is not None and side % multiple:
+                raise OptionError(
+                    f"{type(pipe).__name__} draws sides that are divisible by {multiple}; "
+                    f"pass {flag} {image_sizes.nearest_side(side, multiple)}"
+                )
+    # Given one side alone, Stable Diffusion ignores it and the others change it.
+    needs_both = hasattr(pipe, "unet") or takes(pipe, "max_area", "use_resolution_binning")
+    if (width is None) != (height is None) and needs_both and hasattr(pipe, "vae"):
+        usual = image_sizes.default_size(pipe)
+        width, height = width or usual[0], height or usual[1]
+    return image_sizes.size_arguments(pipe, width, height) if width and height else {}

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from hotplate.errors import LoraError
-from hotplate.loading import OwnLoras
+from hotplate.loading import OwnLoras, load_lora
 from hotplate.serve.errors import ApiError, quoted
 from hotplate.serve.loras import LoraFile, Loras
 
@@ -52,9 +52,7 @@ class Adapters:
             self._pipe.delete_adapters(self._loaded.popitem(last=False)[1])
         adapter = f"served_{next(self._numbers)}"  # peft refuses names with dots
         try:
-            self._pipe.load_lora_weights(
-                str(file.path.parent), weight_name=file.path.name, adapter_name=adapter
-            )
+            load_lora(self._pipe, str(file.path.parent), adapter, weight_name=file.path.name)
         except LoraError as error:
             cause = str(error).replace(str(file.path.parent), "lora_dir")
             raise ApiError(400, cause, "lora", "invalid_lora") from error

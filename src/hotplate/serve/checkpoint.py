@@ -1,17 +1,18 @@
 """A served model: its pipelines for each task, which share their weights and LoRAs."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import diffusers
-import numpy as np
 import torch
 from PIL import Image
 
 import hotplate
 from hotplate import loading
 from hotplate.errors import HotplateError, OptionError
+from hotplate.loading import image_sizes
 from hotplate.residency.device import best_device, resolve_device
 from hotplate.residency.manager import manager_for
 from hotplate.serve import images
@@ -24,7 +25,7 @@ from hotplate.serve.tasks import Drawing, Task
 
 GENERATE, EDIT, INPAINT = "text to image", "image to image", "inpainting"
 _DERIVED = {EDIT: "AutoPipelineForImage2Image", INPAINT: "AutoPipelineForInpainting"}
-_USUAL_SIDE, _WARM_UP_SIDE = 1024, 256
+_WARM_UP_SIDE = 256
 
 
 def device_of(config: Config) -> torch.device:
@@ -65,11 +66,17 @@ class Checkpoint:
         self.is_parked = False
         self.adapters = Adapters(pipe, config.limits.loras)
         self.takes_loras = hasattr(pipe, "load_lora_weights")
-        self.tasks = {task: Task(each) for task, each in _pipelines(pipe).items()}
-        self._multiple = _size_multiple(pipe)
-        self._size = self._model.size or _default_size(pipe)
+        most_pixels = config.limits.pixels
+        self.tasks = {task: Task(each, most_pixels) for task, each in _pipelines(pipe).items()}
+        self._multiple = image_sizes.size_multiple(pipe)
+        self._size = self._model.size or image_sizes.default_size(pipe)
+        self._least_size = (0, 0)
+        if image_sizes.resizes_its_output(pipe):
+            self._least_size = image_sizes.default_size(pipe)
         try:
             self._check_size(self._size)
+            plain = ImageRequest.model_validate({"prompt": "", "model": name})
+            next(iter(self.tasks.values())).drawing(plain, self._model, self._size, None)
         except ApiError as error:  # the settings' fault, which no client should be told is theirs
             raise OptionError(error.message) from error
 
@@ -80,10 +87,11 @@ class Checkpoint:
             self._check_size(size)
         if request.image is not None:
             canvas = images.read_canvas(request.image, request.mask, limits.upload_pixels)
-            most_pixels = min(limits.pixels, max(_USUAL_SIDE**2, self._size[0] * self._size[1]))
+            usual = max(image_sizes.USUAL_SIDE**2, math.prod(self._size))
+            most_pixels = min(limits.pixels, usual)
             size = size or images.nearest_size(canvas.image.size, self._multiple, most_pixels)
         size = size or self._size
-        check_pixels(size, limits)
+        check_pixels(self.working_size(size), limits)
         images.check_encodable(size, request.output_format)
         kind = GENERATE if canvas is None else EDIT if canvas.mask is None else INPAINT
         if kind not in self.tasks:
@@ -94,10 +102,14 @@ class Checkpoint:
         task = self.tasks[kind]
         return task, task.drawing(request, self._model, size, canvas and canvas.fitted(size)), size
 
+    def working_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The size whose work an image takes: some models draw a small one at their own size."""
+        return max(size, self._least_size, key=math.prod)
+
     def _check_size(self, size: tuple[int, int]) -> None:
         step = self._multiple
         if any(side % step for side in size):
-            near = "x".join(str(max(1, round(side / step)) * step) for side in size)
+            near = "x".join(str(image_sizes.nearest_side(side, step)) for side in size)
             message = f"{self.name!r} draws sides that are multiples of {step}; use size {near}"
             raise ApiError(400, message, "size")
 
@@ -172,19 +184,3 @@ def _pipelines(pipe: Any) -> dict[str, Any]:
         if each is not pipe:
             hotplate.accelerate(each)
     return found
-
-
-def _size_multiple(pipe: Any) -> int:
-    """FLUX and Qwen-Image would round other sizes down without an error."""
-    patch = getattr(pipe, "vae_scale_factor", 8) * getattr(pipe, "patch_size", 1)
-    processor = getattr(getattr(pipe, "image_processor", None), "config", {})
-    return max(patch, processor.get("vae_scale_factor", 1))
-
-
-def _default_size(pipe: Any) -> tuple[int, int]:
-    denoiser = getattr(pipe, loading.denoiser_name(pipe))
-    latent = getattr(pipe, "default_sample_size", None) or denoiser.config.get("sample_size")
-    if latent is None or not hasattr(pipe, "vae_scale_factor"):
-        return _USUAL_SIDE, _USUAL_SIDE
-    height, width = np.broadcast_to(latent, 2) * pipe.vae_scale_factor
-    return int(width), int(height)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
@@ -26,8 +27,11 @@ from hotplate.serve.worker import Drawn, Job, Worker, require_device
 _READING_SECONDS = 0.25
 # Each holds a few copies of an upload at its full size, which can come to gigabytes.
 _DECODERS = 2
-# The first quotes the prompt. The second comes with every LoRA that leaves a text encoder alone.
-_UNWANTED_WARNINGS = ("part of your input was truncated", "No LoRA keys associated to")
+_UNWANTED_WARNINGS = (
+    "part of your input was truncated",  # quotes the prompt
+    "No LoRA keys associated to",  # comes with every LoRA that leaves a text encoder alone
+    "passed a non-standard module",  # prints every layer of a safety checker
+)
 
 
 class Engine:
@@ -78,6 +82,7 @@ class Engine:
             "output_format": request.output_format,
             "seed": request.seed,
             "batch_size": max(each.batch_size for each in drawn),
+            "warnings": drawn[0].warnings,
             "timings": {
                 "queue_s": began - arrived,
                 "run_s": ended - began,
@@ -91,8 +96,9 @@ class Engine:
         chosen = sorted(request.lora, key=lambda lora: lora.name)
         loras = tuple((self._loras.find(lora.name), lora.scale) for lora in chosen)
         task, drawing, (width, height) = checkpoint.prepare(request)
+        pixels = math.prod(checkpoint.working_size((width, height)))
         # A batch is never more work than the largest image that is allowed.
-        largest = min(self._config.max_batch, self._config.limits.pixels // (width * height))
+        largest = min(self._config.max_batch, self._config.limits.pixels // pixels)
         call = (id(task), width, height, drawing.shared, tuple(drawing.own))
         largest = largest if task.can_batch(drawing) else 1
         ticket = Ticket(monotonic(), checkpoint.name, loras, call, largest)

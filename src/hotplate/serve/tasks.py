@@ -1,6 +1,5 @@
 """One pipeline as the server calls it: what a request becomes, and how a batch is drawn."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +7,20 @@ from typing import Any
 import torch
 from PIL import Image
 
+from hotplate import loading
+from hotplate.loading import guidance, image_sizes
 from hotplate.serve.config import Model
 from hotplate.serve.errors import ApiError
 from hotplate.serve.images import Canvas, Pixels
 from hotplate.serve.request import ImageRequest
 
-_SETTINGS = ("num_inference_steps", "guidance_scale", "true_cfg_scale", "strength")
+_SETTINGS = {
+    "num_inference_steps",
+    "guidance_scale",
+    "true_cfg_scale",
+    "strength",
+    "negative_prompt",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Drawing:
     shared: tuple[tuple[str, Any], ...]
     own: dict[str, Any]
     seed: int
+    size: tuple[int, int] | None  # the width and height that were asked for
 
     @property
     def picture_bytes(self) -> int:
@@ -34,21 +42,25 @@ class Drawing:
 class Task:
     """Text to image, image to image, or inpainting."""
 
-    def __init__(self, pipe: Any) -> None:
-        self.pipe = pipe
-        parameters = inspect.signature(pipe.__call__).parameters
-        self.defaults = {name: parameter.default for name, parameter in parameters.items()}
+    def __init__(self, pipe: Any, most_pixels: int) -> None:
+        self.pipe, self._most_pixels = pipe, most_pixels
+        self.defaults = loading.defaults_of(pipe)
 
     def drawing(
         self, request: ImageRequest, model: Model, size: tuple[int, int], canvas: Canvas | None
     ) -> Drawing:
         """What the pipeline would refuse or ignore is refused here, before it waits."""
-        given = model.model_dump(include=set(_SETTINGS), exclude_none=True)
-        given |= request.model_dump(include={*_SETTINGS, "negative_prompt"}, exclude_none=True)
-        for name in given.keys() - self.defaults.keys():
-            raise ApiError(400, f"{request.model!r} takes no {name}; drop it", name)
-        if "true_cfg_scale" in self.defaults:
-            self._settle_guidance(given, request.model)
+        given = self._arguments(model, request.model) | self._arguments(request, request.model)
+        try:
+            given = guidance.guidance_arguments(self.pipe, given)
+        except guidance.Ignored as error:
+            message = f"{request.model!r} is distilled and ignores {error.argument}; drop it"
+            if error.unless:
+                message = (
+                    f"{request.model!r} ignores {error.argument} without guidance; "
+                    f"raise {error.unless}, or drop it"
+                )
+            raise ApiError(400, message, error.argument) from None
         if "strength" in self.defaults:
             _check_steps(self.defaults | given)
         own = {"prompt": request.prompt}
@@ -57,18 +69,23 @@ class Task:
         pictures = {"image": canvas.image, "mask_image": canvas.mask} if canvas else {}
         pictures = {name: picture for name, picture in pictures.items() if picture is not None}
         if "width" in self.defaults:  # the others go by the image
-            given |= {"width": size[0], "height": size[1]}
-        return Drawing(tuple(sorted(given.items())), own | pictures, request.seed)
+            given |= image_sizes.size_arguments(self.pipe, *size)
+        if "_auto_resize" in self.defaults and self._most_pixels < image_sizes.USUAL_SIDE**2:
+            given["_auto_resize"] = False  # or Kontext would enlarge the upload past the limit
+        asked = size if request.size or model.size else None
+        return Drawing(tuple(sorted(given.items())), own | pictures, request.seed, asked)
 
-    def _settle_guidance(self, given: dict[str, Any], model: str) -> None:
-        """FLUX and Qwen-Image guide only when they have both a scale and a negative prompt."""
-        if self.defaults.get("guidance_scale") is None and "guidance_scale" in given:
-            given.setdefault("true_cfg_scale", given.pop("guidance_scale"))  # as in `generate`
-        if given.get("true_cfg_scale", 0) > 1:
-            given.setdefault("negative_prompt", " ")
-        elif given.get("negative_prompt") and (self.defaults | given)["true_cfg_scale"] <= 1:
-            message = f"{model!r} ignores negative_prompt unless true_cfg_scale is above 1"
-            raise ApiError(400, f"{message}; raise that, or drop it", "negative_prompt")
+    def _arguments(self, source: ImageRequest | Model, model: str) -> dict[str, Any]:
+        """The settings in `source`, under the pipeline's names for them."""
+        given = source.model_dump(include=_SETTINGS, exclude_none=True)
+        if (scale := given.pop("guidance_scale", None)) is not None:
+            name = guidance.scale_name(self.pipe)
+            if given.setdefault(name, scale) != scale:
+                message = f"for {model!r}, guidance_scale stands for {name}; drop one"
+                raise ApiError(400, message, "guidance_scale")
+        for name in given.keys() - self.defaults.keys():
+            raise ApiError(400, f"{model!r} takes no {name}; drop it", name)
+        return given
 
     def can_batch(self, drawing: Drawing) -> bool:
         # An editor that has no strength takes a list of images as references for one picture.
@@ -76,8 +93,8 @@ class Task:
 
     def draw(
         self, drawings: Sequence[Drawing], on_step: Callable[[float], None]
-    ) -> list[Pixels | None]:
-        """None stands for an image that is not finite. `on_step` gets the share that is done."""
+    ) -> list[Pixels | ApiError]:
+        """Return each image, or what is wrong with it. `on_step` gets the share that is done."""
         rows = [d.own | {"generator": torch.Generator().manual_seed(d.seed)} for d in drawings]
         own = rows[0] if len(rows) == 1 else {name: [row[name] for row in rows] for name in rows[0]}
         shared = dict(drawings[0].shared)
@@ -94,10 +111,27 @@ class Task:
             shared["callback_on_step_end"] = on_step_end
         elif "callback" in self.defaults:
             shared["callback"] = stepped
-        images = self.pipe(**shared, **own, output_type="pt")[0].float()
+        output = self.pipe(**shared, **own, output_type="pt")
+        images, flagged = output[0].float(), loading.flagged_images(output)
         finite = images.isfinite().flatten(1).all(1).tolist()
         pixels = (images.clamp(0, 1) * 255).round().to(torch.uint8).permute(0, 2, 3, 1)
-        return [p if ok else None for p, ok in zip(pixels.cpu().numpy(), finite, strict=True)]
+        return [
+            _fault(drawings[index], each, finite[index], index in flagged) or each
+            for index, each in enumerate(pixels.cpu().numpy())
+        ]
+
+
+def _fault(drawing: Drawing, pixels: Pixels, is_finite: bool, is_flagged: bool) -> ApiError | None:
+    height, width, _ = pixels.shape
+    if is_flagged:
+        message = "the model's safety checker refused the image; change the prompt or the seed"
+        return ApiError(400, message, "prompt", "content_policy_violation")
+    if not is_finite:
+        advice = "lower the scales, or serve the model in bf16 or fp32"
+        return ApiError(500, f"the image is not finite; {advice}", code="not_finite")
+    if drawing.size not in (None, (width, height)):
+        return ApiError(400, f"the model cannot draw that size; use size {width}x{height}", "size")
+    return None
 
 
 def _check_steps(arguments: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hotplate import loading
 from hotplate.errors import BudgetError, HotplateError
 from hotplate.serve.checkpoint import Checkpoint
 from hotplate.serve.errors import ApiError, log
@@ -32,6 +33,7 @@ class Drawn:
     began: float
     ended: float
     batch_size: int
+    warnings: list[str]
 
 
 @dataclass(eq=False)
@@ -193,11 +195,11 @@ class Worker:
         metrics.batch_size.labels(name).observe(len(batch))
         for job, pixels in zip(batch, pictures, strict=True):
             metrics.queue_seconds.labels(name).observe(began - job.ticket.arrived)
-            if pixels is None:
-                advice = "lower the scales, or serve the model in bf16 or fp32"
-                job.settle(ApiError(500, f"the image is not finite; {advice}", code="not_finite"))
+            if isinstance(pixels, ApiError):
+                job.settle(pixels)
             else:
-                job.settle(Drawn(pixels, began, ended, len(batch)))
+                notes = loading.dropped_text(job.task.pipe, job.drawing.own)
+                job.settle(Drawn(pixels, began, ended, len(batch), notes))
 
     def _on_step(self, batch: list[Job], done: float) -> None:
         running = batch[0].checkpoint

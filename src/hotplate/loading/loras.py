@@ -1,9 +1,21 @@
-"""Keeping a bundle's LoRAs on while others come and go."""
+"""Loading a LoRA into every denoiser, and keeping a bundle's own LoRAs on beside it."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+
+def load_lora(pipe: Any, source: str, adapter: str, **options: Any) -> None:
+    """Load a LoRA as diffusers does, and also into Wan 2.2's second transformer."""
+    pipe.load_lora_weights(source, adapter_name=adapter, **options)
+    if getattr(pipe, "transformer_2", None) is not None:
+        try:
+            options["load_into_transformer_2"] = True
+            pipe.load_lora_weights(source, adapter_name=adapter, **options)
+        except BaseException:
+            pipe.delete_adapters(adapter)
+            raise
 
 
 class OwnLoras:
