@@ -17,7 +17,7 @@ FILE = PROGRAM_FILES / "graph.pickle"
 
 
 class Workers:
-    def __init__(self, device, toolchain_folder):
+    def __init__(self, device, cache):
         pass
 
     def expect(self, jobs):

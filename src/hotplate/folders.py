@@ -38,6 +38,11 @@ def checked_folder(value: object, name: str) -> Path:
     return folder
 
 
+def is_noexec(folder: Path) -> bool:
+    """Whether `folder` lies on a mount from which native code cannot be loaded."""
+    return hasattr(os, "ST_NOEXEC") and bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
+
+
 @contextlib.contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
     """A path of the same name on the same file system, which is deleted unless it is moved."""

@@ -34,7 +34,7 @@ def test_missing_programs_go_to_the_cache(
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     pipe = hotplate.load(folder)
     assert torch.equal(small.draw(pipe), image) and Store(cache).usage() == (0, 0)
-    assert any(cache.iterdir()) != has_temporary_folder
+    assert any(each.name != "checks" for each in cache.iterdir()) != has_temporary_folder
     with torch.autocast("cpu"):
         small.draw(pipe)
     assert hotplate.report(pipe).programs_built == Store(cache).usage()[0] > 0
@@ -116,4 +116,4 @@ def test_a_new_process_needs_no_compiler(tmp_path):
     environment = {"PATH": "", "HOTPLATE_CACHE": str(tmp_path / "cache")}
     environment["PYTHONPATH"] = hotplate.__path__[0] + "/.."
     assert output_of(python(script, folder, tmp_path / "call.pt", **environment)) == "0 2 set()"
-    assert not (tmp_path / "cache").exists()
+    assert [folder.name for folder in (tmp_path / "cache").iterdir()] == ["checks"]

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hotplate.programs import rewrites, timing
+from hotplate.programs.agreement import disagreement
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import Runner
 from hotplate.programs.guards import Guards, size_guards
@@ -21,8 +22,7 @@ from hotplate.programs.kernels import group_norm
 from hotplate.programs.rewrites import attention, backends, integers
 from hotplate.programs.rewrites.patterns import calls
 from hotplate.programs.trace import trace
-from hotplate.programs.trial import hold_trial
-from hotplate.weights.layout import conform
+from hotplate.weights.layout import conform, same_order
 
 pytest.importorskip("triton")
 CPU = torch.device("cpu")
@@ -57,10 +57,10 @@ class Rewritten:
         expected = self.block(**copy.copy(arguments))
         expected = expected if isinstance(expected, tuple) else [expected]
         results = candidate.job.graph()(*inputs)
-        runs = lambda: expected, [lambda: results]
-        assert "not faster" in hold_trial(*runs, tensors, interface["tolerance"], CPU).reasons[0]
+        assert disagreement(results, expected, tensors, interface["tolerance"]) is None
         for result, wanted in zip(results, expected, strict=True):
             assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+            assert same_order(result.shape, result.stride(), wanted.stride())
             assert (result - wanted).float().norm() < tolerance * wanted.float().norm()
 
 

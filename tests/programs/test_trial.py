@@ -13,7 +13,7 @@ from torch import nn
 
 import hotplate
 from hotplate.programs import block, library, rewrites, timing, trial
-from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.failures import BuildFailed, Cause
 from hotplate.programs.store import Store
 from hotplate.weights import layout
 
@@ -48,11 +48,11 @@ class Device:
         self.trials += 1
         return [1.0] + [self.rival_seconds] * (len(runs) - 1)
 
-    def start(self, device=standin.DEVICE, **options):
+    def start(self, device=standin.DEVICE, compile="max"):
         """As a new process would. Return how many programs were built and loaded."""
         library.library_for.cache_clear()
         self.plain, self.model = twins(
-            Stack(Sharing), device=device, cache_dir=self.cache, **options
+            Stack(Sharing), device=device, cache_dir=self.cache, compile=compile
         )
         for shape in [(2, 5, 16), (1, 3, 16)]:
             assert_same_output(self.plain, self.model, rows(*shape))
@@ -77,12 +77,41 @@ def test_the_first_verdict_holds_in_every_process(device, seconds, kept):
     assert ("not faster" in device.runner.rewrites.lost.get(STACKED, "")) == (not kept)
 
 
+def test_rewrites_are_built_on_request_and_their_winners_then_serve_the_default(device):
+    assert device.start(compile=True) == (1, 0)
+    assert (device.runner.rewrites, device.trials) == (((), {}), 0)
+    assert not list(device.cache.rglob("rival*"))
+    assert [device.start(), device.start(compile=True)] == [(1, 0), (0, 1)]
+    assert (device.runner.rewrites.kept, device.trials) == ((STACKED,), 1)
+
+
+def test_where_rewrites_cannot_be_built_the_plain_program_runs(device, monkeypatch):
+    def no_compiler(*_):
+        raise hotplate.ToolchainError("there is no compiler")
+
+    device.start(compile=True)
+    monkeypatch.setattr(library, "Workers", no_compiler)
+    with pytest.warns(hotplate.HotplateWarning, match="without all rewrites: there is no compiler"):
+        device.start()
+
+
+def test_a_trial_times_replays(device, monkeypatch):
+    def seconds(runs, device):
+        before = standin.model.replays
+        assert [run() for run in runs] and standin.model.replays == before + len(runs) == before + 2
+        return [1.0, 0.5]
+
+    monkeypatch.setattr(timing, "seconds", seconds)
+    device.start()
+    assert device.runner.rewrites.kept == (STACKED,)
+
+
 def test_a_folded_upsampler_is_laid_out_like_the_plain_one(device):
     def upsamplers(width):
         return nn.Sequential(*(Upsample2D(width, use_conv=True) for _ in range(2)))
 
     model = Stack(upsamplers, depth=1, width=4)
-    plain, model = twins(model, device=standin.DEVICE, cache_dir=device.cache)
+    plain, model = twins(model, device=standin.DEVICE, cache_dir=device.cache, compile="max")
     assert_same_output(plain, model, rows(2, 4, 5, 4))
     assert device.runner.rewrites == (("folded upsamplers",), {})
 
@@ -106,7 +135,9 @@ def test_a_wrong_rival_loses_however_fast(device, monkeypatch, spoil, reason):
         return (lambda inputs: spoil(run(inputs))) if "rival" in folder.name else run
 
     monkeypatch.setattr(library, "load_program", load)
-    assert device.start() == (1, 0)
+    with pytest.warns(hotplate.HotplateWarning, match=f"without {STACKED}.*{reason}") as caught:
+        assert device.start() == (1, 0)
+    assert len(caught) == 1
     assert device.runner.rewrites.kept == () and reason in device.runner.rewrites.lost[STACKED]
 
 
@@ -125,18 +156,24 @@ def test_running_out_of_memory_in_a_trial_is_no_verdict(device, monkeypatch):
     assert device.runner.rewrites.kept == (STACKED,)
 
 
-def test_a_rival_that_fails_to_build_loses(device, monkeypatch):
+@pytest.mark.parametrize("cause", [Cause.LASTING, Cause.CROWDING])
+def test_a_rival_that_fails_to_build_loses_for_as_long_as_the_cause(device, monkeypatch, cause):
     class Workers(interpreter.Workers):
         def submit(self, job, folder):
             if "rival" not in folder.name:
                 return super().submit(job, folder)
             failed = interpreter.Future()
-            failed.set_exception(Uncompilable("no such instruction"))
+            failed.set_exception(BuildFailed("no such instruction", cause))
             return failed
 
-    monkeypatch.setattr(library, "Workers", Workers)
-    assert [device.start(), device.start()] == [(1, 0), (0, 1)]
-    assert (device.runner.rewrites, device.trials) == (((), {STACKED: "no such instruction"}), 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "Workers", Workers)
+        with pytest.warns(hotplate.HotplateWarning, match="no such instruction"):
+            assert device.start() == (1, 0)
+    failure = ((), {STACKED: "no such instruction"})
+    assert (device.runner.rewrites, device.trials) == (failure, 0)
+    outcome = ((0, 1), failure) if cause is Cause.LASTING else ((1, 0), ((STACKED,), {}))
+    assert (device.start(), device.runner.rewrites) == outcome
 
 
 def test_rivals_wait_in_the_cache_and_a_read_only_one_runs_the_plain_program(device, monkeypatch):
@@ -188,9 +225,9 @@ def test_stacked_weights_are_views_on_a_device_and_follow_edits(device, monkeypa
 
 def test_a_large_residual_does_not_hide_a_wrong_block():
     x, change = 100 * rows(), rows(seed=1)
-    rivals = [lambda: [x + 1.05 * change], lambda: [x + 1.001 * change]]
-    _, reasons = trial.hold_trial(lambda: [x + change], rivals, [x], 0.01, x.device)
-    assert "disagrees" in reasons[0] and "disagrees" not in reasons.get(1, "")
+    reference = trial.Reference(trial.Evidence([x], lambda given: [given[0] + change], None), 0.01)
+    assert "disagrees" in reference.fault([x + 1.05 * change])
+    assert reference.fault([x + 1.001 * change]) == ""
 
 
 def test_matrices_that_stack_are_laid_out_side_by_side():

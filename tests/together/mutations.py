@@ -55,8 +55,8 @@ MUTATIONS = {
     ),
     "key-of-the-processor": Mutation(
         "programs/target.py",
-        "platform.libc_ver(), _processor(),",
-        "platform.libc_ver(),",
+        "else [_processor()]",
+        "else []",
         "programs/test_store.py::test_another_machine_or_release_is_another_target",
     ),
     "key-of-a-calibration": Mutation(

@@ -1,12 +1,12 @@
 """A bundle's programs, as a store that nothing writes to."""
 
 import contextlib
-import os
 from pathlib import Path
 
 from hotplate import forks
 from hotplate.bundle import signatures
 from hotplate.bundle.files import Files
+from hotplate.folders import is_noexec
 from hotplate.programs.store import Entry, Store
 
 # Checkpoints of one architecture bring the same programs, and the process loads them once.
@@ -31,7 +31,7 @@ def _private_copy(programs: dict[str, bytes], parent: Path | None) -> Store | No
             parent.mkdir(parents=True, exist_ok=True)
         store = _Private(parent)
         folder = store.folder
-        if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        if is_noexec(folder):
             return None
         for name, data in programs.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

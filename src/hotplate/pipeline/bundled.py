@@ -16,11 +16,13 @@ from hotplate.pipeline.callers import calling_pipeline
 from hotplate.pipeline.gates import Patch, call_method
 from hotplate.pipeline.quantizing.quantizer import Quantizer
 from hotplate.programs.library import Library, library_for
+from hotplate.programs.rewrites import holds_trials
 from hotplate.programs.store import Store
 from hotplate.quantize.formats import scheme_for
 from hotplate.quantize.stored import StoredWeight, lacks_floats, require_floats, stored_weights
 from hotplate.quantize_options import Quantize
 from hotplate.reports import Calibration
+from hotplate.residency.device import Device
 from hotplate.torch_private import APPLY
 from hotplate.weights.unit import Slot
 
@@ -84,10 +86,10 @@ def notes(component: "Component") -> list[str]:
     return origin.notes if origin and component.library else []
 
 
-def library(model: nn.Module, cache: Path, device: torch.device) -> Library:
-    origin = _origins.get(model)
-    shelves = [origin.shelf] if origin and origin.shelf else []
-    return library_for(cache, device, *shelves)
+def library(model: nn.Module, cache: Path, driver: Device, tunes: bool) -> Library:
+    origin, device = _origins.get(model), driver.torch_device
+    tuner = driver if tunes and holds_trials(device) else None
+    return library_for(cache, device, origin.shelf if origin else None, tuner)
 
 
 # Quantized weights

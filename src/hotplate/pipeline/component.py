@@ -97,7 +97,8 @@ class Component:
         driver = self.manager.device
         self.library: Library | None = None
         if options.compile and driver.compiles:
-            self.library = bundled.library(self.root, options.cache_folder(), self.device)
+            tunes = options.compile == "max"
+            self.library = bundled.library(self.root, options.cache_folder(), driver, tunes)
         self.host = Host(options.cache_folder(), conventions.runs_in_every_step(self.root))
         self.graphs = Graphs(Recorder(self.device) if driver.is_host else driver)
         with self.manager.lock:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,14 +12,16 @@ from torch import nn
 from hotplate.programs import arguments, tape
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.call import Call, Form, Weights
+from hotplate.programs.failures import is_out_of_memory, reason_for
 from hotplate.programs.guards import evaluated
 from hotplate.programs.library import Program, Request
-from hotplate.programs.replica import weight_tables
-from hotplate.programs.rewrites.onednn import packed
+from hotplate.programs.replica import replicate, weight_tables
+from hotplate.programs.rewrites.onednn import forget_packed, packed
 from hotplate.programs.rewrites.upsampling import folded
 from hotplate.programs.state import State
-from hotplate.programs.verdicts import Evidence, Rewrites
-from hotplate.torch_private import is_observed, numerics
+from hotplate.programs.trial import Evidence, Native
+from hotplate.programs.verdicts import Rewrites
+from hotplate.torch_private import is_observed, numerics, tree_leaves
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import conform, stacked
 
@@ -121,10 +124,11 @@ class Runner:
         if choice is None:
             request = Request(self.block, state, self.call(key))
             program, strides = obtain(request), request.call.strides()
-            if program.settle:
-                inputs_for = functools.partial(self._inputs, leaves, tensors, strides)
-                program = program.settle(Evidence(tensors, inputs_for))
-            choice = Choice(program, strides, _packings(program, request.call))
+            while program.settle:
+                evidence = self._evidence(request.call, program.interface, leaves, tensors)
+                program = program.settle(request, evidence) or obtain(request)
+            packings = _packings(program.interface, request.call) if program.run else {}
+            choice = Choice(program, strides, packings)
             if len(self._choices) >= _REMEMBERED_CALLS:
                 self._choices.clear()
             self._choices[key] = choice
@@ -133,13 +137,50 @@ class Runner:
             raise Uncompilable(program.reason)
         self._latest = program
         weights = self._program_weights(leaves, program.interface, choice.packings)
-        outputs = tape.launch(
-            functools.partial(_launch, program.run, weights, choice.strides), tensors
-        )
+        launch = functools.partial(_launch, program.run, weights, choice.strides)
+        try:
+            outputs = tape.launch(launch, tensors)
+        except (
+            RuntimeError
+        ) as error:  # a program changes nothing, so the block's code can take over
+            if is_out_of_memory(error):
+                raise
+            raise Uncompilable(reason_for(error, "running its program")) from error
         result, changed = arguments.unflatten(program.interface["outputs"], tensors + outputs)
         for where, contents in changed:
             arguments.refill(args[where] if isinstance(where, int) else kwargs[where], contents)
         return result
+
+    def _evidence(
+        self,
+        call: Call,
+        interface: dict[str, Any],
+        leaves: list[torch.Tensor],
+        tensors: list[torch.Tensor],
+    ) -> Evidence:
+        strides = call.strides()
+        given = list(map(conform, tensors, strides))
+
+        def eager(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            if self.keeps is Keeps.SAME_SIZE:  # packing them again lets go of the pages read here
+                forget_packed(leaves)
+            # A twin has no gates, and the lists and dicts that it may write into are copies.
+            twin, (args, kwargs) = (
+                replicate(self.block),
+                arguments.unflatten(call.structure, tensors),
+            )
+            result = type(twin).forward(twin, *args, **kwargs)
+            containers = dict(enumerate(args)) | kwargs
+            blanks: Any = defaultdict(list)
+            _, changed = arguments.unflatten(interface["outputs"], blanks)
+            return _tensors_in((result, [containers[where] for where, _ in changed]))
+
+        def run(native: Native, interface: dict[str, Any]) -> list[torch.Tensor]:
+            packings = _packings(interface, call)
+            outputs = native(self._inputs(leaves, given, strides, interface, packings))
+            return _tensors_in(arguments.unflatten(interface["outputs"], given + outputs))
+
+        return Evidence(given, eager, run)
 
     def _inputs(
         self,
@@ -147,8 +188,10 @@ class Runner:
         tensors: list[torch.Tensor],
         strides: list[tuple[int, ...]],
         interface: dict[str, Any],
+        packings: dict[int, list[Any]] | None = None,
     ) -> list[torch.Tensor]:
-        return _conformed(self._program_weights(leaves, interface, {}), strides, tensors)
+        weights = self._program_weights(leaves, interface, packings or {})
+        return _conformed(weights, strides, tensors)
 
     def _program_weights(
         self, leaves: list[torch.Tensor], interface: dict[str, Any], packings: dict[int, list[Any]]
@@ -168,10 +211,14 @@ class Runner:
         return list(weights.values())
 
 
-def _packings(program: Program, call: Call) -> dict[int, list[Any]]:
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _packings(interface: dict[str, Any], call: Call) -> dict[int, list[Any]]:
     return {
         position: [*geometry, list(evaluated(shape, call.sizes))]
-        for position, *geometry, shape in (program.interface["packings"] if program.run else ())
+        for position, *geometry, shape in interface["packings"]
     }
 
 

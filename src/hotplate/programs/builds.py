@@ -5,16 +5,18 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from hotplate.programs.failures import reason_for
+from hotplate.programs.failures import BuildFailed, reason_for
 from hotplate.programs.guards import Guards
+from hotplate.programs.store import Kind
 from hotplate.programs.trace import Traced
 from hotplate.programs.verdicts import PLAIN, blame
 from hotplate.programs.workers import Workers
 
 
 class Builds:
-    def __init__(self, traced: Traced, folder: Path, workers: Workers) -> None:
-        self.traced, self._folder = traced, folder
+    def __init__(self, traced: Traced, folder: Path, workers: Workers, tunes: bool) -> None:
+        self.traced, self._folder, self._tunes = traced, folder, tunes
+        self.faults: dict[str, str] = {}  # the rewrites that failed to build, and why
         self._plain = workers.submit(traced.job, folder / PLAIN)
         self._rivals = {
             f"rival-{index}": (candidate, workers.submit(candidate.job, folder / f"rival-{index}"))
@@ -25,13 +27,19 @@ class Builds:
     def futures(self) -> list[Future[list[str]]]:
         return [self._plain, *(future for _, future in self._rivals.values())]
 
-    def gather(self, sizes: list[int]) -> tuple[Path, Guards, dict[str, Any]]:
+    def emptied(self) -> Path:
+        """A folder for an entry that holds no program."""
+        (folder := self._folder / "nothing").mkdir(parents=True)
+        return folder
+
+    def gather(self, sizes: list[int]) -> tuple[Path, Guards, dict[str, Any], Kind]:
         """Return what to publish, for a call with `sizes`. Raise if the plain build has failed.
 
         The guards hold for every rival, so a verdict never changes which calls a program takes.
         """
-        guards = self.traced.guards.sizes + self._plain.result()
-        rivals, lost = [], self.traced.interface["lost"]
+        reads, interface = self.traced.guards.reads, self.traced.interface
+        own = self.traced.guards.sizes + self._plain.result()
+        guards, rivals, lost, is_final = list(own), [], interface["lost"], self._tunes
         for name, (candidate, future) in self._rivals.items():
             error = future.exception()
             if error is None and Guards({}, future.result()).accept_sizes(sizes):
@@ -42,9 +50,19 @@ class Builds:
                 continue
             reason = reason_for(error, "compiling") if error else "it cannot handle these sizes"
             lost = blame(lost, candidate.rewrites, reason)
+            if error:
+                self.faults = blame(self.faults, candidate.rewrites, reason)
+            is_final &= not isinstance(error, BuildFailed) or error.is_lasting
             shutil.rmtree(self._folder / name, ignore_errors=True)
+        if not is_final:  # a verdict would hold for good, and a later process may build them all
+            return self._folder / PLAIN, Guards(reads, _distinct(own)), interface, Kind.PLAIN
         return (
             self._folder if rivals else self._folder / PLAIN,
-            Guards(self.traced.guards.reads, list(dict.fromkeys(guards))),
-            self.traced.interface | {"rivals": rivals, "lost": lost},
+            Guards(reads, _distinct(guards)),
+            interface | {"rivals": rivals, "lost": lost},
+            Kind.PROVISIONAL if rivals else Kind.TUNED,
         )
+
+
+def _distinct(guards: list[str]) -> list[str]:
+    return list(dict.fromkeys(guards))

@@ -1,5 +1,6 @@
 """Telling kinds of failure apart, and saying in one line, for the report, what went wrong."""
 
+import enum
 import re
 
 import torch
@@ -7,7 +8,8 @@ import torch
 from hotplate.programs.arguments import Uncompilable
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|not enough .*memory|ALLOC(ATION)?_FAILED|can(no|')t allocate memory|bad_alloc",
+    r"out of memory|not enough .*memory|ALLOC(ATION)?_FAILED|can(no|')t allocate memory|bad_alloc"
+    r"|memory exhausted|MemoryError",
     re.IGNORECASE,
 )
 # What cuDNN and cuBLAS say when they get no memory for a handle or a workspace, among other causes.
@@ -16,6 +18,34 @@ _PERHAPS_OUT_OF_MEMORY = re.compile(
     r"|unable to find (an engine to execute|a valid cuDNN algorithm)",
     re.IGNORECASE,
 )
+_KILLED = re.compile(r"Killed signal|: Killed$|signal.SIGKILL", re.IGNORECASE | re.MULTILINE)
+_PASSING = re.compile(
+    r"No space left|quota exceeded|Too many open files|temporarily unavailable|Permission denied"
+    r"|Input/output error|Read-only file system|busy or unavailable|No such file or directory: '"
+)
+
+
+class Cause(enum.Enum):
+    LASTING = enum.auto()  # this graph fails whenever these compilers build it
+    CROWDING = enum.auto()  # memory ran out, or the build was killed, which is mostly for that
+    PASSING = enum.auto()  # any other state of the machine
+
+
+class BuildFailed(Uncompilable):
+    def __init__(self, reason: str, cause: Cause, output: str = "") -> None:
+        super().__init__(reason)
+        self.cause, self.output = cause, output
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.cause is Cause.LASTING
+
+
+def cause_in(output: str) -> Cause:
+    """Judge a failed build by all that it printed, since libraries wrap one another's errors."""
+    if any(each.search(output) for each in (_OUT_OF_MEMORY, _PERHAPS_OUT_OF_MEMORY, _KILLED)):
+        return Cause.CROWDING
+    return Cause.PASSING if _PASSING.search(output) else Cause.LASTING
 
 
 def reason_for(error: BaseException, stage: str) -> str:

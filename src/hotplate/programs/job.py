@@ -81,6 +81,21 @@ class Job:
         _Pickler(buffer).dump((nodes, constants))
         return Job(inputs, buffer.getvalue(), backends)
 
+    @property
+    def formats(self) -> frozenset[torch.dtype]:
+        dtypes = [each.dtype for each in self.inputs.weights]
+        dtypes += [each.dtype for each in self.inputs.arguments]
+        return frozenset(dtype for dtype in dtypes if dtype.is_floating_point)
+
+    def simplest(self) -> "Job":
+        """A sum in each of the same formats, which any working toolchain can build."""
+        graph, aten = fx.Graph(), torch.ops.aten
+        arguments = [Argument(dtype, (8,), False) for dtype in self.formats | {torch.float32}]
+        given = [graph.placeholder(f"x{index}") for index in range(len(arguments))]
+        floats = [graph.call_function(aten.to.dtype, (x, torch.float32)) for x in given]
+        graph.output([graph.call_function(aten.add.Tensor, (x, 1)) for x in floats])
+        return Job.of(fx.GraphModule({}, graph), Inputs(self.inputs.device, [], arguments, {}))
+
     def smaller(self) -> "Job | None":
         """The same program, tuned on examples whose long sizes are halved. None if it has none."""
         examples = self.inputs.examples

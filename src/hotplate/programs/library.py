@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 import shutil
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -19,35 +21,42 @@ from tqdm.auto import tqdm
 
 from hotplate import forks
 from hotplate.digests import digest
-from hotplate.errors import HotplateError
-from hotplate.options import cache_limit
-from hotplate.programs import verdicts
+from hotplate.errors import CacheError, HotplateError, HotplateWarning, summary
+from hotplate.folders import is_noexec
+from hotplate.options import build_timeout, cache_limit
 from hotplate.programs.builds import Builds
 from hotplate.programs.call import Call
-from hotplate.programs.failures import reason_for
+from hotplate.programs.checks import Checks
+from hotplate.programs.failures import BuildFailed, reason_for
 from hotplate.programs.guards import Guards
 from hotplate.programs.replica import pretending
 from hotplate.programs.state import State
-from hotplate.programs.store import Entry, Store
-from hotplate.programs.target import target
-from hotplate.programs.toolchain import build_environment
+from hotplate.programs.store import ELSEWHERE, Entry, Kind, Store
+from hotplate.programs.target import machine, target
+from hotplate.programs.toolchain import build_environment, fingerprint
 from hotplate.programs.trace import Traced, TraceFailed, trace
+from hotplate.programs.trial import Evidence, Inconclusive, Native, Reference
+from hotplate.programs.verdicts import Code, Judge, blame
 from hotplate.programs.workers import Workers
-from hotplate.torch_private import load_program
+from hotplate.torch_private import load_program, loading_folder
+
+if TYPE_CHECKING:
+    from hotplate.programs.graphs import Capturer
 
 # Builds in one process for calls that differ in nothing but Python numbers.
 MAX_VARIANTS = 4
 _NUMBER = re.compile(r"(?<![\w./])-?\d+(\.\d+)?(e-?\d+)?")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     guards: Guards
     interface: Any = None
-    run: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None
+    run: Native | None = None
     reason: str = ""  # why there is nothing to run
-    # While rivals await their trial: holds it on a real call, and returns the program to run.
-    settle: Callable[[verdicts.Evidence], "Program"] | None = None
+    # While it awaits its check against eager code, or a trial: holds that on a real call, and
+    # returns what takes its place. None means that the library has to be asked again.
+    settle: "Callable[[Request, Evidence], Program | None] | None" = None
 
 
 _RESTLESS = Program(
@@ -85,8 +94,10 @@ class Tally:
 
 
 @functools.cache
-def library_for(folder: Path, device: torch.device, shelf: Store | None = None) -> "Library":
-    return Library(Store(folder), device, shelf)
+def library_for(
+    folder: Path, device: torch.device, shelf: Store | None = None, tuner: "Capturer | None" = None
+) -> "Library":
+    return Library(Store(folder), device, shelf, tuner)
 
 
 def _use(key: str, guards: Guards) -> tuple[str, str]:
@@ -95,10 +106,27 @@ def _use(key: str, guards: Guards) -> tuple[str, str]:
 
 
 class Library:
-    def __init__(self, store: Store, device: torch.device, shelf: Store | None = None) -> None:
-        """`shelf` holds a bundle's programs. They come first, and new ones go to `store`."""
+    def __init__(
+        self,
+        store: Store,
+        device: torch.device,
+        shelf: Store | None = None,
+        tuner: "Capturer | None" = None,
+    ) -> None:
+        """`shelf` holds a bundle's programs. They come first, and new ones go to `store`.
+
+        With a `tuner`, the device that times them, rewritten programs are built too. Without one,
+        only those are used that have already won a trial.
+        """
         self.store, self.device, self._shelf = store, device, shelf
         self._stores = [shelf, store] if shelf else [store]
+        self._has_tuner = tuner is not None
+        self._checks = Checks(store.folder / "checks" / machine(device))
+        self._judge = Judge(self._checks, device, lambda at: load_program(at, device), tuner)
+        # The keys that make do with their plain program, and why each rewrite is missing.
+        self._untuned: dict[str, dict[str, str]] = {}
+        self._rejects: set[Path] = set()
+        self._warned: set[str] = set()
         self._programs: dict[str, list[Program]] = defaultdict(list)
         self._folders: set[Path] = set()
         self._variants: dict[str, set[str]] = defaultdict(set)
@@ -108,7 +136,7 @@ class Library:
 
     def check(self) -> None:
         """Raise if no program can be had. A warm cache needs no compiler, and no writing."""
-        cache_limit()
+        cache_limit(), build_timeout()
         if not self.store.has_programs(target(self.device)):
             self.store.require_writable()
             build_environment(self.device.type, self.store.folder / "toolchain")
@@ -123,12 +151,14 @@ class Library:
         for program in self._programs[request.key]:
             if request.fits(program.guards):
                 return program
-        for store in self._stores:
-            for entry in store.entries(target(self.device), request.key):
-                if request.fits(entry.guards) and (loaded := self._load(store, request.key, entry)):
-                    tally.loaded += 1
-                    return loaded
-        return _RESTLESS if request.family in self._restless else None
+        try:
+            stored = self._stored(request)
+        except CacheError as error:
+            stored = Program(Guards({}, []), reason=str(error))
+        if stored:
+            self._programs[request.key].append(stored)
+            tally.loaded += stored.run is not None
+        return stored or (_RESTLESS if request.family in self._restless else None)
 
     def entries_for(self, tally: Tally) -> list[Entry]:
         """The intact entries behind the programs that `tally` has used, and a bundle's own."""
@@ -136,46 +166,115 @@ class Library:
         found = [entry for entry in shelf.every_entry() if shelf.verify(entry)] if shelf else []
         for key in sorted({key for key, _ in tally.used}):
             for entry in self.store.entries(target(self.device), key):
-                if _use(key, entry.guards) in tally.used and self.store.verify(entry):
+                is_used = _use(key, entry.guards) in tally.used and entry.kind is not Kind.FAILED
+                if is_used and self.store.verify(entry):
                     found.append(entry)
         return found
 
-    def _load(self, store: Store, key: str, entry: Entry) -> Program | None:
-        program = self._open(store, entry)
-        if program and entry.is_provisional:
-            index = len(self._programs[key])
-            settle = functools.partial(self._settle, store, key, index, entry, program)
-            program = dataclasses.replace(program, settle=settle)
-        if program:
-            self._programs[key].append(program)
-        return program
+    # Loading
 
-    def _open(self, store: Store, entry: Entry) -> Program | None:
+    @functools.cached_property
+    def _toolchain(self) -> str | None:
+        return fingerprint(self.device.type)
+
+    def _tunes(self, request: Request) -> bool:
+        return self._has_tuner and request.key not in self._untuned
+
+    def _stored(self, request: Request) -> Program | None:
+        unloadable = None
+        for store in self._stores:
+            for entry in store.entries(target(self.device), request.key):
+                if not request.fits(entry.guards) or not self._wants(store, entry, request):
+                    continue
+                try:
+                    if program := self._open(store, entry, request):
+                        return program
+                except RuntimeError as error:
+                    # Its files are intact, so it stays. A build helps if that would differ.
+                    is_own = store is self.store and entry.interface["toolchain"] == self._toolchain
+                    if (is_own or not self._toolchain) and entry.folder.exists():
+                        unloadable = Program(entry.guards, reason=_unloadable(store, error))
+        return unloadable
+
+    def _wants(self, store: Store, entry: Entry, request: Request) -> bool:
+        if entry.kind is Kind.FAILED:
+            return bool(entry.interface["toolchain"] == self._toolchain)
+        if entry.folder in self._rejects:
+            return False
+        if not self._tunes(request):
+            return True
+        if entry.interface.get("retry", math.inf) < time.time():
+            store.discard(entry.folder)  # its rivals are still there, and get another trial
+        return entry.kind is not Kind.PLAIN
+
+    def _open(self, store: Store, entry: Entry, request: Request) -> Program | None:
         if not store.verify(entry):
-            return None
-        try:
-            run = load_program(verdicts.plain_folder(entry), self.device)
-        except RuntimeError:  # it needs a system library that is not here, or was just dropped
-            store.discard(entry.folder)
             return None
         store.touch(entry)
         self._folders.add(entry.folder)
-        return Program(entry.guards, entry.interface, run)
+        if entry.kind is Kind.FAILED:
+            reason = f"{entry.interface['failure']}; delete {entry.folder} to build it again"
+            return Program(entry.guards, reason=reason)
+        code = Code.of(entry)
+        if objection := self._checks.objection(code.name):
+            return self._rejected(entry, request, objection.reason)
+        lost = entry.interface["lost"] | self._untuned.get(request.key, {})
+        program = Program(entry.guards, entry.interface | {"lost": lost}, self._judge.load(code))
+        awaits_trial = entry.kind is Kind.PROVISIONAL and self._tunes(request)
+        if self._checks.has_agreed(code.name) and not awaits_trial:
+            return program
+        settle = functools.partial(self._settle, store, entry, program)
+        return dataclasses.replace(program, settle=settle)
+
+    def _rejected(self, entry: Entry, request: Request, reason: str) -> Program | None:
+        """A rewritten program gives way to the plain one, and that to the block's own code."""
+        if not entry.interface["rewrites"]:
+            return Program(entry.guards, reason=reason)
+        self._rejects.add(entry.folder)
+        self._untuned[request.key] = faults = blame({}, entry.interface["rewrites"], reason)
+        self._warn(request, faults)
+        return None
+
+    def _warn(self, request: Request, faults: dict[str, str]) -> None:
+        for reason in sorted(set(faults.values()) - self._warned):
+            self._warned.add(reason)
+            rewrites = ", ".join(name for name in faults if faults[name] == reason)
+            message = f"{type(request.block).__name__} runs without {rewrites}: {reason}"
+            warnings.warn(message, HotplateWarning, stacklevel=2)
 
     def _settle(
-        self,
-        store: Store,
-        key: str,
-        index: int,
-        entry: Entry,
-        plain: Program,
-        evidence: verdicts.Evidence,
-    ) -> Program:
-        assert plain.run is not None
-        load = functools.partial(load_program, device=self.device)
-        settled = verdicts.settle(store, entry, plain.run, load, evidence, self.device)
-        program = self._programs[key][index] = (settled and self._open(store, settled)) or plain
-        return program
+        self, store: Store, entry: Entry, program: Program, request: Request, evidence: Evidence
+    ) -> Program | None:
+        outcome = self._outcome(store, entry, program, request, evidence)
+        programs = self._programs[request.key]
+        index = next(i for i, each in enumerate(programs) if each.run is program.run)
+        programs[index : index + 1] = [outcome] if outcome else []
+        return outcome
+
+    def _outcome(
+        self, store: Store, entry: Entry, program: Program, request: Request, evidence: Evidence
+    ) -> Program | None:
+        assert program.run is not None
+        code = Code.of(entry)
+        if not self._checks.has_agreed(code.name):
+            reference = Reference(evidence, entry.interface["tolerance"])
+            run = functools.partial(evidence.run, program.run, entry.interface)
+            if fault := self._judge.check(code, run, reference):
+                # A GPU program reads its kernels as it first runs, and they may have been dropped.
+                return self._rejected(entry, request, fault) if entry.folder.exists() else None
+        if entry.kind is not Kind.PROVISIONAL or not self._tunes(request):
+            return program
+        try:
+            settled, faults = self._judge.hold_trial(store, entry, program.run, evidence)
+            winner = self._open(store, settled, request)
+        except (Inconclusive, CacheError, RuntimeError) as error:
+            waiting = [name for rival in entry.interface["rivals"] for name in rival["rewrites"]]
+            lost = blame(entry.interface["lost"], waiting, reason_for(error, "their trial"))
+            return dataclasses.replace(program, interface=entry.interface | {"lost": lost})
+        self._warn(request, faults)
+        return winner or program
+
+    # Building
 
     def prepare(self) -> None:
         """Start a worker, which imports the compiler while the requests are being gathered."""
@@ -184,27 +283,34 @@ class Library:
 
     def _start(self, jobs: int) -> Workers:
         self.store.require_writable()
+        if reason := _noexec(self.store):
+            raise CacheError(reason)
         if self._workers is None:
-            self._workers = Workers(self.device, self.store.folder / "toolchain")
+            self._workers = Workers(self.device, self.store.folder)
         self._workers.expect(jobs)
         return self._workers
 
     def build(self, requests: Sequence[Request], tally: Tally) -> None:
         """Build, in parallel, what `requests` lack. Afterwards `find` has an answer for each."""
         built = tally.built
-        # Compiling may add a guard that shuts out a request, which then needs another round.
-        while missing := [request for request in requests if not self.find(request, tally)]:
-            started = time.perf_counter()
-            try:
-                self._build_round(missing, tally)
-            except HotplateError as error:
-                for request in missing:
-                    if not self.find(request, tally):
-                        self._give_up(request, str(error))
-            except BaseException:
-                self.rest()
-                raise
-            tally.build_seconds += time.perf_counter() - started  # a failure takes as long
+        try:
+            # Compiling may add a guard that shuts out a request, which then needs another round.
+            while missing := [request for request in requests if not self.find(request, tally)]:
+                started = time.perf_counter()
+                try:
+                    self._build_round(missing, tally)
+                except HotplateError as error:
+                    for request in missing:
+                        if not self.find(request, tally):
+                            self._give_up(request, str(error))
+                tally.build_seconds += time.perf_counter() - started  # a failure takes as long
+        except BaseException:
+            self.rest()
+            raise
+        if (
+            self.device.type != "cpu"
+        ):  # a worker's context holds device memory for as long as it lives
+            self.rest()
         if tally.built > built:
             self.store.trim(cache_limit(), keep=self._folders)
 
@@ -223,7 +329,7 @@ class Library:
                 if traced := self._trace(request):
                     folder = self.store.stage()
                     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-                    started[Builds(traced, folder, workers)] = request
+                    started[Builds(traced, folder, workers, self._tunes(request))] = request
             bar.total = len(started)
             owners = {future: builds for builds in started for future in builds.futures}
             for future in as_completed(list(owners)):
@@ -234,7 +340,7 @@ class Library:
     def _trace(self, request: Request) -> Traced | None:
         try:
             with pretending():
-                traced = trace(request.block, request.call)
+                traced = trace(request.block, request.call, self._tunes(request))
         except TraceFailed as error:
             self._give_up(request, str(error), error.guards)
             return None
@@ -248,22 +354,45 @@ class Library:
 
     def _finish(self, builds: Builds, request: Request, tally: Tally) -> None:
         try:
-            folder, guards, interface = builds.gather(request.call.sizes)
+            folder, guards, interface, kind = builds.gather(request.call.sizes)
         except Exception as error:
-            self._give_up(request, reason_for(error, "compiling"), builds.traced.guards)
+            reason, guards = reason_for(error, "compiling"), builds.traced.guards
+            if isinstance(error, BuildFailed) and error.is_lasting:
+                self._publish(builds.emptied(), request, guards, {"failure": reason}, Kind.FAILED)
+            self._give_up(request, reason, guards)
             return
-        entry = self.store.publish(
-            folder, target(self.device), request.key, guards, interface, bool(interface["rivals"])
-        )
+        entry = self._publish(folder, request, guards, interface, kind)
         tally.built += 1
-        if not self._load(self.store, request.key, entry):
+        if kind is Kind.PLAIN and self._tunes(request):
+            self._untuned[request.key] = builds.faults
+        self._warn(request, builds.faults)
+        try:
+            program = self._open(self.store, entry, request)
+        except RuntimeError as error:
+            program = Program(guards, reason=_unloadable(self.store, error))
+        if program:
+            self._programs[request.key].append(program)
+        if not program:
             self._give_up(request, "its program was built, but cannot be loaded", guards)
         elif not request.fits(guards):
             self._give_up(request, "the compiler cannot handle its sizes")
 
+    def _publish(
+        self, folder: Path, request: Request, guards: Guards, interface: Any, kind: Kind
+    ) -> Entry:
+        interface = interface | {"toolchain": self._toolchain}
+        return self.store.publish(folder, target(self.device), request.key, guards, interface, kind)
+
     def _give_up(self, request: Request, reason: str, guards: Guards | None = None) -> None:
-        guards = guards or Guards.exactly(request.call.sizes)
-        self._programs[request.key].append(Program(guards, reason=reason))
+        program = Program(guards or Guards.exactly(request.call.sizes), reason=reason)
+        if self._tunes(request):  # a plain program may be there already
+            self._untuned[request.key] = faults = {"all rewrites": reason}
+            if (plain := self._stored(request)) and plain.run:
+                program = plain
+                self._warn(request, faults)
+            else:
+                del self._untuned[request.key]
+        self._programs[request.key].append(program)
 
     def _disown_workers(self) -> None:
         """After a fork they are the parent's, to use and to stop."""
@@ -274,3 +403,20 @@ class Library:
         workers, self._workers = self._workers, None
         if workers:
             workers.close()
+
+
+def _noexec(store: Store) -> str:
+    """Why no program can be loaded from `store`, if that is because of how it is mounted."""
+    if not is_noexec(folder := loading_folder(store.folder)):
+        return ""
+    remedy = ELSEWHERE if folder == store.folder else "set TMPDIR to another folder"
+    return f"{folder} is mounted noexec, so no program can be loaded; mount it exec, or {remedy}"
+
+
+def _unloadable(store: Store, error: RuntimeError) -> str:
+    # The loader puts the file's name, which differs for each program, before the system's words.
+    cause = re.sub(r"^.*?\.so: ", "", summary(error))
+    return _noexec(store) or (
+        f"its program in {store.folder} is intact but cannot be loaded ({cause}); "
+        f"check that native code may run from there, or {ELSEWHERE}"
+    )

@@ -2,11 +2,12 @@
 
     programs/TARGET/KEY/VARIANT/{manifest.json, data/...}
 
-An entry appears by one rename, never changes, and disappears by another rename. A provisional
-entry holds rival programs until the one that wins their trial supersedes it.
+An entry appears by one rename, never changes, and disappears by another rename. A variant's suffix
+tells its kind.
 """
 
 import contextlib
+import enum
 import errno
 import hashlib
 import json
@@ -22,9 +23,21 @@ from hotplate.digests import digest
 from hotplate.errors import CacheError
 from hotplate.programs.guards import Guards
 
+ELSEWHERE = "choose another folder with cache_dir, --cache-dir or HOTPLATE_CACHE"
 _MANIFEST = "manifest.json"
-_PROVISIONAL = ".provisional"
 _ABANDONED_SECONDS = 6 * 3600
+# Other errors, such as too many open files, are no fault of an entry.
+_GONE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+class Kind(enum.StrEnum):
+    PLAIN = ""
+    PROVISIONAL = ".provisional"  # rival programs, until the winner of their trial supersedes it
+    TUNED = ".tuned"  # that winner, which may be the plain program
+    FAILED = ".failed"  # no program, but why building one is in vain
+
+
+_RANKS = {Kind.TUNED: 0, Kind.PLAIN: 1, Kind.PROVISIONAL: 1, Kind.FAILED: 2}
 
 
 @dataclass(frozen=True)
@@ -36,8 +49,8 @@ class Entry:
     created: float
 
     @property
-    def is_provisional(self) -> bool:
-        return self.folder.suffix == _PROVISIONAL
+    def kind(self) -> Kind:
+        return Kind(self.folder.suffix)
 
 
 class Store:
@@ -46,17 +59,18 @@ class Store:
         self._programs, self._staging = folder / "programs", folder / "staging"
 
     def has_programs(self, target: str) -> bool:
-        return any((self._programs / target).glob(f"*/*/{_MANIFEST}"))
+        manifests = (self._programs / target).glob(f"*/*/{_MANIFEST}")
+        return any(file.parent.suffix != Kind.FAILED for file in manifests)
 
     def entries(self, target: str, key: str) -> list[Entry]:
-        """The variants of `key`, oldest first, so that new ones never change which is chosen."""
+        """The variants of `key`: winners of trials, then the oldest, so that a choice lasts."""
         found = []
         for folder in (self._programs / target / key).glob("*"):
             if entry := _read(folder):
                 found.append(entry)
             else:
                 self.discard(folder)
-        return sorted(found, key=lambda entry: (entry.created, entry.is_provisional))
+        return sorted(found, key=lambda entry: (_RANKS[entry.kind], entry.created))
 
     def every_entry(self) -> list[Entry]:
         return list(filter(None, map(_read, self._programs.glob("*/*/*"))))
@@ -73,8 +87,10 @@ class Store:
         """Whether the files are what was built. Call this before loading native code."""
         try:
             intact = _checksums(entry.folder) == entry.files
-        except OSError:
+        except _GONE:
             intact = False
+        except OSError as error:
+            raise _unreadable(entry.folder, error) from error
         if not intact:
             self.discard(entry.folder)
         return intact
@@ -98,33 +114,35 @@ class Store:
 
     def unwritable(self, error: OSError) -> CacheError:
         return CacheError(
-            f"the cache {self.folder} cannot be written ({error.strerror}); choose another folder "
-            "with cache_dir, --cache-dir or HOTPLATE_CACHE"
+            f"the cache {self.folder} cannot be written ({error.strerror}); {ELSEWHERE}"
         )
 
     def require_writable(self) -> None:
         self.stage().rmdir()
 
     def publish(
-        self, staged: Path, target: str, key: str, guards: Guards, interface: Any, provisional: bool
+        self, staged: Path, target: str, key: str, guards: Guards, interface: Any, kind: Kind
     ) -> Entry:
         """Return the entry, which may be that of another process that finished first."""
-        folder = self._programs / target / key / (digest(guards) + _PROVISIONAL * provisional)
+        # What one toolchain has built may not load where another is installed.
+        folder = self._programs / target / key / (digest(guards, interface["toolchain"]) + kind)
         return self._place(staged, folder, guards, interface, time.time())
 
     def supersede(self, entry: Entry, staged: Path, interface: Any) -> Entry:
         """Replace a provisional entry, unless another process has. Return what stands there."""
-        folder = entry.folder.with_suffix("")
-        settled = self._place(staged, folder, entry.guards, interface, entry.created)
-        self.discard(entry.folder)
-        return settled
+        folder = entry.folder.with_suffix(Kind.TUNED)
+        return self._retiring(
+            entry, self._place(staged, folder, entry.guards, interface, entry.created)
+        )
 
     def successor(self, entry: Entry) -> Entry | None:
-        """What has superseded a provisional entry, which is then dropped."""
-        settled = _read(entry.folder.with_suffix(""))
-        if settled is None or not self.verify(settled):
-            return None
-        self.discard(entry.folder)
+        """What has superseded a provisional entry."""
+        settled = _read(entry.folder.with_suffix(Kind.TUNED))
+        return self._retiring(entry, settled) if settled and self.verify(settled) else None
+
+    def _retiring(self, entry: Entry, settled: Entry) -> Entry:
+        if "retry" not in settled.interface:  # or a rival was set aside, and gets another trial
+            self.discard(entry.folder)
         return settled
 
     def _place(
@@ -159,7 +177,7 @@ class Store:
 
     def usage(self) -> tuple[int, int]:
         """Return the number of programs and their bytes."""
-        sizes = [size for _, size, _ in self._listing()]
+        sizes = [size for _, size, folder in self._listing() if folder.suffix != Kind.FAILED]
         return len(sizes), sum(sizes)
 
     def trim(self, limit: int, keep: set[Path]) -> None:
@@ -192,12 +210,20 @@ def _seal(folder: Path, manifest: dict[str, Any]) -> str:
 def _read(folder: Path) -> Entry | None:
     try:
         manifest = dict(json.loads((folder / _MANIFEST).read_text()))
-    except (OSError, ValueError, TypeError):
+    except (*_GONE, ValueError, TypeError):
         return None
+    except OSError as error:
+        raise _unreadable(folder, error) from error
     if manifest.pop("seal", None) != _seal(folder, manifest):
         return None
     guards = Guards(manifest["reads"], manifest["sizes"])
     return Entry(folder, guards, manifest["interface"], manifest["files"], manifest["created"])
+
+
+def _unreadable(folder: Path, error: OSError) -> CacheError:
+    return CacheError(
+        f"the cache {folder.parents[3]} cannot be read ({error.strerror}); fix that, or {ELSEWHERE}"
+    )
 
 
 def _checksums(folder: Path) -> dict[str, str]:

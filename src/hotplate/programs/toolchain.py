@@ -10,6 +10,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+from hotplate.digests import digest
 from hotplate.errors import ToolchainError
 from hotplate.programs import cuda_home
 
@@ -33,6 +34,12 @@ def requirements(device_type: str) -> list[Requirement]:
         needed += [_triton(), _compiler("C compiler", "CC", default), _python_headers()]
         needed += [_cuda_headers(), _cuda_driver()]
     return needed
+
+
+def fingerprint(device_type: str) -> str | None:
+    """Changes with the compilers. None where nothing can be built."""
+    found = requirements(device_type)
+    return None if any(each.remedy for each in found) else digest(found, os.environ.get("CXX"))
 
 
 def build_environment(device_type: str, scratch: Path) -> dict[str, str]:

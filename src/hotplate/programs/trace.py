@@ -42,7 +42,8 @@ class Traced:
     # "packings": the weights that may be passed in a library's own layout.
     # "stacks": runs of weights that are passed as one matrix, in the place of the first.
     # "rewrites", "lost": the rewrites that the program has, and why it lacks others.
-    # "rivals", "tolerance": the programs that await a trial against this one, and its measure.
+    # "rivals": the programs that await a trial against this one.
+    # "tolerance": how far a right program may be from the block's own code.
     interface: dict[str, Any]
     candidates: Sequence[Candidate] = ()
 
@@ -60,16 +61,19 @@ class _Stateful(Uncompilable):
         super().__init__("it keeps state between calls")
 
 
-def trace(block: nn.Module, call: Call) -> Traced:
-    """Leave every size open that the block allows, even a batch that is 1 today."""
+def trace(block: nn.Module, call: Call, tunes: bool = True) -> Traced:
+    """Leave every size open that the block allows, even a batch that is 1 today.
+
+    `tunes` adds the rewritten graphs, on a device that holds trials.
+    """
     if any(size == 1 and is_open for size, is_open in _sizes(call, open_ones=True)):
         try:
-            traced = _trace(block, call, open_ones=True)
+            traced = _trace(block, call, tunes, open_ones=True)
             if traced.guards.accept_sizes(call.sizes):
                 return traced
         except TraceFailed:
             pass
-    traced = _trace(block, call, open_ones=False)
+    traced = _trace(block, call, tunes, open_ones=False)
     if not traced.guards.accept_sizes(call.sizes):
         raise TraceFailed("it is given an empty tensor", Guards.exactly(call.sizes))
     return traced
@@ -83,7 +87,7 @@ def _sizes(call: Call, open_ones: bool) -> Iterator[tuple[int, bool]]:
             yield size, size > 1 or (size == 1 and open_ones and may_grow)
 
 
-def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
+def _trace(block: nn.Module, call: Call, tunes: bool, open_ones: bool) -> Traced:
     sizes = list(enumerate(_sizes(call, open_ones)))
     examples = {f"n[{i}]": max(size, 2) for i, (size, is_open) in sizes if is_open}
     fixed = ["0 not in n", *(f"n[{i}] == {size}" for i, (size, is_open) in sizes if not is_open)]
@@ -115,10 +119,10 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
             Inputs(call.device, call.weights.forms, tensors, examples), fakes, symbols
         )
         inputs, interface = rewrite(graph, inputs, symbols)
-        interface |= {"outputs": run.outputs}
+        interface |= {"outputs": run.outputs, "tolerance": tolerance_of(graph.graph)}
         interface |= {"stacks": [], "rewrites": [], "lost": {}, "rivals": []}
         traced = Traced(Job.of(graph, inputs), Guards(run.reads, guards), interface)
-        if on_trial and traced.guards.accept_sizes(call.sizes):
+        if tunes and on_trial and traced.guards.accept_sizes(call.sizes):
             return _with_candidates(traced, graph, symbols, call)
         return traced
     except Uncompilable as error:
@@ -134,7 +138,7 @@ def _trace(block: nn.Module, call: Call, open_ones: bool) -> Traced:
 def _with_candidates(traced: Traced, graph: fx.GraphModule, symbols: Sizes, call: Call) -> Traced:
     named = {f"n[{index}]": size for index, size in enumerate(call.sizes)}
     actual = {symbol: named[name] for symbol, name in symbols.symbols.items()}
-    interface = traced.interface | {"tolerance": tolerance_of(graph.graph)}
+    interface = dict(traced.interface)
     found = []
     try:
         with torch.inference_mode(False), torch.no_grad():

@@ -1,138 +1,109 @@
-"""Judging rewritten programs against the plain one, on a block's real inputs and weights."""
+"""Comparing programs with a block's own code and with one another, on real inputs and weights."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
 
 from hotplate.programs import timing
+from hotplate.programs.agreement import disagreement, distance, tolerance_for
+from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.failures import is_out_of_memory, reason_for
-from hotplate.weights.layout import same_order
 
+if TYPE_CHECKING:
+    from hotplate.programs.graphs import Capturer
+
+Native = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 Run = Callable[[], list[torch.Tensor]]
-# How far two right programs may differ, as a share of what the block changes. Each rounds its
-# intermediates at other points, and float32 convolutions may run in TF32.
-_TOLERANCES = {
-    torch.float32: 0.002,
-    torch.float16: 0.01,
-    torch.bfloat16: 0.04,
-    torch.int8: 0.06,
-    torch.float8_e4m3fn: 0.15,
-}
 _FASTER = 0.99
-_CHUNK = 1 << 22
+# A tolerance is worth about this many roundings.
+_ROUNDINGS = 5
 
 
-class Inconclusive(Exception):
+class Inconclusive(Uncompilable):
     """An accident of this call, which says nothing about the programs."""
 
 
-class Outcome(NamedTuple):
-    winner: int | None  # None for the plain program
-    reasons: dict[int, str]  # why each of the others lost
+class Evidence(NamedTuple):
+    """One real call of a block. Both functions return every tensor that it gives back."""
+
+    tensors: list[torch.Tensor]
+    eager: Callable[[list[torch.Tensor]], list[torch.Tensor]]
+    run: Callable[[Native, dict[str, Any]], list[torch.Tensor]]  # a program, and its interface
 
 
 def tolerance_of(graph: fx.Graph) -> float:
     """That of the coarsest format in which the graph computes."""
     results = (node.meta.get("val") for node in graph.nodes if node.op == "call_function")
-    dtypes = {result.dtype for result in results if isinstance(result, torch.Tensor)}
-    return max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes | {torch.float32})
+    return tolerance_for(result.dtype for result in results if isinstance(result, torch.Tensor))
 
 
-def hold_trial(
-    plain: Run,
-    rivals: Sequence[Run],
-    inputs: Sequence[torch.Tensor],
-    tolerance: float,
-    device: torch.device,
-) -> Outcome:
-    """A later rival must beat the best before it. Only the plain program's errors are raised."""
-    # Results wait on the host, so that a trial needs no more device memory than its programs.
-    expected, given = _results(plain), [tensor.cpu() for tensor in inputs]
-    allowed = [_allowed_error(result.values, given, tolerance) for result in expected]
-    if any(result.values.isnan().any() for result in expected):
-        raise Inconclusive
-    reasons = {}
-    for index, rival in enumerate(rivals):
-        shortages = _shortages(device)
+class Reference:
+    """What the block's own code gives. It waits on the host, and so takes no device memory."""
+
+    def __init__(self, evidence: Evidence, tolerance: float) -> None:
+        self._evidence, self._tolerance = evidence, tolerance
+        self._expected = self._eager(evidence.tensors)
+        if any(each.is_floating_point() and each.isnan().any() for each in self._expected):
+            raise Inconclusive("its own code gives NaN, so its program cannot be checked yet")
+
+    def fault(self, results: Sequence[torch.Tensor]) -> str:
+        """How `results` differ by more than rounding explains. Empty if they agree."""
+        compared = results, self._expected, self._evidence.tensors, self._tolerance
+        # Some trained blocks magnify rounding, which only running them again can show.
+        found = disagreement(*compared) and disagreement(*compared, self._noise)
+        return f"its program disagrees with its own code {found}" if found else ""
+
+    def _eager(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         try:
-            if fault := _fault(_results(rival), expected, allowed):
-                reasons[index] = fault
-        except RuntimeError as error:
-            if is_out_of_memory(error) or _shortages(device) > shortages:
-                raise Inconclusive from error
-            reasons[index] = reason_for(error, "running")
-    sound = [index for index in range(len(rivals)) if index not in reasons]
-    if not sound:
-        return Outcome(None, reasons)
-    try:
-        best, *times = timing.seconds([plain, *(rivals[index] for index in sound)], device)
-    except RuntimeError as error:
-        raise Inconclusive from error
+            return [result.cpu() for result in self._evidence.eager(tensors)]
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise Inconclusive(reason_for(error, "checking its program")) from error
+
+    @functools.cached_property
+    def _noise(self) -> list[float]:
+        """Twice what each result moves by, when every input moves by a rounding."""
+        generator, step = torch.Generator().manual_seed(0), self._tolerance / _ROUNDINGS
+        given = self._evidence.tensors
+        shaken = [_shaken(tensor, step, generator) for tensor in given]
+        noise = []
+        for moved, expected in zip(self._eager(shaken), self._expected, strict=True):
+            # A residual stream hands the movement on, which is no sign of magnifying it.
+            handed_on = (
+                distance(moved.float() - new.cpu(), expected.float() - old.cpu())
+                for new, old in zip(shaken, given, strict=True)
+                if new is not old and new.shape == expected.shape and expected.is_floating_point()
+            )
+            least = min([distance(moved, expected), *handed_on])
+            noise.append(2 * least if math.isfinite(least) else 0.0)
+        return noise
+
+
+def _shaken(tensor: torch.Tensor, step: float, generator: torch.Generator) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    # Towards zero, so that a mask's lowest value does not overflow.
+    factors = 1 - 2 * step * torch.rand(tensor.shape, generator=generator, device="cpu")
+    return torch.empty_like(tensor).copy_((tensor.cpu().float() * factors).to(tensor.dtype))
+
+
+def race(
+    plain: Run, rivals: Sequence[Run], device: torch.device, capturer: "Capturer | None"
+) -> list[str]:
+    """Why each rival has lost, or "" for the winner. A later one must beat the best before it."""
+    best, *times = timing.seconds(timing.as_replays([plain, *rivals], capturer), device)
     winner = None
-    for index, time in zip(sound, times, strict=True):
+    for index, time in enumerate(times):
         if time < _FASTER * best:
             winner, best = index, time
-    for index, time in zip(sound, times, strict=True):
-        if index != winner:
-            reasons[index] = f"it was not faster: {time * 1e3:.3g} ms against {best * 1e3:.3g}"
-    return Outcome(winner, reasons)
-
-
-def _shortages(device: torch.device) -> int:
-    """On torch 2.11 a program's error does not say that memory ran out."""
-    return torch.cuda.memory_stats(device).get("num_ooms", 0) if device.type == "cuda" else 0
-
-
-class _Result(NamedTuple):
-    values: torch.Tensor
-    stride: tuple[int, ...]
-
-
-def _results(run: Run) -> list[_Result]:
-    return [_Result(output.cpu(), output.stride()) for output in run()]
-
-
-def _allowed_error(
-    expected: torch.Tensor, inputs: Sequence[torch.Tensor], tolerance: float
-) -> float:
-    """A residual stream dwarfs what one block adds to it, and would hide that this is wrong."""
-    if not expected.is_floating_point():
-        return 0.0
-    size = _distance(expected, None)
-    alike = (x for x in inputs if x.shape == expected.shape and x.is_floating_point())
-    change = min([size, *(_distance(expected, x) for x in alike)])
-    return tolerance * change + torch.finfo(expected.dtype).eps * size
-
-
-def _fault(results: list[_Result], expected: list[_Result], allowed: list[float]) -> str | None:
-    for (result, stride), (wanted, wanted_stride), limit in zip(
-        results, expected, allowed, strict=True
-    ):
-        is_alike = (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-        if not is_alike or not same_order(result.shape, stride, wanted_stride):
-            return "its result is laid out differently from the plain program's"
-        error = _distance(result, wanted)
-        if not error <= limit or not torch.equal(result.isinf(), wanted.isinf()):
-            return (
-                f"it disagrees with the plain program: by {error:.3g}, where {limit:.3g} is allowed"
-            )
-    return None
-
-
-def _distance(first: torch.Tensor, second: torch.Tensor | None) -> float:
-    """The norm of the difference, with infinities, as in a mask, left out."""
-
-    def chunks(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-        return (
-            (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten().split(_CHUNK)
-        )
-
-    def finite(chunk: torch.Tensor) -> torch.Tensor:
-        return chunk.double().nan_to_num(torch.nan, 0, 0)
-
-    differences = map(finite, chunks(first))
-    if second is not None:
-        differences = map(torch.sub, differences, map(finite, chunks(second)))
-    return sum(float(difference.square().sum()) for difference in differences) ** 0.5
+    return [
+        ""
+        if index == winner
+        else f"it was not faster: {time * 1e3:.3g} ms against {best * 1e3:.3g}"
+        for index, time in enumerate(times)
+    ]

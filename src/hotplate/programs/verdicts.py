@@ -1,24 +1,32 @@
-"""Rival programs in the store, and the verdict that replaces them with one.
+"""Deciding which native code may run: a program's first use, and the trial between rivals.
 
 Programs are built before their block has inputs, and some are never called by the process that
-built them. So they wait in a provisional entry, with a folder for each. The first process to hold
+built them. So rivals wait in a provisional entry, with a folder for each. The first process to hold
 their trial publishes the winner, and every other takes that.
 """
 
+import contextlib
 import functools
+import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from hotplate.errors import CacheError
+from hotplate.digests import digest
+from hotplate.errors import CacheError, HotplateError, summary
 from hotplate.programs import timing
-from hotplate.programs.store import Entry, Store
-from hotplate.programs.trial import Inconclusive, hold_trial
+from hotplate.programs.checks import Checks, Objection
+from hotplate.programs.failures import is_out_of_memory, is_surely_out_of_memory, reason_for
+from hotplate.programs.store import Entry, Kind, Store
+from hotplate.programs.trial import Evidence, Inconclusive, Native, Reference, Run, race
+from hotplate.weights.layout import same_order
 
-Native = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+if TYPE_CHECKING:
+    from hotplate.programs.graphs import Capturer
+
 PLAIN = "plain"
 
 
@@ -30,23 +38,8 @@ class Rewrites(NamedTuple):
 
     @staticmethod
     def of(interface: dict[str, Any]) -> "Rewrites":
-        waiting = (name for rival in interface["rivals"] for name in rival["rewrites"])
-        lost = dict.fromkeys(waiting, "the cache cannot store the verdict of a trial")
         kept = tuple(interface["rewrites"])
-        return Rewrites(
-            kept, {k: v for k, v in (lost | interface["lost"]).items() if k not in kept}
-        )
-
-
-class Evidence(NamedTuple):
-    """One real call of a block."""
-
-    tensors: Sequence[torch.Tensor]
-    inputs_for: Callable[[dict[str, Any]], list[torch.Tensor]]  # given a program's interface
-
-
-def plain_folder(entry: Entry) -> Path:
-    return entry.folder / PLAIN if entry.is_provisional else entry.folder
+        return Rewrites(kept, {k: v for k, v in interface["lost"].items() if k not in kept})
 
 
 def blame(lost: dict[str, str], rewrites: Sequence[str], reason: str) -> dict[str, str]:
@@ -54,65 +47,151 @@ def blame(lost: dict[str, str], rewrites: Sequence[str], reason: str) -> dict[st
     return dict.fromkeys(rewrites, reason) | lost
 
 
-def settle(
-    store: Store,
-    entry: Entry,
-    plain: Native,
-    load: Callable[[Path], Native],
-    evidence: Evidence,
-    device: torch.device,
-) -> Entry | None:
-    """The entry that takes over from a provisional one. None: it stays, and its plain program runs.
+class Code(NamedTuple):
+    """One program's files."""
 
-    A verdict that cannot be stored is not used, since another process could reach another.
-    """
-    if settled := store.successor(entry):
-        return settled
+    folder: Path
+    name: str  # among the checks. A winner keeps it in its new entry, and a new build gets another.
+
+    @staticmethod
+    def of(entry: Entry, rival: str = PLAIN) -> "Code":
+        part = f"{rival}/" if entry.kind is Kind.PROVISIONAL else ""
+        checksums = sorted(value for file, value in entry.files.items() if file.startswith(part))
+        return Code(entry.folder / part, digest(entry.folder.parent.name, checksums))
+
+
+class Judge:
+    """Runs code that is new to this machine, in such a way that even a crash is remembered."""
+
+    def __init__(
+        self,
+        checks: Checks,
+        device: torch.device,
+        load: Callable[[Path], Native],
+        capturer: "Capturer | None",
+    ) -> None:
+        self.checks, self._device, self._load, self._capturer = checks, device, load, capturer
+
+    def load(self, code: Code) -> Native:
+        is_known = self.checks.has_agreed(code.name)
+        with contextlib.nullcontext() if is_known else self.checks.running(code.name):
+            return self._load(code.folder)
+
+    def check(self, code: Code, run: Run, reference: Reference) -> str:
+        """Why the program must not be used, or "". Running out of memory is raised."""
+        shortages = self._shortages()
+        try:
+            with self._watching([code]):
+                results = [result.cpu() for result in run()]
+        except RuntimeError as error:
+            if is_surely_out_of_memory(error) or self._shortages() > shortages:
+                raise
+            return reason_for(error, "running its program")  # cheap to find out again
+        return self.checks.record(code.name, reference.fault(results))
+
+    @contextlib.contextmanager
+    def _watching(self, suspects: Sequence[Code]) -> Iterator[None]:
+        timing.wait(self._device)  # an earlier fault is not theirs
+        with contextlib.ExitStack() as markers:
+            for code in suspects:
+                markers.enter_context(self.checks.running(code.name))
+            try:
+                yield
+                timing.wait(self._device)
+            except RuntimeError as error:
+                # An error that is not sticky may still be reported once more.
+                if _responds(self._device) or _responds(self._device):
+                    raise
+                fault = f"its program left {self._device} unusable ({summary(error)})"
+                for code in suspects:
+                    self.checks.record(code.name, fault)
+                raise HotplateError(
+                    f"a program's first run left {self._device} unusable ({summary(error)}); "
+                    "restart this process, and the next will do without that program unless the "
+                    "cache is read-only. compile=False runs none"
+                ) from error
+
+    def _shortages(self) -> int:
+        """On torch 2.11 a program's error does not say that memory ran out."""
+        is_cuda = self._device.type == "cuda"
+        return torch.cuda.memory_stats(self._device).get("num_ooms", 0) if is_cuda else 0
+
+    def hold_trial(
+        self, store: Store, entry: Entry, plain: Native, evidence: Evidence
+    ) -> tuple[Entry, dict[str, str]]:
+        """Return the entry that supersedes a provisional one, and the rewrites that were faulty.
+
+        A verdict that cannot be stored is not used, since another process could reach another.
+        """
+        if settled := store.successor(entry):
+            return settled, {}
+        try:
+            staged = store.stage()
+        except CacheError as error:
+            raise Inconclusive("the cache cannot store the verdict of a trial") from error
+        try:
+            winner, interface, faults = self._try(entry, plain, evidence)
+            shutil.copytree(entry.folder / winner, staged, dirs_exist_ok=True)
+            return store.supersede(entry, staged, interface), faults
+        except (OSError, CacheError, RuntimeError) as error:
+            # Memory or the disk is full, or another process has removed the rivals' files.
+            if settled := store.successor(entry):
+                return settled, {}
+            raise Inconclusive(reason_for(error, "their trial")) from error
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _try(
+        self, entry: Entry, plain: Native, evidence: Evidence
+    ) -> tuple[str, dict[str, Any], dict[str, str]]:
+        """Return the winner's folder and its interface, and the rewrites that were faulty."""
+        reference = Reference(evidence, entry.interface["tolerance"])
+        run_plain = functools.partial(evidence.run, plain, entry.interface)
+        strides = [result.stride() for result in run_plain()]
+        sound, faults, retry = [], dict[str, str](), math.inf
+        for rival in entry.interface["rivals"]:
+            code = Code.of(entry, rival["folder"])
+            objection = self.checks.objection(code.name)
+            if objection is None:
+                interface = entry.interface | rival
+                run = functools.partial(evidence.run, self.load(code), interface)
+                objection = Objection(self._rivals_fault(code, run, reference, strides))
+            if objection.reason:
+                faults = blame(faults, rival["rewrites"], objection.reason)
+                retry = min(retry, objection.until)
+            else:
+                sound.append((rival, code, run))
+        kept, lost = {"folder": PLAIN}, entry.interface["lost"]
+        with self._watching([code for _, code, _ in sound]):
+            runs = [run for _, _, run in sound]
+            reasons = race(run_plain, runs, self._device, self._capturer) if runs else []
+        for (rival, _, _), reason in zip(sound, reasons, strict=True):
+            if reason:
+                lost = blame(lost, rival["rewrites"], reason)
+            else:
+                kept = dict(rival)
+        winner = kept.pop("folder")
+        interface = entry.interface | kept | {"rivals": [], "lost": faults | lost}
+        return winner, interface | ({"retry": retry} if retry < math.inf else {}), faults
+
+    def _rivals_fault(
+        self, code: Code, run: Run, reference: Reference, strides: list[tuple[int, ...]]
+    ) -> str:
+        if fault := self.check(code, run, reference):
+            if is_out_of_memory(RuntimeError(fault)):
+                raise Inconclusive(fault)
+            return fault
+        with self._watching([code]):
+            results = zip(run(), strides, strict=True)
+            is_alike = all(same_order(each.shape, each.stride(), plain) for each, plain in results)
+        return "" if is_alike else "its result is laid out differently from the plain program's"
+
+
+def _responds(device: torch.device) -> bool:
+    """After a fault in a kernel, CUDA refuses all further work of the process."""
     try:
-        staged = store.stage()
-    except CacheError:
-        return None
-    try:
-        name, interface = _judge(entry, plain, load, evidence, device)
-        shutil.copytree(entry.folder / name, staged, dirs_exist_ok=True)
-        settled = store.supersede(entry, staged, interface)
-    except Inconclusive:  # a later process may have the memory for it
-        return None
-    except (OSError, CacheError):  # the disk is full, or another process has removed the rivals
-        return store.successor(entry)
-    except RuntimeError:  # a GPU program reads its kernels from that folder as it first runs
-        if not (settled := store.successor(entry)):
-            raise
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
-    # If a rival has broken the device, say so now. Failing to load the winner would discard it.
-    timing.wait(device)
-    return settled
-
-
-def _judge(
-    entry: Entry,
-    plain: Native,
-    load: Callable[[Path], Native],
-    evidence: Evidence,
-    device: torch.device,
-) -> tuple[str, dict[str, Any]]:
-    """Return the winner's folder and its interface."""
-    rivals = entry.interface["rivals"]
-    load = functools.cache(load)
-
-    def run(rival: dict[str, Any]) -> list[torch.Tensor]:
-        return load(entry.folder / rival["folder"])(evidence.inputs_for(entry.interface | rival))
-
-    winner, reasons = hold_trial(
-        lambda: plain(evidence.inputs_for(entry.interface)),
-        [functools.partial(run, rival) for rival in rivals],
-        evidence.tensors,
-        entry.interface["tolerance"],
-        device,
-    )
-    lost = entry.interface["lost"]
-    for index in sorted(reasons):
-        lost = blame(lost, rivals[index]["rewrites"], reasons[index])
-    kept = {"folder": PLAIN} if winner is None else dict(rivals[winner])
-    return kept.pop("folder"), entry.interface | kept | {"rivals": [], "lost": lost}
+        torch.zeros(1, device=device).add_(1).cpu()
+        timing.wait(device)
+    except RuntimeError as error:
+        return is_surely_out_of_memory(error)
+    return True

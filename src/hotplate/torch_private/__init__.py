@@ -6,10 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from hotplate.torch_private.compiler import (
+    GPU_PROGRAMS_ARE_PORTABLE,
     PROGRAM_FILES,
     compile_program,
     import_compiler,
     load_program,
+    loading_folder,
     onednn,
 )
 from hotplate.torch_private.cuda import own_cublas_workspace
@@ -71,6 +73,7 @@ __all__ = [
     "FORWARD_HOOKS",
     "FUSED_ATTENTION",
     "FUSED_RMS_NORM",
+    "GPU_PROGRAMS_ARE_PORTABLE",
     "MODULE_BOOKKEEPING",
     "PARAMETERS",
     "PROGRAM_FILES",
@@ -102,6 +105,7 @@ __all__ = [
     "is_observed",
     "library_numerics",
     "load_program",
+    "loading_folder",
     "numerics",
     "onednn",
     "own_cublas_workspace",

@@ -12,6 +12,8 @@ import torch
 from hotplate.torch_private.gpu_passes import gpu_options
 
 _IS_BEFORE_2_13 = torch.__version__ < "2.13.dev0"
+# Whether their host code runs on any CPU. Older releases always compile it with -march=native.
+GPU_PROGRAMS_ARE_PORTABLE = not _IS_BEFORE_2_13
 
 
 class onednn:
@@ -59,6 +61,8 @@ def compile_program(
         options |= gpu_options(inputs)
     if _IS_BEFORE_2_13:
         del options["aot_inductor.enable_line_tables"]
+    if GPU_PROGRAMS_ARE_PORTABLE and any(each.device.type == "cuda" for each in inputs):
+        options |= {"cpp.march": "", "cpp.simdlen": 1}
     # From 2.13 on, a GPU kernel that Inductor remembers from an earlier build in this process is
     # not written again, and the program would name a file in that build's `scratch`.
     importlib.import_module("torch._inductor.utils").clear_caches()
@@ -87,6 +91,11 @@ def import_compiler() -> None:
 
 
 PROGRAM_FILES = Path("data", "aotinductor", "model")
+
+
+def loading_folder(folder: Path) -> Path:
+    """Where the native code of a program in `folder` is mapped from."""
+    return Path(tempfile.gettempdir()) if _IS_BEFORE_2_13 else folder
 
 
 def load_program(folder: Path, device: torch.device) -> Callable[[list[Any]], list[Any]]:
