@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 from helpers import Stack, assert_same_output, pipelines, rows, twins
-from standin import DEVICE, model
+from standin import DEVICE, Streaming, model
 
 import hotplate
 from hotplate.programs.graphs import MAX_GRAPHS
@@ -66,3 +66,21 @@ def test_checkpoints_in_rotation_stop_paying_for_captures():
             assert_same_output(plain, fast)
         fast.to("cpu")
     assert 0 < model.captures <= 3
+
+
+@pytest.mark.parametrize("sound_replays", [0, 1])
+def test_a_graph_that_differs_from_an_ordinary_pass_is_dropped(sound_replays, monkeypatch):
+    capture = Streaming.capture
+
+    def faulty(self, run):
+        replay, outputs = capture(self, run)
+        return lambda: (replay(), model.replays > sound_replays and outputs.mul_(1.1)), outputs
+
+    monkeypatch.setattr(Streaming, "capture", faulty)
+    plain, fast = twins(Stack(), device=DEVICE)
+    with pytest.warns(hotplate.HotplateWarning, match="a replay differed"):
+        for seed in range(12):
+            assert_same_output(plain, fast, rows(seed=seed))
+    report = hotplate.report(fast)
+    assert (model.captures, report.cuda_graphs) == (1, 0)
+    assert "without a CUDA graph: a replay differed" in report.notes[0]

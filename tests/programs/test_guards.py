@@ -191,8 +191,8 @@ EAGER = {
     "keeps state": (Counting, ()),
     "reads table": (WithTable, ()),
     "writes into its inputs": (block(lambda f, x: f(x.mul_(2))), ()),
-    "a clock or random numbers": (block(lambda f, x: f(x) * (random.random() < 2)), ()),
-    "reads a global": (block(lambda f, x: f(x) * (np.random.rand() < len(os.environ))), ()),
+    "uses Random.random": (block(lambda f, x: f(x) * (random.random() < 2)), ()),
+    "uses RandomState": (block(lambda f, x: f(x) * (np.random.rand() < len(os.environ))), ()),
     "tracing failed": (block(lambda f, x: f(x) if x.sum() > 0 else x), ()),
     "takes or returns a range": (block(lambda f, x, r: f(x) * len(r)), (range(3),)),
 }

@@ -43,9 +43,9 @@ def constant_written_in_place(y):
 )
 def test_a_replay_runs_no_python_of_the_model_and_is_right(after, block_calls):
     plain, fast = twins(Wrapped(after))
-    outputs = [fast(rows(seed=seed)) for seed in range(3)]
+    outputs = [fast(rows(seed=seed)) for seed in range(5)]
     block_calls.clear()
-    outputs += [fast(rows(seed=seed)) for seed in range(3, 6)]
+    outputs += [fast(rows(seed=seed)) for seed in range(5, 8)]
     assert not block_calls
     for seed, output in enumerate(outputs):
         torch.testing.assert_close(output, plain(rows(seed=seed)))

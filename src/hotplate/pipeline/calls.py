@@ -27,6 +27,7 @@ class Ledger(Tally):
 @dataclass(eq=False)
 class Call:
     ledger: Ledger | None = None  # of the pipeline that is running, if one is
+    has_callback: bool = False  # which may change anything between two steps
     libraries: set[Library] = field(default_factory=set)
     needs: list[int] | None = None  # a dry run computes nothing, and collects budgets here
 

@@ -18,6 +18,7 @@ from hotplate.pipeline.compiled.blocks import Block, ScaledBlock
 from hotplate.pipeline.compiled.coverage import blocks_of
 from hotplate.pipeline.concessions import Concession
 from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.inspection import Inspector
 from hotplate.pipeline.lora.adapters import Adapters
 from hotplate.pipeline.memory.offload_hooks import offloading_of, remove_offloading
 from hotplate.pipeline.memory.orders import Orders
@@ -55,6 +56,7 @@ class Component:
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # the pipelines that have it
         self.casts = Casts()
         self.adapters = Adapters(self)
+        self.inspector = Inspector(root)
         self.reuse: Reuse | None = None  # during a call of a pipeline that has a cache_interval
         self.notices = Notices(self.label)
         self.thread: int | None = None  # the one that is inside
@@ -64,6 +66,7 @@ class Component:
         self.blocks: dict[str, Block] = {}
         self._lender = gates.owner_of(root)  # a larger model that this one is a part of
         self.concessions: set[Concession] = set()
+        self.survived: set[Any] = set()  # the kinds of pass that needed no further concession
         self.checked_in: Call | None = None  # the latest call that looked for changes thoroughly
         self.plain_reason = ""  # why the call that is inside runs without a pass
         self.channels_last = False
@@ -100,7 +103,12 @@ class Component:
             tunes = options.compile == "max"
             self.library = bundled.library(self.root, options.cache_folder(), driver, tunes)
         self.host = Host(options.cache_folder(), conventions.runs_in_every_step(self.root))
-        self.graphs = Graphs(Recorder(self.device) if driver.is_host else driver)
+        inspector, notices = self.inspector, self.notices
+        self.graphs = Graphs(
+            Recorder(self.device) if driver.is_host else driver,
+            lambda: inspector.current().state,
+            lambda cause: notices.warn(f"runs without graphs: {cause}"),
+        )
         with self.manager.lock:
             self.executor = Executor(driver)
             self.executor.on_move = self.graphs.clear
@@ -169,13 +177,17 @@ class Component:
         self.adapters.group(self.host)
         self.blocks = blocks_of(self, kept)
         self.scaled_blocks = [b for b in self.blocks.values() if isinstance(b, ScaledBlock)]
-        self.graphs.swept = {}
-        for block in self.scaled_blocks:
-            self.graphs.swept |= conditioning.swept_in(block.module, block.name)
+        swept = (conditioning.swept_in(block.module, block.name) for block in self.scaled_blocks)
+        self.inspector.reset({name: each[name] for each in swept for name in each})
+        self.survived.clear()
         is_convolutional = any(
             isinstance(m, nn.Conv2d) and self.structure.unit_of[name] != REST
             for name, m in self.structure.modules.items()
         )
+        has_maps = any(isinstance(m, nn.Conv2d | nn.Conv3d | nn.GroupNorm) for m in root.modules())
+        self.possible_concessions = {Concession.LAYOUT} if channels_last and has_maps else set()
+        if not self.manager.device.is_host and len(self.units) > 1:
+            self.possible_concessions.add(Concession.WHOLE)
         self.convolves_on_host = channels_last and is_convolutional and self.manager.device.is_host
         self.architecture = digest(
             type(root), [unit.places for unit in self.units.values()], recipe
@@ -223,9 +235,22 @@ class Component:
 
     def follow_weights(self, thoroughly: bool) -> None:
         """Catch up with edits and with the LoRAs' settings. `thoroughly` is for once in a call."""
-        if (self.adapters.follow_settings() or thoroughly) and self.adapters.insides_changed():
+        if self.adapters.follow_settings() and self.adapters.insides_changed():
             self._survey()
         self.executor.refresh(sample=thoroughly)
+
+    def follow_code(self, thoroughly: bool) -> None:
+        """Merge LoRAs only while no code in a pass could tell. `thoroughly` is as above."""
+        self.inspector.expire()
+        if thoroughly and self.adapters.insides_changed():
+            self._survey()
+        if not thoroughly and not self.adapters.layers:
+            return
+        inspection, layers = self.inspector.current(), self.adapters.all_layers
+        obstacle = inspection.obstacle_to_merging(layers) if layers else ""
+        if obstacle != self.adapters.obstacle:
+            self.adapters.obstacle = obstacle
+            self._survey()
 
     def _dissolve(self, _: object) -> None:
         """Break the cycles through our patches, so that memory is freed without a collection."""
@@ -247,8 +272,10 @@ class Component:
         return bool(vars(self))
 
     def concede(self, concessions: set[Concession]) -> None:
-        self.concessions = concessions
+        self.concessions, earlier = concessions, self.blocks
         self._survey()
+        for name in earlier.keys() & self.blocks.keys():  # the report tells of their latest call
+            self.blocks[name].reason = earlier[name].reason
 
     # Running
 

@@ -3,19 +3,20 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from PIL.Image import Image
 from torch import nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
-from hotplate.digests import digest
 from hotplate.pipeline.values import tensors_in
-from hotplate.programs import code
+from hotplate.programs import code, scan
 from hotplate.torch_private import CHILDREN, tree_leaves
 
 # Three float32 channels, doubled for guidance, and the copies made on the way.
@@ -24,14 +25,21 @@ _BYTES_PER_PIXEL = 64
 
 def switches() -> tuple[Any, ...]:
     """Process-wide settings of diffusers and transformers that a trace freezes."""
-    registered = tuple(AttentionInterface._global_mapping.items())
-    return _AttentionBackendRegistry._active_backend.value, _fingerprint(registered)
+    return (_AttentionBackendRegistry._active_backend.value,)
 
 
-@functools.lru_cache(maxsize=4)
-def _fingerprint(functions: tuple[tuple[str, Any], ...]) -> str:
-    own = [(name, f) for name, f in functions if inspect.isfunction(f) and not code.release_of(f)]
-    return digest([(name, code.bytecode(function)) for name, function in own])
+@scan.finds_registered_code
+def _attention_functions(instance: Any) -> Iterator[tuple[Mapping[Any, Any], Any]]:
+    """The entries in attention registries that a processor, or a model's config, selects."""
+    if hasattr(type(instance), "_attention_backend"):
+        registry = _AttentionBackendRegistry
+        yield vars(registry), "_active_backend"
+        yield vars(registry), "_backends"
+        yield registry._backends, instance._attention_backend or registry._active_backend
+    elif isinstance(instance, PreTrainedConfig):
+        for interface in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
+            yield interface._global_mapping, instance._attn_implementation
+            yield interface._local_mapping, instance._attn_implementation
 
 
 def use_native_attention(processor: Any) -> None:
@@ -102,6 +110,12 @@ def without_key_value_cache(module: Any, kwargs: dict[str, Any]) -> dict[str, An
     caches = is_encoder(module) and getattr(module.config.get_text_config(), "use_cache", False)
     is_decided = {"use_cache", "past_key_values", "cache"} & kwargs.keys()
     return kwargs | {"use_cache": False} if caches and not is_decided else kwargs
+
+
+def has_callback(kwargs: dict[str, Any]) -> bool:
+    """Whether a pipeline's call is given code of the user's."""
+    given = (getattr(value, "func", value) for value in kwargs.values() if callable(value))
+    return any(code.package_of(getattr(f, "__func__", f)) != "hotplate" for f in given)
 
 
 def pipeline_bytes(args: Any, kwargs: dict[str, Any]) -> int:

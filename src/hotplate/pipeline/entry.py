@@ -4,24 +4,33 @@ Only autograd and export cannot use a pass, since they keep the weights that the
 """
 
 import functools
+import gc
 import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hotplate.errors import BudgetError
 from hotplate.pipeline import bundled, conventions
 from hotplate.pipeline.calls import Call, boundary
-from hotplate.pipeline.concessions import concessions_for
+from hotplate.pipeline.concessions import Repairs, concessions_for
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.passes import Pass
 from hotplate.pipeline.quantizing import calibrating
 from hotplate.pipeline.structure import REST
 from hotplate.pipeline.values import on_device, tensors_in
+from hotplate.programs.failures import is_out_of_memory
+from hotplate.weights.unit import Unit
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
 
 _AUTOGRAD = "gradients are being recorded; call it under torch.no_grad()"
+_NOT_REPEATED = (
+    "hotplate's layout or placement of weights may be the cause. The pass was not repeated, since "
+    "hooks or custom code would have run twice; call again, and hotplate will work around it."
+)
+_REMEMBERED_PASSES = 256
 
 
 @torch.compiler.disable(reason="hotplate has compiled this model already")  # type: ignore[untyped-decorator]
@@ -52,29 +61,41 @@ def _enter(gate: Gate, args: Any, given: Any) -> Any:
         component.follow_changes()
     with boundary(component.manager) as call:
         component.follow_weights(thoroughly=component.checked_in is not call)
+        component.follow_code(thoroughly=component.checked_in is not call or call.has_callback)
         component.checked_in = call
-        if torch.is_grad_enabled() and _wants_gradients(component, args, kwargs):
+        inspection = component.inspector.latest()
+        if inspection.enables_gradients or _wants_gradients(component, args, kwargs):
             return _run_with_gradients(gate, args, given)
         if component.quantizer and not call.ledger and gate.is_step:
             calibrating.before_module_call(component, args, kwargs)
-        kwargs = given if component.adapters.unmerged else kwargs  # peft must scale those itself
+        if component.adapters.unmerged or inspection.sees_arguments:
+            kwargs = given  # peft must scale those itself
         if call.ledger and not gate.name:
             kwargs = conventions.without_key_value_cache(gate.module, kwargs)
         return _run_conceding(call, gate, args, kwargs, scale)
 
 
 def _run_conceding(call: Call, gate: Gate, args: Any, kwargs: Any, scale: float) -> Any:
+    """Run a pass, and give up an arrangement that the model's code turns out not to bear."""
     component = gate.component
     component.executor.adapt(component.adapters.adaptations(scale))
-    earlier = component.concessions
+    earlier, possible = component.concessions, component.possible_concessions
+    repairs = _repairs_for(gate, args, kwargs)
     try:
         component.thread = threading.get_ident()
-        return Pass(call, gate, args, kwargs).run()
+        return Pass(call, gate, args, kwargs, repairs).run()
     except RuntimeError as error:
-        if not (new := concessions_for(error) - earlier):
+        if repairs or not (new := concessions_for(error) & possible):
+            raise
+        component.inspector.expire()
+        if not component.inspector.current().is_stock:
+            component.survived.clear()
+            error.add_note(_NOT_REPEATED)
             raise
     finally:
         component.thread = None
+        if repairs and repairs.needed:
+            component.concede(earlier | repairs.needed)
     component.concede(earlier | new)
     try:
         return _run_conceding(call, gate, args, kwargs, scale)
@@ -83,22 +104,63 @@ def _run_conceding(call: Call, gate: Gate, args: Any, kwargs: Any, scale: float)
         raise
 
 
+def _repairs_for(gate: Gate, args: Any, kwargs: Any) -> Repairs | None:
+    """A pass that must not be repeated is guarded, unless one like it has been run before."""
+    component = gate.component
+    if not component.possible_concessions or component.inspector.latest().is_stock:
+        return None
+    inspection = component.inspector.current()
+    shapes = [tensor.shape for tensor in tensors_in((args, kwargs))]
+    kind = (inspection.state.code, gate.name, gate.method, *kwargs, *shapes)
+    if kind in component.survived and not inspection.is_unpredictable:
+        return None
+    if len(component.survived) > _REMEMBERED_PASSES:
+        component.survived.clear()
+    component.survived.add(kind)
+    return Repairs(component.possible_concessions, component.device)
+
+
 def _wants_gradients(component: "Component", args: Any, kwargs: Any) -> bool:
+    if not torch.is_grad_enabled():
+        return False
     units = (*component.units.values(), *component.adapters.units)
     sources = (source for unit in units for source in unit.sources)
     return any(tensor.requires_grad for tensor in (*tensors_in((args, kwargs)), *sources))
 
 
 def _run_with_gradients(gate: Gate, args: Any, kwargs: Any) -> Any:
-    component = gate.component
+    """Autograd keeps all activations, whose size is unknown: idle models give way if they must."""
+    component, manager = gate.component, gate.component.manager
     reached = [component.units[REST], *component.orders.of(gate)]
     units = [*(reached if gate.name else component.units.values()), *component.adapters.units]
     component.executor.adapt({})
+    if not manager.device.is_host and component.inspector.current().is_stock:
+        try:
+            manager.make_room(sum(unit.nbytes for unit in units), but=component.executor)
+            return _run_on_copies(units, gate, args, kwargs)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        gc.collect()  # the failed pass's tensors hang on its frames
+    manager.evict_idle()
+    try:
+        return _run_on_copies(units, gate, args, kwargs)
+    except RuntimeError as error:
+        if manager.device.is_host or not is_out_of_memory(error):
+            raise
+    raise BudgetError(
+        f"{component.device} has too little memory for {component.label} while gradients are "
+        "recorded, which keeps all its weights and activations; call it under torch.no_grad()"
+    )
+
+
+def _run_on_copies(units: list[Unit], gate: Gate, args: Any, kwargs: Any) -> Any:
+    device = gate.component.device
     try:
         for unit in units:
             unit.refresh()
-            unit.bind([source.to(component.device) for source in unit.sources])
-        return _run_plain(gate, *on_device(component.device, args, kwargs), _AUTOGRAD)
+            unit.bind([source.to(device) for source in unit.sources])
+        return _run_plain(gate, *on_device(device, args, kwargs), _AUTOGRAD)
     finally:
         for unit in units:
             unit.unbind()

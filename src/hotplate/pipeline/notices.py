@@ -17,7 +17,10 @@ class Notices:
         if text:
             self.notes[topic] = text
         if text and warn:
-            self._warn(text, f"{self._label} {text}")
+            self.warn(text)
+
+    def warn(self, text: str) -> None:
+        self._warn(text, f"{self._label} {text}")
 
     def eager(self, block: str, reason: str) -> None:
         self._warn(reason, f"{self._label}.{block} runs eagerly: {reason}")

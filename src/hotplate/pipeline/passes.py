@@ -10,6 +10,7 @@ from hotplate.errors import BudgetError
 from hotplate.pipeline import branches, conventions
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.compiled.joints import HARMLESS
+from hotplate.pipeline.concessions import Repairs
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.memory import tiling
 from hotplate.pipeline.memory.room import Room
@@ -37,7 +38,10 @@ def _without_autocast_cache() -> Iterator[None]:
 class Pass:
     room: Room
 
-    def __init__(self, call: Call, gate: Gate, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, call: Call, gate: Gate, args: Any, kwargs: Any, repairs: Repairs | None
+    ) -> None:
+        self._repairs = repairs
         self.call, self.gate, self.args, self.kwargs = call, gate, args, kwargs
         self.component = gate.component
         self.manager, self.executor = self.component.manager, self.component.executor
@@ -86,7 +90,13 @@ class Pass:
                 if graphs is not None and self.executor.has_current_copies:
                     switches = conventions.switches()
                     return graphs.run(
-                        gate.module, self._forward, args, kwargs, switches, self._may_capture
+                        gate.module,
+                        self._forward,
+                        args,
+                        kwargs,
+                        switches,
+                        self._may_capture,
+                        self.call,
                     )
                 if graphs is not None:
                     graphs.expect_other_weights()
@@ -105,7 +115,8 @@ class Pass:
             # On a CPU the input decides the layout of every convolution outside the programs.
             args = args[0].contiguous(memory_format=torch.channels_last), *args[1:]
         self.room.acquire(rest)
-        result = self.gate(*args, **kwargs)
+        with self._repairs or contextlib.nullcontext():
+            result = self.gate(*args, **kwargs)
         self.executor.release(rest)
         is_handed_on = self.call.ledger and conventions.feeds_the_denoiser(self.gate.module)
         if self.component.channels_last and not is_handed_on:
@@ -116,6 +127,8 @@ class Pass:
         reasons = {block.reason for block in self.component.blocks.values()}
         if not self.executor.is_settled or reasons - {None, "", *HARMLESS}:
             return False
+        if self._repairs:  # not in this pass; if in none, `Graphs` goes on to say why
+            return self.component.inspector.current().is_unpredictable
         if self.manager.device.is_host:
             return True
         # Each graph keeps its own activations for as long as it lives.

@@ -1,7 +1,7 @@
 """A pass on fake tensors. It tells which blocks a call will use, and how much memory.
 
-It runs on a replica, so no hook fires, nothing is computed and no randomness is drawn. It is only
-a prediction: what it gets wrong costs time.
+It runs on a replica, so no hook fires, nothing is computed and no randomness is drawn. Code whose
+effects could not be undone is left out. It is only a prediction: what it gets wrong costs time.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import functools
 import warnings
 import weakref
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 import torch
@@ -31,13 +32,15 @@ from hotplate.torch_private import (
     FakeTensorMode,
     TorchDispatchMode,
     call_with_hooks,
-    global_hooks_off,
+    is_observed,
     tree_leaves,
     tree_map_only,
 )
 from hotplate.weights.flatten import flatten, rebuild
 from hotplate.weights.layout import lay_out
 from hotplate.weights.unit import Unit
+
+_COPIED = (torch.Tensor, torch.Generator, torch.dtype, torch.device, type(None), Number, str)
 
 
 @dataclass
@@ -52,8 +55,10 @@ class Rehearsal:
 def rehearse(gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
     component, result = gate.component, Rehearsal()
     kwargs = {name: value for name, value in kwargs.items() if name != branches.KEYWORD}
-    # The mode is never entered. Operations without a fake input stay real, so masks can be read,
-    # and a table that the model caches for later calls holds real numbers.
+    if is_observed() or not all(map(_is_copied, tree_leaves((args, kwargs)))):
+        return result
+    # The mode is entered only for random numbers. Other operations without a fake input stay real,
+    # so masks can be read, and a table that the model caches for later calls holds real numbers.
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     device, recipe = component.device, component.executor.recipe
 
@@ -73,15 +78,20 @@ def rehearse(gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
         places, _ = lay_out(leaves)
         return rebuild(wrapper, (fake(t, recipe.stride(p)) for t, p in zip(leaves, places)))  # noqa: B905
 
-    def fake_argument(tensor: torch.Tensor) -> torch.Tensor:
+    def fake_argument(tensor: torch.Tensor | torch.Generator) -> Any:
+        if isinstance(tensor, torch.Generator):
+            return tensor.clone_state()
         is_activation = tensor.is_floating_point() and tensor.ndim > 1
         return fake(tensor) if is_activation else tensor.to(device, copy=True)
 
     # Tables such as rotary embeddings are cached for each module, and a twin would add another.
     twins = {module: module for module in gate.module.modules() if _is_a_function(module)}
-    with pretending(), torch.inference_mode(False), torch.no_grad(), global_hooks_off():
+    with pretending(), torch.inference_mode(False), torch.no_grad():
         twin = replicate(gate.module, fake_weight, twins, conventions.captures_outputs)
-        checkpoint = State(twin).watch.checkpoint()
+        state = State(twin)
+        if state.obstacle() or state.opaque_attribute():
+            return result
+        checkpoint = state.watch.checkpoint()
         for name, module in component.structure.modules.items():
             unit, block = component.unit_of.get(name), component.blocks.get(name)
             if twins.get(module, module) is not module and (unit or block):
@@ -89,17 +99,22 @@ def rehearse(gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
                     _record, result, twins[module], unit, block
                 )
         run = twin if gate.method in ("__call__", "forward") else getattr(twin, gate.method)
-        meter = _Meter(convolutions_copy=device.type == "cuda")
+        meter = _Meter(mode, convolutions_copy=device.type == "cuda")
         try:
             with contextlib.suppress(Exception), meter, warnings.catch_warnings(action="ignore"):
-                args, kwargs = tree_map_only(torch.Tensor, fake_argument, (args, kwargs))
-                with torch.random.fork_rng(devices=[]):
-                    result.output = run(*args, **kwargs)
+                kinds = (torch.Tensor, torch.Generator)
+                args, kwargs = tree_map_only(kinds, fake_argument, (args, kwargs))
+                result.output = run(*args, **kwargs)
                 result.is_complete = True
         finally:
             checkpoint.restore()
     result.peak_bytes = meter.peak
     return result
+
+
+def _is_copied(argument: Any) -> bool:
+    """The run could leave fake tensors in any other object, such as a cache of keys and values."""
+    return isinstance(argument, _COPIED)
 
 
 def _is_a_function(module: nn.Module) -> bool:
@@ -131,8 +146,9 @@ class _Meter(TorchDispatchMode):
 
     supports_higher_order_operators = True  # torchao's int8 product is one
 
-    def __init__(self, convolutions_copy: bool) -> None:
+    def __init__(self, mode: FakeTensorMode, convolutions_copy: bool) -> None:
         super().__init__()
+        self._mode = mode
         self.peak = self._live = 0
         self._convolutions_copy = convolutions_copy
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -140,7 +156,9 @@ class _Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(not issubclass(kind, FakeTensor) for kind in types):
             return NotImplemented  # a quantized weight first turns into plain operations
-        output = func(*args, **(kwargs or {}))
+        draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        with self._mode if draws else contextlib.nullcontext():
+            output = func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves(output) if type(leaf) in (torch.Tensor, FakeTensor)]
         is_view = getattr(func, "is_view", False)
         for storage in () if is_view else (tensor.untyped_storage() for tensor in tensors):

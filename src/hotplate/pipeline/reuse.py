@@ -88,6 +88,7 @@ class Reuse:
         self.thread = threading.get_ident()
         root, self._interval = component.root, options.cache_interval
         self._signature = inspect.signature(type(root).forward)
+        self._notices = component.notices
         self._cut: branches.Cut | None = None
         how = "forecasts its output with TaylorSeer"
         if branches.is_unet(root):
@@ -99,7 +100,12 @@ class Reuse:
 
     def __call__(self, run: Run, args: Any, kwargs: Any) -> Any:
         given = self._signature.bind(None, *args, **kwargs).arguments
+        # A wrapper's signature may say nothing. UNets are given their timestep by position.
+        given |= kwargs | ({"t": args[1]} if self._cut and len(args) > 1 else {})
         timestep = next((given[name] for name in ("timestep", "t") if name in given), None)
+        if timestep is None:
+            self._notices.note("reuse", "reuses nothing between steps: it is given no timestep")
+            return run(args, kwargs)
         self._turn = self._turn + 1 if _is_same(timestep, self._timestep) else 0
         self._timestep = timestep
         sizes = [tensor.shape for tensor in tensors_in((args, kwargs))]
@@ -113,7 +119,7 @@ class Reuse:
 
 def _is_same(timestep: Any, earlier: Any) -> bool:
     if not torch.is_tensor(timestep) or not torch.is_tensor(earlier):
-        return timestep is not None and type(timestep) is type(earlier) and timestep == earlier
+        return type(timestep) is type(earlier) and timestep == earlier
     # Views of the scheduler's table tell by their place, without waiting for the device.
     if timestep.untyped_storage().data_ptr() == earlier.untyped_storage().data_ptr():
         return timestep.storage_offset() == earlier.storage_offset()

@@ -82,7 +82,8 @@ def _encode_prompt(holder: Holder, plain: Callable[..., Any], /, *args: Any, **k
 def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     options = reuse.options_of_call(holder.options, models_of(holder.pipe), plain, kwargs)
     try:
-        with holder.calling(conventions.pipeline_bytes(args, kwargs)) as (_, components):
+        with holder.calling(conventions.pipeline_bytes(args, kwargs)) as (call, components):
+            call.has_callback = conventions.has_callback(kwargs)
             calibrating.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
             with reuse.during_call(options, components):
                 return plain(*args, **kwargs)

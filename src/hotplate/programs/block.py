@@ -4,6 +4,7 @@ import enum
 import functools
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +77,8 @@ class Runner:
             )
         if self._state.replaced:
             raise Uncompilable("a module inside it has had its forward replaced")
+        if obstacle := self._state.obstacle():
+            raise Uncompilable(obstacle)
         return self._state
 
     def describe(
@@ -120,6 +123,8 @@ class Runner:
         obtain: Callable[[Request], Program],
     ) -> Any:
         key, tensors, leaves = self.describe(self._tables, args, kwargs, switches)
+        if state.reads_attribute_of(chain(tensors, leaves)):
+            raise Uncompilable("its code reads an attribute that was put on a tensor")
         choice = self._choices.get(key)
         if choice is None:
             request = Request(self.block, state, self.call(key))
@@ -140,9 +145,7 @@ class Runner:
         launch = functools.partial(_launch, program.run, weights, choice.strides)
         try:
             outputs = tape.launch(launch, tensors)
-        except (
-            RuntimeError
-        ) as error:  # a program changes nothing, so the block's code can take over
+        except RuntimeError as error:  # it has changed nothing, so the block's code can take over
             if is_out_of_memory(error):
                 raise
             raise Uncompilable(reason_for(error, "running its program")) from error

@@ -1,93 +1,87 @@
-"""Fingerprints of Python code, the same in every process that runs the same code."""
+"""Fingerprints of libraries' code, the same in every process, and where it has been patched."""
 
+import contextlib
 import functools
+import inspect
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
-
 from hotplate.digests import digest
+from hotplate.programs.bytecode import summary
 from hotplate.programs.watch import Watch
 
-_CALL_DEPTH = 2
+_CALL_DEPTH = 4
 # Their globals are known to hold no settings beyond those that a program's key lists.
 _LIBRARIES = {"torch", "torchao", "triton", "numpy", "einops", "kernels", "hotplate"}
 _LIBRARIES |= {"diffusers", "transformers", "peft", "accelerate", "huggingface_hub"}
 _LIBRARIES |= {"xformers", "flash_attn", "sageattention"}
-# What these return differs from call to call, and a trace would freeze it.
-_IMPURE = ("random", "numpy.random", "secrets", "time", "datetime", "os")
 _PRIMITIVES = (type(None), bool, int, float, str)
-
-
-@functools.lru_cache(maxsize=4096)
-def _summary(code: CodeType) -> tuple[str, tuple[str, ...]]:
-    """The digest of `code`, and every name that it or a function inside it looks up."""
-    names, constants = list(code.co_names), []
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner, inner_names = _summary(constant)
-            constants.append(inner)
-            names += inner_names
-        elif isinstance(constant, frozenset):  # its order differs between processes
-            constants.append(repr(sorted(map(repr, constant))))
-        else:
-            constants.append(repr(constant))
-    return digest(code.co_code, code.co_names, constants), tuple(dict.fromkeys(names))
-
-
-def bytecode(function: FunctionType) -> str:
-    return _summary(function.__code__)[0]
-
-
-def references(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
-    """The globals that `function` may read, and the attributes of the modules among them."""
-    names = _summary(function.__code__)[1]
-    spaces, seen = [function.__globals__], set()
-    while spaces:
-        space = spaces.pop()
-        for name in names:
-            if name in space:
-                yield space, name
-                if isinstance(space[name], ModuleType) and id(space[name]) not in seen:
-                    seen.add(id(space[name]))
-                    spaces.append(vars(space[name]))
+# Special members that hold no code, or that no forward pass runs.
+_IDLE = """
+    module qualname doc dict weakref slots annotations annotate_func annotations_cache firstlineno
+    static_attributes abstractmethods parameters orig_bases slotnames match_args dataclass_fields
+    dataclass_params init_subclass subclasshook class_getitem repr dir del
+    getstate setstate reduce reduce_ex getnewargs copy deepcopy
+"""
+_IDLE_MEMBERS = {f"__{name}__" for name in _IDLE.split()}
+CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+NOT_THERE = object()
 
 
 def package_of(value: Any) -> str:
     # `functools.wraps` copies `__module__`, but not where a function's globals are.
-    space = value if isinstance(value, Mapping) else getattr(value, "__globals__", None)
-    name = (
-        space.get("__name__") if isinstance(space, Mapping) else getattr(value, "__module__", None)
-    )
+    if isinstance(value, FunctionType):
+        name = value.__globals__.get("__name__")
+    elif isinstance(value, ModuleType):
+        name = value.__name__
+    elif isinstance(value, type | BuiltinFunctionType):
+        name = value.__module__ or "builtins"
+    else:
+        name = type(value).__module__
     return str(name).partition(".")[0]
 
 
 def release_of(value: Any) -> str | None:
-    """The release of the library that defines `value`, or None for any other code."""
+    """The release of the library that defines `value`. None: it is foreign, as users' code is."""
     package = package_of(value)
-    if package in sys.stdlib_module_names or package == "None":
+    if package in sys.stdlib_module_names or package == "typing_extensions":
         return "python"
-    if package not in _LIBRARIES:
-        return None
-    return f"{package} {getattr(sys.modules.get(package), '__version__', '')}"
+    version = getattr(sys.modules.get(package), "__version__", None)
+    return f"{package} {version}" if version and package in _LIBRARIES else None
 
 
-def is_impure(value: Any) -> bool:
-    owner = getattr(value, "__self__", value)
-    if not isinstance(owner, ModuleType) and not isinstance(owner, FunctionType | type):
-        owner = type(owner)
-    name = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
-    return f"{name}.".startswith(tuple(f"{impure}." for impure in _IMPURE))
+def unwrapped(value: Any) -> Any:
+    """The function inside a library's decorators."""
+    while release_of(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        value = value.__wrapped__
+    return value
 
 
-def methods(cls: type) -> Iterator[tuple[str, Any]]:
+def name_of(value: Any) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    value = value if hasattr(value, "__name__") else type(value)
+    name = getattr(value, "__qualname__", value.__name__)
+    return f"{getattr(value, '__module__', None) or 'builtins'}.{name}".removeprefix("builtins.")
+
+
+def members(cls: type) -> Iterator[tuple[str, Any]]:
     """What `cls` itself defines, with descriptors opened up."""
     for name, value in list(vars(cls).items()):
-        if not name.startswith("__") or name in ("__call__", "__getattr__"):
-            yield name, getattr(value, "fget", None) or getattr(value, "__func__", value)
+        if name == "__getattribute__":  # another thread's trace may be recording reads
+            value = getattr(value, "replaces", value)
+        if name in _IDLE_MEMBERS or name.startswith("_abc_") or value is NOT_THERE:
+            continue
+        if type(value) is property:
+            yield from ((name, each) for each in (value.fget, value.fset) if each)
+        elif type(value) is functools.cached_property:
+            yield name, value.func
+        else:
+            yield name, value.__func__ if type(value) in (classmethod, staticmethod) else value
 
 
 @dataclass(frozen=True)
@@ -95,6 +89,8 @@ class LibraryCode:
     digest: str
     watch: Watch
     patches: dict[str, Any]  # what was put in place of the library's own code, by name
+    data: dict[str, Any]  # a class's members that are neither code nor primitive
+    names: frozenset[str]  # all that the code may look up
 
 
 _known: dict[Any, LibraryCode] = {}
@@ -103,20 +99,16 @@ _known: dict[Any, LibraryCode] = {}
 def library_code(root: type | FunctionType | ModuleType) -> LibraryCode:
     """A library's release stands for most of its code. This finds where it has been patched."""
     if root not in _known or _known[root].watch.changed():
-        scan = _Scan()
+        scan, name = _Scan(), name_of(root)
         if isinstance(root, type):
             scan.members(root)
         elif isinstance(root, ModuleType):
-            scan.namespace(vars(root))
+            scan.namespace(root)
         else:
             scan.function(root, 0)
-        name = (
-            root.__name__
-            if isinstance(root, ModuleType)
-            else f"{root.__module__}.{root.__qualname__}"
-        )
-        found = LibraryCode(digest(name, release_of(root), scan.parts), scan.watch, scan.patches)
-        scan.watch.start()
+        fingerprint = digest(name, release_of(root), scan.parts)
+        names = frozenset(scan.names)
+        found = LibraryCode(fingerprint, scan.watch.start(), scan.patches, scan.data, names)
         if "<locals>" in name:  # made at run time, so there may be any number
             return found
         _known[root] = found
@@ -127,56 +119,115 @@ class _Scan:
     def __init__(self) -> None:
         self.parts: list[Any] = []
         self.patches: dict[str, Any] = {}
+        self.data: dict[str, Any] = {}
+        self.names: set[str] = set()
         self.watch = Watch()
         self._seen: set[FunctionType] = set()
 
     def members(self, cls: type) -> None:
-        if cls is nn.Module or release_of(cls) == "python":
+        if release_of(cls) == "python":
             return
         self.watch.table(vars(cls))
-        for name, value in methods(cls):
+        # Every model has these, and their code holds nothing else that could be patched.
+        is_basic = cls.__module__ in ("torch", "torch._C", "torch.nn.modules.module")
+        for name, value in members(cls):
+            if name in CONSTRUCTORS:
+                continue
+            inner = unwrapped(value)
             if isinstance(value, _PRIMITIVES):
                 self.parts.append((name, value))
-            elif isinstance(value, FunctionType) and release_of(value) is not None:
-                self.function(value, 0)
-            elif isinstance(value, FunctionType | functools.partialmethod | functools.partial):
+            elif isinstance(value, functools.partialmethod | functools.partial | MethodType) or (
+                release_of(inner) is None and (callable(value) or hasattr(value, "__get__"))
+            ):
                 self.patches[f"{cls.__qualname__}.{name}"] = value
+            elif not callable(value):
+                self.data[name] = value
+            elif is_basic or not isinstance(inner, FunctionType):
+                self.parts.append((name, name_of(value)))
+            else:
+                if name in ("forward", "__call__"):  # IPython's autoreload replaces code in place
+                    self.watch.attribute(inner, "__code__")
+                self.function(value if isinstance(value, FunctionType) else inner, 0)
 
-    def namespace(self, space: dict[str, Any]) -> None:
-        self.watch.table(space)
-        for name, value in space.items():
-            if callable(value) and _is_replacement(space, value, own_global=False):
-                self.patches[f"{space['__name__']}.{name}"] = value
+    def namespace(self, module: ModuleType) -> None:
+        self.watch.table(vars(module))
+        for name, value in vars(module).items():
+            if callable(value) and _is_replacement(module, value):
+                self.patches[f"{module.__name__}.{name}"] = value
+            elif callable(value) and getattr(value, "__name__", name) != name:
+                self.parts.append((name, name_of(value)))  # as after `F.silu = F.gelu`
 
     def function(self, function: FunctionType, depth: int) -> None:
         if function in self._seen:
             return
         self._seen.add(function)
-        self.parts.append(bytecode(function))
-        if isinstance(wrapped := getattr(function, "__wrapped__", None), FunctionType):
-            self.function(wrapped, depth)
-        for space, name in references(function):
-            value = space[name]
-            if not callable(value) or isinstance(value, type):
-                continue
+        if release_of(function) is None:
+            self.patches[f"{name_of(function)}#{len(self.patches)}"] = function
+            return
+        fingerprint, names = summary(function.__code__)
+        self.parts.append(fingerprint)
+        self.names.update(names)
+        for cell in function.__closure__ or ():  # a decorator's wrapper holds what it wraps
+            with contextlib.suppress(ValueError):  # the variable is not set yet
+                if isinstance(cell.cell_contents, FunctionType):
+                    self.function(cell.cell_contents, depth)
+        if release_of(function) != "python":
+            for module, space, name in _references(function, names):
+                self._reference(function, module, space, name, depth)
+
+    def _reference(
+        self, user: FunctionType, module: ModuleType | None, space: Any, name: str, depth: int
+    ) -> None:
+        value = space[name]
+        is_constant = module is None and name.isupper() and not name.startswith("_")
+        if is_constant and isinstance(value, int | float):
             self.watch.entry(space, name)
-            own_global = space is function.__globals__
-            # A library's own calls to its dependencies are no patches.
-            is_released = release_of(value) or hasattr(
-                sys.modules.get(package_of(value)), "__version__"
-            )
-            if not is_released or _is_replacement(space, value, own_global):
-                self.patches[f"{space.get('__name__')}.{name}"] = value
-            elif own_global and isinstance(value, FunctionType) and depth < _CALL_DEPTH:
-                is_sibling = package_of(value) == package_of(function) != "torch"
-                if is_sibling:
-                    self.function(value, depth + 1)
+            self.parts.append((name, value))
+        if not callable(value):
+            return
+        self.watch.entry(space, name)
+        inner = unwrapped(value)
+        is_foreign = release_of(inner) is None
+        if _is_replacement(module, value) or (
+            is_foreign and not _imports(space["__name__"], package_of(inner))
+        ):
+            self.patches[f"{space['__name__']}.{name}"] = value
+        elif not is_foreign:
+            self.parts.append(getattr(inner, "__name__", ""))
+            is_sibling = package_of(inner) == package_of(user) != "torch"
+            if is_sibling and isinstance(inner, FunctionType) and depth < _CALL_DEPTH:
+                self.function(inner, depth + 1)
 
 
-def _is_replacement(space: dict[str, Any], value: Any, own_global: bool) -> bool:
+def _references(
+    function: FunctionType, names: tuple[str, ...]
+) -> Iterator[tuple[ModuleType | None, Mapping[str, Any], str]]:
+    """The globals that `function` may read, and the attributes of the modules among them."""
+    spaces: list[tuple[ModuleType | None, Any]] = [(None, function.__globals__)]
+    for module, space in spaces:
+        for name in filter(space.__contains__, names):
+            yield module, space, name
+            value = space[name]
+            is_library = isinstance(value, ModuleType) and package_of(value) in _LIBRARIES
+            if is_library and all(value is not seen for seen, _ in spaces):
+                spaces.append((value, vars(value)))
+
+
+@functools.cache
+def _imports(module: str, package: str) -> bool:
+    """Whether `package` is a dependency of `module`, and not a patch that someone put there."""
+    try:
+        source = inspect.getsource(sys.modules[module])
+    except (KeyError, OSError, TypeError):
+        return False
+    return bool(re.search(rf"^\s*(from|import) {re.escape(package)}\b", source, re.MULTILINE))
+
+
+def _is_replacement(module: ModuleType | None, value: Any) -> bool:
     """Such as `F.scaled_dot_product_attention = sageattn`, or a partial of the original."""
     if isinstance(value, functools.partial):
         return True
-    if own_global or package_of(space) != "torch":
+    if module is None or package_of(module) != "torch":
         return False
-    return package_of(value) not in ("torch", "None") and release_of(value) != "python"
+    inner = unwrapped(value)
+    return package_of(inner) != "torch" and release_of(inner) != "python"

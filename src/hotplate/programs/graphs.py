@@ -1,7 +1,7 @@
 """Replaying a whole pass as one captured graph, where launching kernels is what takes the time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from hotplate.programs import arguments
+from hotplate.programs.agreement import disagreement
 from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.replica import named_modules
-from hotplate.programs.state import State, Swept, has_own_forward
+from hotplate.programs.effects import Effects
+from hotplate.programs.replica import named_modules, weight_tables
+from hotplate.programs.state import State, has_own_forward
 from hotplate.torch_private import (
     FORWARD_HOOKS,
     is_observed,
@@ -29,6 +31,9 @@ _LAUNCH_BOUND = 0.5
 _LONGEST_HOST_PASS = 0.5
 # A capture costs about as much as this many replays save.
 _REPLAYS_TO_REPAY = 40
+# A graph is compared with an ordinary pass at its first replay in so many calls. Memory that it
+# wrongly relies on may stay valid until a call ends.
+_CHECKED_CALLS = 2
 
 
 class Capturer(Protocol):
@@ -46,6 +51,7 @@ class _Graph:
     inputs: list[torch.Tensor]
     outputs: Any
     replays: int = 0
+    checked_in: list[object] = field(default_factory=list)
 
     def launch(self, tensors: list[torch.Tensor]) -> None:
         for frozen, tensor in zip(self.inputs, tensors, strict=True):
@@ -56,16 +62,18 @@ class _Graph:
 class Graphs:
     """The graphs of one module. A graph freezes addresses, and all that Python decided."""
 
-    def __init__(self, device: Capturer) -> None:
-        self._device = device
+    def __init__(
+        self, device: Capturer, read_state: Callable[[], State], warn: Callable[[str], None]
+    ) -> None:
+        self._device, self._read_state, self._warn = device, read_state, warn
         self._graphs: dict[Any, _Graph] = {}
         self._sightings: dict[Any, int] = {}
         self._refused: set[Any] = set()
         self._patience = 2
+        self._is_distrusted = False
         self._state: State | None = None
         self._early: _Graph | None = None
         self.failure = ""
-        self.swept: Swept = {}  # attributes that the owner copies into tensors which graphs read
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -113,12 +121,17 @@ class Graphs:
         kwargs: dict[str, Any],
         switches: tuple[Any, ...],
         may_capture: Callable[[], bool],
+        call: object,
     ) -> Any:
+        """Replay or run `forward`. `call` is the same object for all passes of one image."""
         early, self._early = self._early, None
         key, tensors = self._describe(args, kwargs, switches)
-        if self._state and (self._state.watch.changed() or is_observed()):
+        if self._state and (
+            self._state is not self._read_state() or self._state.obstacle() or is_observed()
+        ):
             self.clear()
-        if key is None:
+        is_tagged = self._state and self._state.reads_attribute_of(tensors)
+        if key is None or is_tagged or self._is_distrusted:
             return forward(*args, **kwargs)
 
         if key not in self._graphs:
@@ -128,9 +141,15 @@ class Graphs:
             seen = self._sightings[key] = self._sightings.get(key, 0) + 1
             if seen < self._patience or key in self._refused or not may_capture():
                 return forward(*args, **kwargs)
-            self._state = state = self._state or State(module, False, self.swept)
-            result = self._timed(key, forward, args, kwargs, tensors)
-            if _runs_other_code(module, state) or state.watch.changed() or state is not self._state:
+            self._state = state = self._read_state()
+            if obstacle := self._obstacle_in(state):
+                self.failure = obstacle
+            if obstacle or _runs_other_code(module, state):
+                self._wait_longer()
+                self.clear()
+                return forward(*args, **kwargs)
+            result = self._timed(key, module, forward, args, kwargs, tensors)
+            if state.watch.changed() or state is not self._state:
                 self._wait_longer()
                 self.clear()
             elif key not in self._refused:
@@ -141,7 +160,24 @@ class Graphs:
         if early is not graph:
             graph.launch(tensors)
         graph.replays += 1
-        return tree_map_only(torch.Tensor, torch.Tensor.clone, graph.outputs)
+        replayed = tree_map_only(torch.Tensor, torch.Tensor.clone, graph.outputs)
+        if len(graph.checked_in) == _CHECKED_CALLS or any(c is call for c in graph.checked_in):
+            return replayed
+        expected = forward(*args, **kwargs)
+        graph.checked_in.append(call)
+        if difference := disagreement(_tensors(replayed), _tensors(expected)):
+            self._graphs.pop(key, None)
+            self._is_distrusted = True
+            self.failure = f"a replay differed from an ordinary pass {difference}"
+            self._warn(self.failure)
+            self.clear()
+        return expected
+
+    def _obstacle_in(self, state: State) -> str:
+        # A CPU's recording sees every write, and a GPU's only those that raise a version.
+        if "data" in state.scan.foreign_names and not self._device.is_host:
+            return "its code uses .data, through which it may write unseen"
+        return state.obstacle() or state.opaque_attribute()
 
     def expect_other_weights(self) -> None:
         """Call when the addresses that graphs read get other contents."""
@@ -150,11 +186,14 @@ class Graphs:
     def _timed(
         self,
         key: Any,
+        module: nn.Module,
         forward: Callable[..., Any],
         args: Any,
         kwargs: Any,
         tensors: list[torch.Tensor],
     ) -> Any:
+        kept = (w for table in weight_tables(module).values() for w in table.values())
+        effects = Effects([*tensors, *_tensors(list(kept))], self._device.torch_device)
         self._device.synchronize()
         start = perf_counter()
         result = forward(*args, **kwargs)
@@ -162,7 +201,7 @@ class Graphs:
         self._device.synchronize()
         total = perf_counter() - start
         is_long = self._device.is_host and total > _LONGEST_HOST_PASS
-        if obstacle := _obstacle(key[0], (args, kwargs), tensors, result):
+        if obstacle := _obstacle(key[0], (args, kwargs), tensors, result) or effects.found():
             self.failure = obstacle
         if obstacle or is_long or launching < _LAUNCH_BOUND * total:
             self._refused.add(key)
@@ -185,7 +224,12 @@ class Graphs:
             self._refused.add(key)
             self.failure = str(error).strip().splitlines()[0][:200]
         else:
+            self.failure = ""
             self._graphs[key] = _Graph(replay, inputs, outputs)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _obstacle(structure: Any, given: Any, tensors: list[torch.Tensor], result: Any) -> str:
@@ -207,4 +251,4 @@ def _runs_other_code(module: nn.Module, state: State) -> bool:
     )
     hooks = state.hooks or any(vars(module)[kind] for kind in FORWARD_HOOKS) or is_observed()
     wrapped = state.replaced or not has_own_forward(module)
-    return bool(any(learns) or hooks or wrapped or state.has_opaque_code)
+    return bool(any(learns) or hooks or wrapped)

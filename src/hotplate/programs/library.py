@@ -384,7 +384,9 @@ class Library:
         return self.store.publish(folder, target(self.device), request.key, guards, interface, kind)
 
     def _give_up(self, request: Request, reason: str, guards: Guards | None = None) -> None:
-        program = Program(guards or Guards.exactly(request.call.sizes), reason=reason)
+        if guards is None or not request.fits(guards):  # or it would be tried again without end
+            guards = Guards.exactly(request.call.sizes)
+        program = Program(guards, reason=reason)
         if self._tunes(request):  # a plain program may be there already
             self._untuned[request.key] = faults = {"all rewrites": reason}
             if (plain := self._stored(request)) and plain.run:

@@ -1,12 +1,10 @@
-"""The Python side of a block, which tracing freezes: its code and its attributes."""
+"""The Python side of a module, which tracing freezes: its code and its attributes."""
 
 import contextlib
-import enum
-import functools
-import logging
 import sys
-from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+import weakref
+from collections.abc import Iterable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,25 +12,14 @@ from torch import nn
 
 from hotplate.digests import digest
 from hotplate.programs import code
+from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.replica import named_modules, seen_through
-from hotplate.programs.watch import Watch
-from hotplate.torch_private import (
-    CALL_SLOT,
-    CHILDREN,
-    FORWARD_HOOKS,
-    MODULE_BOOKKEEPING,
-    WEIGHTS,
-    OpOverload,
-)
+from hotplate.programs.scan import ABSENT, OPAQUE, PASSIVE, Scan, is_opaque
+from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, MODULE_BOOKKEEPING
 
-# Starts the description of a value that we cannot tell to be unchanged.
-OPAQUE = "\0"
-ABSENT = "absent"
-_LITERALS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
-_LITERALS += (enum.Enum, torch.dtype, torch.device, torch.memory_format, torch.layout, OpOverload)  # type: ignore[assignment]
-_MAX_DEPTH = 8
 # Ours, or plumbing that runs outside the block's own forward.
-_PATCHES = frozenset({"forward", "__getstate__", "_hotplate", "_hf_hook", "_diffusers_hook"})
+WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook"})
+_SKIPPED = MODULE_BOOKKEEPING | WRAPPERS | {"__getstate__", "_hotplate"}
 
 Swept = dict[str, str]  # a module's name -> one of its attributes
 
@@ -46,27 +33,34 @@ class State:
     def __init__(
         self, block: nn.Module, keep_alive: bool = True, swept: Swept | None = None
     ) -> None:
-        self._swept: Swept = swept or vars(block).get("swept", {})
-        self.values: dict[str, str] = {}  # attribute's path -> description
-        self.watch = Watch()
+        swept = swept or vars(block).get("swept", {})
+        self.scan = scan = Scan()
+        self.values, self.watch = scan.values, scan.watch
         self.hooks: list[Any] = []  # on the modules inside
         self.replaced: list[str] = []  # modules inside with a `forward` of their own
-        self._paths: dict[int, str] = {}
-        self._instances: list[Any] = []
-        self._code: dict[Any, str] = {}
         modules = named_modules(block)
-        self._paths |= {id(module): f"/{name}" for name, module in modules.items()}
-        tree = [(name, self._module(name, module)) for name, module in modules.items()]
-        # Models reach these through registries too, which no scan of their code can follow.
-        tree.append(("", self._library(nn.functional)))
-        self.code = digest(tree)
-        self.has_opaque_code = OPAQUE in "".join(description for _, description in tree)
-        self._instances = [each for each in self._instances if keep_alive or each is not block]
-        self.watch.classes_of(self._instances)
+        scan.paths |= {id(module): f"/{name}" for name, module in modules.items()}
+        for name, module in modules.items():
+            self._module(name, module)
+            scan.instance(module, f"/{name}", 0, _SKIPPED, swept.get(name))
+        # Any model reaches these, in ways that no scan of its code can follow.
+        scan.library(nn.functional)
+        scan.library(torch.Tensor)
+        scan.finish()
+        self.code = digest(scan.parts, scan.assumed)
+        self._assumed = {path: self.values[path] for path in scan.assumed}
+        self._obstacle = next(filter(None, map(_opaque_use, self._assumed.values())), "")
+        for module in modules.values() if scan.has_foreign_code else ():
+            self.watch.collection(vars(module))  # it may ask for any name
+        scan.instances = [each for each in scan.instances if keep_alive or each is not block]
+        self.watch.classes_of(scan.instances)
+        if not keep_alive:
+            self.watch.attribute(weakref.proxy(block), "__class__")
         self.watch.start()
 
-    def _module(self, name: str, module: nn.Module) -> str:
+    def _module(self, name: str, module: nn.Module) -> None:
         attributes = vars(module)
+        self.scan.parts.append(list(attributes[CHILDREN]))
         self.watch.table(attributes[CHILDREN])
         for child in module.children():
             if seen_through(child) is not child:
@@ -76,115 +70,34 @@ class State:
             self.hooks += attributes[kind].values() if name else ()
         if name and not has_own_forward(module):
             self.replaced.append(name)
-        skipped = MODULE_BOOKKEEPING | _PATCHES
-        return self._instance(module, f"/{name}", 0, skipped) + str(list(attributes[CHILDREN]))
 
-    def _instance(
-        self, value: Any, path: str, depth: int, skip: frozenset[str] = frozenset()
-    ) -> str:
-        self._paths[id(value)] = path
-        self._instances.append(value)
-        if swept := self._swept.get(path.removeprefix("/")):
-            self.watch.table_but(vars(value), [swept])
-        else:
-            self.watch.table(vars(value))
-        for name, attribute in vars(value).items():
-            if name == swept:
-                self.values[f"{path}:{name}"] = "an input"
-            elif name not in skip and not hasattr(type(attribute), "is_transparent"):
-                at = f"{path}:{name}"
-                literal = isinstance(attribute, _LITERALS)
-                self.values[at] = repr(attribute) if literal else self._value(attribute, at, depth)
-        return self._class(type(value))
+    def obstacle(self) -> str:
+        """Why the code must run as it is, whatever attributes it reads. Empty if it need not."""
+        if "is_grad_enabled" in self.scan.foreign_names and torch.is_grad_enabled():
+            return "its code asks whether gradients are recorded; call it under torch.no_grad()"
+        return self._obstacle
 
-    def _value(self, value: Any, path: str, depth: int) -> str:
-        depth += 1
-        if isinstance(value, _LITERALS):
-            return repr(value)
-        if id(value) in self._paths:
-            return f"<{self._paths[id(value)]}>"
-        if depth > _MAX_DEPTH or isinstance(value, torch.Tensor) or code.is_impure(value):
-            return OPAQUE + type(value).__name__
-        if isinstance(value, nn.Module):  # from outside the block, so only as a plain function
-            tables = [vars(value)[kind] for kind in (CHILDREN, *WEIGHTS, *FORWARD_HOOKS)]
-            for table in tables:
-                self.watch.table(table)
-            if any(tables):
-                return OPAQUE + type(value).__name__
-            return self._instance(value, path, depth, MODULE_BOOKKEEPING)
-        if isinstance(value, dict):
-            self.watch.table(value)
-            items = [f"{k!r}: {self._value(v, f'{path}[{k!r}]', depth)}" for k, v in value.items()]
-            return f"{{{', '.join(items)}}}"
-        if isinstance(value, list | tuple | set | frozenset):
-            if isinstance(value, list | set):
-                self.watch.collection(value)
-            items = [self._value(item, f"{path}[{i}]", depth) for i, item in enumerate(value)]
-            ordered = items if isinstance(value, list | tuple) else sorted(items)
-            return f"{type(value).__name__}({', '.join(ordered)})"
-        if isinstance(value, type):
-            return self._class(value)
-        if isinstance(value, FunctionType):
-            return self._function(value)
-        if isinstance(value, MethodType):
-            return self._value((value.__func__, value.__self__), path, depth)
-        if isinstance(value, functools.partial | functools.partialmethod):
-            return self._value((value.func, value.args, value.keywords), path, depth)
-        if isinstance(value, BuiltinFunctionType | ModuleType | logging.Logger):
-            return getattr(value, "__name__", "logger")
-        if type(value).__module__ == "functools" and hasattr(value, "__wrapped__"):
-            return self._value(value.__wrapped__, path, depth)
-        if hasattr(value, "__dict__") and code.release_of(type(value)) != "python":
-            return self._instance(value, path, depth)
-        if type(value).__name__ == "SimpleNamespace":
-            return self._value(vars(value), path, depth)
-        return OPAQUE + type(value).__name__
+    def opaque_attribute(self) -> str:
+        """Why a graph must not freeze the code, where no trace tells which attributes it reads."""
+        for path, value in self.values.items():
+            name = path.rpartition(":")[2]
+            if (OPAQUE in value and self.scan.is_named(name)) or (
+                PASSIVE in value and self.scan.is_named_by_foreign_code(name)
+            ):
+                return _opaque_read(path)
+        return ""
 
-    def _class(self, cls: type) -> str:
-        if cls not in self._code:
-            self._code[cls] = cls.__qualname__  # for code that refers to itself
-            parts = []
-            for base in cls.__mro__:
-                if code.release_of(base) is not None:
-                    parts.append(self._library(base))
-                    continue
-                self.watch.table(vars(base))
-                for name, member in code.methods(base):
-                    if not name.startswith("_abc_"):
-                        parts.append(name + self._value(member, f"{base.__qualname__}.{name}", 0))
-            self._code[cls] = _summarized(parts)
-        return self._code[cls]
+    def reads_attribute_of(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether someone has put an attribute on a tensor, which a trace's stand-in would lack."""
+        names = self.scan.foreign_names
+        return bool(names) and not all(names.isdisjoint(vars(tensor)) for tensor in tensors)
 
-    def _library(self, root: Any) -> str:
-        found = code.library_code(root)
-        self.watch.include(found.watch)
-        patches = [self._value(patch, name, 0) for name, patch in found.patches.items()]
-        return "".join([found.digest, *patches])
-
-    def _function(self, function: FunctionType) -> str:
-        """The user's functions can read anything within reach, so all of that is state."""
-        if function not in self._code:
-            self._code[function] = name = function.__qualname__
-            is_library = code.release_of(function) is not None
-            parts = [self._library(function) if is_library else code.bytecode(function)]
-            if not is_library or ("<locals>" in name and not hasattr(function, "__wrapped__")):
-                defaults = (function.__defaults__, function.__kwdefaults__)
-                parts.append(self._value(defaults, f"{name}()", 0))
-                for index, cell in enumerate(function.__closure__ or ()):
-                    with contextlib.suppress(ValueError):  # the variable is not set yet
-                        parts.append(self._value(cell.cell_contents, f"{name}({index})", 0))
-                        self.watch.cell(cell)
-            for space, key in () if is_library else code.references(function):
-                is_users = space is function.__globals__ or code.release_of(space) is None
-                if (
-                    is_users
-                    or code.is_impure(space[key])
-                    or isinstance(space[key], FunctionType | BuiltinFunctionType)
-                ):
-                    parts.append(self._value(space[key], f"{name}.{key}", 0))
-                    self.watch.entry(space, key)
-            self._code[function] = _summarized(parts)
-        return self._code[function]
+    def refuse_opaque(self, reads: dict[str, str]) -> None:
+        if obstacle := self.obstacle():
+            raise Uncompilable(obstacle)
+        for path, value in reads.items():
+            if is_opaque(value):
+                raise Uncompilable(_opaque_read(path))
 
     def agrees_with(self, reads: dict[str, str]) -> bool:
         return all(self.values.get(path, ABSENT) == value for path, value in reads.items())
@@ -195,48 +108,58 @@ class State:
 
         So blocks that differ in a layer's index, or in where their checkpoint came from, share one.
         """
-        reads: dict[str, str] = {}
-        classes = {type(instance) for instance in self._instances}
+        # A write of the value that is there already shows in no watch, so it counts as a read.
+        stored = {p: v for p, v in self.values.items() if p.rpartition(":")[2] in self.scan.stored}
+        reads = self._assumed | stored
 
         def note(instance: Any, name: str, reader: Any) -> None:
-            path = self._paths.get(id(instance))
-            if path is None or name in MODULE_BOOKKEEPING or name in _PATCHES:
+            path = self.scan.paths.get(id(instance))
+            if path is None or name in _SKIPPED:
                 return
             if name != "__dict__":
-                reads[f"{path}:{name}"] = self.values.get(f"{path}:{name}", ABSENT)
+                reads[at] = value = self.values.get(at := f"{path}:{name}", ABSENT)
+                if is_opaque(value):  # before the code can have any effect on it
+                    raise Uncompilable(_opaque_read(at))
             elif reader.f_code.co_name not in ("__getattr__", "__setattr__", "__getattribute__"):
                 reads.update({at: v for at, v in self.values.items() if at.startswith(f"{path}:")})
 
-        def recording(original: Any) -> Any:
+        def recorder_for(cls: type) -> Any:
+            original: Any = cls.__getattribute__
+
             def __getattribute__(instance: Any, name: str) -> Any:
                 note(instance, name, sys._getframe(1))
                 return original(instance, name)
 
+            vars(__getattribute__)["replaces"] = vars(cls).get("__getattribute__", code.NOT_THERE)
             return __getattribute__
 
-        own = {cls: vars(cls).get("__getattribute__") for cls in classes}
-        recorders = {cls: recording(cls.__getattribute__) for cls in classes}
-        patched = []
-        try:
+        classes = {type(instance) for instance in self.scan.instances} - {object}
+        recorders = {cls: recorder_for(cls) for cls in classes}
+        with contextlib.ExitStack() as stack:
             for cls, recorder in recorders.items():
-                try:
-                    cls.__getattribute__ = recorder
-                    patched.append(cls)
-                except TypeError:  # a native class, whose attributes all count as read
-                    for instance in self._instances:
-                        if type(instance) is cls:
-                            note(instance, "__dict__", sys._getframe())
+                type.__setattr__(cls, "__getattribute__", recorder)
+                stack.callback(_put_back, cls, recorder.replaces)
             yield reads
-        finally:
-            for cls in patched:
-                if own[cls] is None:
-                    del cls.__getattribute__
-                else:
-                    cls.__getattribute__ = own[cls]
 
 
-def _summarized(parts: list[str]) -> str:
-    return digest(parts) + OPAQUE * any(OPAQUE in part for part in parts)
+def _put_back(cls: type, own: Any) -> None:
+    if own is code.NOT_THERE:
+        type.__delattr__(cls, "__getattribute__")
+    else:
+        type.__setattr__(cls, "__getattribute__", own)
+
+
+def _opaque_read(path: str) -> str:
+    return f"it reads {path.strip('/:').replace(':', '.')}, whose changes cannot be seen"
+
+
+def _opaque_use(description: str) -> str:
+    for mark in (OPAQUE, PASSIVE):
+        if mark in description:
+            what = description.partition(mark)[2].partition(",")[0].rstrip(")")
+            what = what if what.startswith(("uses ", "sets ", "imports ")) else f"uses {what}"
+            return f"its code {what}, which a program cannot follow"
+    return ""
 
 
 def has_own_forward(module: nn.Module) -> bool:

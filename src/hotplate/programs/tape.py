@@ -17,12 +17,12 @@ from torch.overrides import TorchFunctionMode
 
 from hotplate.torch_private import (
     TorchDispatchMode,
-    is_mutating,
     tree_flatten,
-    tree_leaves,
     tree_map_only,
     tree_unflatten,
     without_our_modes,
+    without_transparent_mode,
+    written_by,
 )
 
 aten = torch.ops.aten
@@ -71,7 +71,7 @@ class Recorder:
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Around the choice of a program, of which only `launch` belongs on the tape."""
-    with without_our_modes() if _recording.get() else contextlib.nullcontext():
+    with without_our_modes() if _recording.get() else without_transparent_mode():
         yield
 
 
@@ -96,15 +96,15 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # Before it happens: this pass is one more than the caller asked for.
+        if any(_storage(each) not in self._computed for each in written_by(func, args, kwargs)):
+            raise RuntimeError("its code writes into an input, or into a tensor that it keeps")
         result = func(*args, **kwargs)
         if _depends_on_values(func, args):
             self.obstacle = _READS_VALUES
         elif func is aten.lift_fresh.default:  # `torch.Tensor([t])` reads `t` unseen by any mode
             self.obstacle = "its code makes a tensor from Python's values"
         self.add(func, args, kwargs, result)
-        written = tree_leaves(result) if is_mutating(func) else ()
-        if any(_storage(tensor) not in self._computed for tensor in written):
-            self.obstacle = "its code writes into an input, or into a tensor that it keeps"
         return result
 
     def constant(self, value: Any) -> fx.Node:

@@ -17,7 +17,7 @@ from hotplate.programs.job import Argument, Inputs, Job
 from hotplate.programs.replica import replicate, weight_tables
 from hotplate.programs.rewrites import holds_trials, recognizing, replacements, rewrite
 from hotplate.programs.rewrites.candidates import Candidate, candidates
-from hotplate.programs.state import OPAQUE, State
+from hotplate.programs.state import State
 from hotplate.programs.trial import tolerance_of
 from hotplate.torch_private import (
     OpOverload,
@@ -105,11 +105,12 @@ def _trace(block: nn.Module, call: Call, tunes: bool, open_ones: bool) -> Traced
     on_trial = holds_trials(call.device)
     try:
         with mode, torch.inference_mode(False), torch.no_grad():
+            state.refuse_opaque({})  # before its code can have any effect
             try:
                 with recognizing(call.device):
                     graph = trace_operations(run, fakes, replacements(call.device), on_trial)
             finally:  # a clearer cause than the error that such a value leads to
-                _refuse_opaque(state, run.reads)
+                state.refuse_opaque(run.reads)
         if state.watch.changed():
             raise _Stateful
         _refuse_randomness(graph)
@@ -195,15 +196,6 @@ def _refuse_nested(container: Any) -> None:
     items = container.values() if isinstance(container, dict) else container
     if isinstance(container, tuple) or any(isinstance(item, list | dict) for item in items):
         raise Uncompilable("it changes a list or dict that lies inside an argument")
-
-
-def _refuse_opaque(state: State, reads: dict[str, str]) -> None:
-    for path, value in reads.items():
-        if OPAQUE in value:
-            name = path.strip("/:").replace(":", ".")
-            raise Uncompilable(f"it reads {name}, whose changes cannot be seen")
-    if state.has_opaque_code:
-        raise Uncompilable("its code reads a global, a clock or random numbers, which would freeze")
 
 
 def _operations(graph: fx.GraphModule) -> Iterator[tuple[fx.Node, Any]]:

@@ -7,6 +7,8 @@ from typing import Any
 
 from hotplate.programs.arguments import refill
 
+_UNSET = object()
+
 
 class Watch:
     """Compares by identity: `==` would call into tensors, and miss an equal replacement."""
@@ -16,6 +18,7 @@ class Watch:
         self._collections: dict[int, Any] = {}
         self._entries: dict[tuple[int, str], Mapping[str, Any]] = {}
         self._sized: list[Any] = []
+        self._attributes: dict[tuple[int, str], Any] = {}
         self._cells: list[Any] = []
         self._instances: list[Any] = []
 
@@ -28,11 +31,15 @@ class Watch:
         for name in table.keys() - set(ignored):
             self.entry(table, name)
 
-    def collection(self, collection: list[Any] | set[Any]) -> None:
+    def collection(self, collection: Collection[Any]) -> None:
+        """Watch the members of a list or a set, or the keys of a dict."""
         self._collections[id(collection)] = collection
 
     def entry(self, table: Mapping[str, Any], name: str) -> None:
         self._entries[id(table), name] = table
+
+    def attribute(self, owner: Any, name: str) -> None:
+        self._attributes[id(owner), name] = owner
 
     def cell(self, cell: Any) -> None:
         self._cells.append(cell)
@@ -43,11 +50,13 @@ class Watch:
     def include(self, other: "Watch") -> None:
         self._tables |= other._tables
         self._entries |= other._entries
+        self._attributes |= other._attributes
 
     def start(self) -> "Watch":
         self._views = list(map(_live_values, self._tables.values()))
         self._views += self._collections.values()
         self._getters = [(table.get, name) for (_, name), table in self._entries.items()]
+        self._slots = [(owner, name) for (_, name), owner in self._attributes.items()]
         self._counted = [*self._views, *self._sized]
         self._lengths = list(map(len, self._counted))
         self._seen = list(self._values())
@@ -56,7 +65,8 @@ class Watch:
     def _values(self) -> Iterable[Any]:
         return chain(
             chain.from_iterable(self._views),
-            [get(name) for get, name in self._getters],
+            [get(name, _UNSET) for get, name in self._getters],
+            [getattr(owner, name, _UNSET) for owner, name in self._slots],
             [cell.cell_contents for cell in self._cells],
             map(type, self._instances),
         )
@@ -69,7 +79,9 @@ class Watch:
     def checkpoint(self) -> "Checkpoint":
         tables = [t for t in (*self._tables.values(), *self._sized) if isinstance(t, dict)]
         entries = [(table, name) for (_, name), table in self._entries.items()]
-        return Checkpoint([*tables, *self._collections.values()], entries, self._cells)
+        slots = [(owner, name) for (_, name), owner in self._attributes.items()]
+        slots += [(cell, "cell_contents") for cell in self._cells]
+        return Checkpoint([*tables, *self._collections.values()], entries, slots)
 
 
 def _live_values(table: Mapping[Any, Any]) -> Any:
@@ -80,10 +92,10 @@ def _live_values(table: Mapping[Any, Any]) -> Any:
 class Checkpoint:
     """Undoes what a run on fake tensors did to real objects."""
 
-    def __init__(self, containers: list[Any], entries: list[Any], cells: list[Any]) -> None:
+    def __init__(self, containers: list[Any], entries: list[Any], slots: list[Any]) -> None:
         self._containers = [(c, dict(c) if isinstance(c, dict) else list(c)) for c in containers]
         self._entries = [(table, name, table[name]) for table, name in entries if name in table]
-        self._cells = [(cell, cell.cell_contents) for cell in cells]
+        self._slots = [(owner, name, getattr(owner, name, _UNSET)) for owner, name in slots]
 
     def restore(self) -> None:
         for live, saved in self._containers:
@@ -92,8 +104,9 @@ class Checkpoint:
         for table, name, value in self._entries:
             if table.get(name) is not value:
                 table[name] = value
-        for cell, value in self._cells:
-            cell.cell_contents = value
+        for owner, name, value in self._slots:
+            if getattr(owner, name, _UNSET) is not value:
+                delattr(owner, name) if value is _UNSET else setattr(owner, name, value)
 
 
 def _members(container: Any) -> Iterable[Any]:

@@ -136,6 +136,11 @@ class Manager:
         self._evict(nbytes - self.spare_bytes(self.reading()), but)
         return min(nbytes, self.spare_bytes(self.reading()))
 
+    def evict_idle(self) -> None:
+        """Make all the room there is, for work whose needs are unknown."""
+        if not self.device.is_host:
+            self._evict(UNLIMITED)
+
     def prepare(
         self,
         executor: Executor,

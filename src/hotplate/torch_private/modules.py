@@ -31,7 +31,15 @@ def is_observed() -> bool:
     """Whether something expects to see every module or every operation."""
     if any(_GLOBAL_HOOKS) or torch._C._len_torch_dispatch_stack():
         return True
-    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+    modes = _get_current_function_mode_stack()
+    return not all(isinstance(m, DeviceContext) or hasattr(m, "is_transparent") for m in modes)
+
+
+def without_transparent_mode() -> contextlib.AbstractContextManager[Any]:
+    """Leave the function mode that was entered last, if it is one that changes no result."""
+    modes = _get_current_function_mode_stack()
+    is_ours = modes and hasattr(modes[-1], "is_transparent")
+    return _pop_mode_temporarily() if is_ours else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -39,18 +47,6 @@ def without_our_modes() -> Iterator[None]:
     """Leave the dispatch mode and the function mode that were entered last."""
     with _disable_current_modes(), _pop_mode_temporarily():
         yield
-
-
-@contextlib.contextmanager
-def global_hooks_off() -> Iterator[None]:
-    saved = [hooks.copy() for hooks in _GLOBAL_HOOKS]
-    try:
-        for hooks in _GLOBAL_HOOKS:
-            hooks.clear()
-        yield
-    finally:
-        for hooks, contents in zip(_GLOBAL_HOOKS, saved, strict=True):
-            hooks.update(contents)
 
 
 def uncompiled(value: Any) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -64,6 +65,24 @@ FUSED_ATTENTION = [
 ]
 FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm
 CAST, UNTRACKED_VIEW = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view
+
+
+def is_operator(value: Any) -> bool:
+    """Whether `value` is one of torch's own tensor operations, as `torch.cat` is."""
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(value).startswith(("aten.", "prims."))
+    name = str(getattr(value, "__name__", None))
+    return getattr(torch._C._VariableFunctions, name, None) is value and name != "from_file"
+
+
+def written_by(operation: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that this call of an ATen operation writes into."""
+    if not is_mutating(operation):
+        return []
+    declared = operation._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    written = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
 
 
 def is_mutating(operation: Any) -> bool:

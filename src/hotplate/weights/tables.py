@@ -48,7 +48,7 @@ class _Lending(WeightTable):
         held, lent = dict.__getitem__(self, name), self._lent.get(name)
         return lent[1] if lent and lent[0] is held and self._thread == get_ident() else held
 
-    def get(self, name: str, default: Any = None, /) -> Any:  # type: ignore[override]
+    def get(self, name: str, default: Any = None, /) -> Any:
         return _Lending.__getitem__(self, name) if name in self else default
 
     def values(self) -> list[Any]:  # type: ignore[override]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CONVOLVING = ("stride", "padding", "dilation", "padding_mode", "groups", "_conv_forward")
 _PLAIN_LORA = ("peft.tuners.lora.layer", "peft.tuners.lora.torchao")
 # Where peft keeps a term's down, up, bias and magnitude, and their positions in a unit.
 _FACTORS = [("lora_A", "weight"), ("lora_B", "weight"), ("lora_B", "bias")]
@@ -41,6 +42,8 @@ class Adapters:
         self._component = component
         self.layers: dict[str, Any] = {}  # those that a pass goes around
         self.unmerged: dict[str, str] = {}  # the others, and why
+        self.all_layers: list[Any] = []
+        self.obstacle = ""  # why none can be merged
         # By adapter, with None for what a layer has for all of them.
         self._insides: dict[str | None, Watch] = {}
         self._units: dict[tuple[Any, ...], Unit] = {}
@@ -67,10 +70,11 @@ class Adapters:
             if found
             else Counter()
         )
+        self.all_layers = list(found.values())
         insides: dict[str | None, Watch] = defaultdict(Watch)
         for name, layer in found.items():
             fusing.install(layer)
-            if obstacle := _obstacle(layer, uses):
+            if obstacle := _obstacle(layer, uses) or self.obstacle:
                 self.unmerged[name] = obstacle
                 continue
             self.layers[name] = layer
@@ -91,7 +95,7 @@ class Adapters:
     def release(self) -> None:
         for layer in self.layers.values():
             vars(layer).pop(CALL_SLOT, None)
-        self.layers, self.unmerged, self._insides = {}, {}, {}
+        self.layers, self.unmerged, self._insides, self.all_layers = {}, {}, {}, []
         self._forget()
 
     def group(self, host: Host) -> None:
@@ -216,7 +220,9 @@ class Adapters:
 def _watch_inside(module: nn.Module, adapter: str | None, watches: dict[str | None, Watch]) -> None:
     attributes, watch = vars(module), watches[adapter]
     watch.entry(attributes, "forward")
-    watch.entry(attributes, "training")
+    watch.classes_of([module])
+    for name in ("training", "p", *(_CONVOLVING if "stride" in attributes else ())):
+        watch.entry(attributes, name)
     for kind in (CHILDREN, *FORWARD_HOOKS):
         watch.table(attributes[kind])
     is_by_adapter = adapter is None and isinstance(module, nn.ModuleDict)
@@ -228,10 +234,24 @@ def _factor_slots(layer: Any, adapter: str) -> list[Slot | None]:
     def slot(kind: str, name: str) -> Slot | None:
         modules = vars(layer)[CHILDREN].get(kind)
         module = None if modules is None else vars(modules)[CHILDREN].get(adapter)
-        table = {} if module is None else vars(module)[PARAMETERS]
+        table: Any = {} if module is None else vars(module)[PARAMETERS]
         return None if table.get(name) is None else Slot(table, name)
 
     return [slot(kind, name) for kind, name in _FACTORS]
+
+
+def _composes(down: Any, up: Any, base: Any) -> bool:
+    """Whether `up` after `down` is `base`'s operation with the product of their weights."""
+    if {type(down), type(up)} != {type(base)}:
+        return False
+    if isinstance(base, nn.Linear):
+        return True
+    # Without padding its mode means nothing, and a convolution of 1x1 has none.
+    names = [name for name in _CONVOLVING if name != "padding_mode" or any(base.padding)]
+    is_pointwise = {*up.stride, *up.kernel_size} == {1} and not any(up.padding)
+    is_replaced = any("_conv_forward" in vars(each) for each in (down, up, base))
+    is_alike = all(vars(down).get(name) == vars(base).get(name) for name in names)
+    return is_alike and is_pointwise and not is_replaced
 
 
 def _obstacle(layer: Any, uses: Counter[Any]) -> str:
@@ -249,6 +269,8 @@ def _obstacle(layer: Any, uses: Counter[Any]) -> str:
         return "the layer has a hook"
     if any(isinstance(m, nn.Dropout) and m.training and m.p for m in inside):
         return "its dropout is on (it is off after .eval())"
+    if not all(_composes(layer.lora_A[name], layer.lora_B[name], base) for name in layer.lora_A):
+        return "its factors do not compute as its layer does, as with another padding mode"
     weight: torch.Tensor = base.weight
     if type(weight) is not nn.Parameter and not hasattr(weight, "__tensor_flatten__"):
         return f"its weight is a {type(weight).__name__}"
