@@ -4,7 +4,9 @@ import contextlib
 import copy
 import multiprocessing
 import os
+import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -157,6 +159,26 @@ def test_another_thread_waits_inside_a_block_with_a_lora(family, tmp_path, monke
         with child(check):
             forked.set()
     assert distance(images[0], tiny.generate(plain, **call)) < 1e-5
+
+
+def test_a_thread_that_the_fork_waits_for_may_need_another_librarys_lock(monkeypatch):
+    theirs, ours, inside = threading.Lock(), forks.Lock(), threading.Event()
+    hooks = {"before": theirs.acquire, "after_in_parent": theirs.release}
+    os.register_at_fork(**hooks, after_in_child=theirs.release)
+    monkeypatch.setitem(sys.modules, "that_library", os)
+    monkeypatch.setattr(forks, "_BUSY_SECONDS", 10)
+
+    def change():
+        with ours:
+            inside.set()
+            while forks._forking is None:
+                time.sleep(0.001)
+            with theirs:
+                pass
+
+    with thread(change):
+        assert inside.wait(PATIENCE)
+        in_child(ours.acquire)
 
 
 def test_a_child_deletes_no_folder_of_its_parents():

@@ -11,6 +11,7 @@ import functools
 import inspect
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -49,6 +50,7 @@ _holds: list[_Hold] = []  # of all threads, outermost first
 _paused: set[int] = set()
 _turnstile = threading.RLock()  # held during a fork
 _forking: contextlib.ExitStack | None = None  # what to release after it
+_modules = 0  # how many were imported when we last took the lead among the hooks
 _failure = ""  # why a child cannot use anything that it inherited
 _before: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _in_child: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
@@ -99,6 +101,8 @@ class Lock:
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         if self._refusal:
             raise HotplateError(f"this process was forked {self._refusal}; {_REMEDY}")
+        if len(sys.modules) != _modules:
+            _take_the_lead()
         while self._lock.acquire(blocking, timeout):
             _holds.append(hold := _Hold(self))
             if _forking is None or _lock_of(hold.thread, but=hold) or _is_forking():
@@ -258,6 +262,14 @@ def _wait_for_others() -> None:
         time.sleep(0.002)
 
 
+def _take_the_lead() -> None:
+    """The hook that was registered last runs first. filelock's would stop those we wait for."""
+    global _modules
+    _modules = len(sys.modules)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_prepare)
+
+
 def _prepare() -> None:
     global _forking, _failure
     # `subprocess` comes here only with a `preexec_fn`, and its child is about to be replaced.
@@ -265,6 +277,9 @@ def _prepare() -> None:
     if caller and caller.f_globals.get("__name__") == "subprocess":
         return
     _turnstile.acquire()
+    if _forking is not None:  # a later registration has run
+        _turnstile.release()
+        return
     _forking, _failure = contextlib.ExitStack(), ""
     _forking.callback(_turnstile.release)
     _wait_for_others()
