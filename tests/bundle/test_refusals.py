@@ -68,6 +68,8 @@ def test_a_refusal_leaves_everything_as_it_was(pipe, tmp_path):
         ("unfusing", lambda: pipe.unfuse_lora(PARTS)),
         ("unfusing", lambda: other.unfuse_lora(PARTS)),
         ("unfusing", pipe.transformer.unfuse_lora),
+        ("replacing", lambda: pipe.transformer.to_empty(device="cpu")),
+        ("share_memory", pipe.transformer.share_memory),
         ("layerwise", pipe.transformer.enable_layerwise_casting),
         ("save_pretrained", lambda: other.save_pretrained(tmp_path / "plain")),
     ]:

@@ -74,16 +74,20 @@ class File:
         except OSError as error:
             raise self._fault(f"cannot be read ({error.strerror})") from error
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self.check()
+        status = os.fstat(self.descriptor)
+        if (nbytes := status.st_size) != self.nbytes:
+            raise BundleError(
+                f"{path} is cut or altered: it has {nbytes} bytes instead of {self.nbytes}; "
+                f"{REMEDY} (git must fetch LFS files, and leave line endings as they are)"
+            )
+        self._changed_at = status.st_ctime_ns
         # No lock, so that a fork cannot leave one held. At worst a chunk is checked twice.
         self._unchecked = set(_chunks(self.nbytes))
 
-    def check(self) -> None:
-        if (nbytes := os.fstat(self.descriptor).st_size) != self.nbytes:
-            raise BundleError(
-                f"{self.path} is cut or altered: it has {nbytes} bytes instead of {self.nbytes}; "
-                f"{REMEDY} (git must fetch LFS files, and leave line endings as they are)"
-            )
+    def distrust_if_changed(self) -> None:
+        """Forget what has been checked, if the file may have been written since it was opened."""
+        if os.fstat(self.descriptor).st_ctime_ns != self._changed_at:
+            self._unchecked = set(_chunks(self.nbytes))
 
     def _fault(self, what: str) -> BundleError:
         return BundleError(f"{self.path} {what}; {REMEDY}")
@@ -95,7 +99,7 @@ class File:
                 self._check(chunk)
 
     def _check(self, chunk: int) -> None:
-        if chunk not in self._unchecked:
+        if chunk not in (unchecked := self._unchecked):
             return
         try:
             found = _checksum(self.descriptor, chunk)
@@ -103,7 +107,7 @@ class File:
             raise self._fault(f"cannot be read ({error.strerror})") from error
         if [found] != self._checksums[chunk : chunk + 1]:
             raise self._fault("has been altered: its checksum differs from the manifest's")
-        self._unchecked.discard(chunk)
+        unchecked.discard(chunk)
 
     def read(self, start: int, end: int) -> bytes:
         self.verify(start, end)

@@ -58,6 +58,9 @@ def read(record: Record, files: Files) -> Any:
         if is_settings and (paths := _paths_in(files.json(name))):
             raise ValueError(f"{name} sets {paths[0]}, which could lead out of the bundle")
     helper = _open(cls, folder)
+    for name in files.records:  # the bundle may have been overwritten since they were checked
+        if name.startswith(f"{record['folder']}/"):
+            files.open(name).verify()
     if isinstance(helper, ConfigMixin):
         skeletons.edit(helper.config, record)
     return helper

@@ -69,11 +69,12 @@ def write(
     weight_file.write(folder / WEIGHTS, collector.groups())
 
 
-def read(files: Files, folder: str, made: dict[Address, torch.Tensor]) -> nn.Module:
+def read(
+    files: Files, folder: str, file: weight_file.WeightFile, made: dict[Address, torch.Tensor]
+) -> nn.Module:
     record = files.json(f"{folder}/{DESCRIPTION}")
     model = skeletons.build(record, files.json(f"{folder}/{CONFIG}"))
     changes.apply(model, record["changes"])
-    file = weight_file.WeightFile(files.open(f"{folder}/{WEIGHTS}"))
     configured = tensors.shapes_of(model)
     tensors.assign(model, record["weights"], file, folder, made)
     if "reshaped" in record:  # without it, as from 0.1.0, any other shape may be meant

@@ -11,6 +11,7 @@ from hotplate.bundle import manifest, models, parts, values
 from hotplate.bundle.files import Files
 from hotplate.bundle.shelf import shelf_of
 from hotplate.bundle.tensors import Address
+from hotplate.bundle.weight_file import WeightFile
 from hotplate.errors import BundleError, HotplateError, summary
 from hotplate.pipeline import bundled
 from hotplate.quantize_options import Quantize
@@ -46,12 +47,18 @@ def _restore(
     is_distrusted = not programs and any(map(manifest.is_program, files.records))
     notes = [manifest.DISTRUSTED] if is_distrusted else []
     made: dict[Address, torch.Tensor] = {}
-    loaded = {folder: models.read(files, folder, made) for folder in parts.model_folders(content)}
+    opened = {
+        name: files.open(f"{name}/{manifest.WEIGHTS}") for name in parts.model_folders(content)
+    }
+    weights = {folder: WeightFile(file) for folder, file in opened.items()}
+    # Models may share weights, so each one minds every file.
+    mapped = {file.protect(cache) for file in weights.values()}
+    loaded = {folder: models.read(files, folder, file, made) for folder, file in weights.items()}
     for folder, model in loaded.items():
-        file = files.open(f"{folder}/{manifest.WEIGHTS}")
         calibration = models.read_calibration(files, folder)
-        origin = bundled.Origin(
-            shelf, file.check, file.verify, options["quantize"], calibration, notes
+        verify = opened[folder].verify
+        bundled.set_origin(
+            model, bundled.Origin(shelf, verify, options["quantize"], calibration, notes)
         )
-        bundled.set_origin(model, origin)
+        bundled.mind_files(model, mapped)
     return parts.assemble(content, files, loaded), options

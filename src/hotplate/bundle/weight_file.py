@@ -16,7 +16,9 @@ import torch
 from hotplate.bundle.classes import Unsavable
 from hotplate.bundle.files import File
 from hotplate.weights.layout import Place, lay_out
+from hotplate.weights.leases import MappedFile
 from hotplate.weights.mapped import map_file
+from hotplate.weights.pages import address_of
 
 _PAGE = 4096
 _LENGTH = struct.Struct("<Q")
@@ -110,6 +112,18 @@ class WeightFile:
         self._orders = json.loads((self._header.get("__metadata__") or {}).get("orders", "{}"))
         self._mapping = map_file(file.descriptor)
         self._bytes = memoryview(self._mapping)
+
+    def protect(self, cache: Path) -> MappedFile:
+        """Keep the weights as they are, whatever becomes of the file. `cache` may get a copy."""
+        file = self._file
+        mapped = MappedFile(file.descriptor, file.path, cache, before_copy=file.verify)
+        mapped.cover(self._mapping, address_of(self._mapping), len(self._mapping))
+        if not (is_leased := mapped.lease()):
+            mapped.make_private()
+        file.distrust_if_changed()
+        if not is_leased:
+            file.verify()
+        return mapped
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if (entry := self._header.get(name)) is None:

@@ -24,6 +24,8 @@ from hotplate.quantize_options import Quantize
 from hotplate.reports import Calibration
 from hotplate.residency.device import Device
 from hotplate.torch_private import APPLY
+from hotplate.weights.leases import MappedFile
+from hotplate.weights.mapped import checkpoints_of
 from hotplate.weights.unit import Slot
 
 if TYPE_CHECKING:
@@ -33,14 +35,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Origin:
     shelf: Store | None
-    check: Callable[[], None]  # raises if the model's weights have been overwritten
-    verify: Callable[[], None]  # that, after waiting for their checksums
+    verify: Callable[[], None]  # waits for the checksums of the model's weights
     settings: Quantize | None
     calibration: Calibration | None
     notes: list[str]  # about its programs
 
 
 _origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
+_files: weakref.WeakKeyDictionary[nn.Module, set[MappedFile]] = weakref.WeakKeyDictionary()
 _quantized: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that came without floats
 
 
@@ -66,10 +68,26 @@ def set_origin(model: nn.Module, origin: Origin) -> None:
             gates.install(module, Patch(module, method, run))
 
 
+def mind_files(model: nn.Module, files: set[MappedFile]) -> None:
+    """`check` is to raise if one of these is overwritten before its weights could be copied."""
+    _files[model] = {
+        file for file in files.union(_files.get(model, ())) if not file.is_safe_for_good
+    }
+
+
+def mind_checkpoints(component: "Component") -> None:
+    """Call when it has new weights. On a GPU we go on reading them, where diffusers would not."""
+    units = (*component.units.values(), *component.adapters.units)
+    weights = (source for unit in units for source in unit.sources)
+    mind_files(component.root, checkpoints_of(weights, component.options.cache_folder()))
+
+
 def check(model: nn.Module) -> None:
     """Call before `model` runs. Reading a mapped file that was cut short kills the process."""
-    if origin := _origins.get(model):
-        origin.check()
+    if files := _files.get(model):
+        for file in files:
+            file.check()
+        mind_files(model, set())
 
 
 def verify(model: nn.Module) -> None:
@@ -77,6 +95,7 @@ def verify(model: nn.Module) -> None:
 
     Asking only then lets the first blocks run while the later ones are still being read.
     """
+    check(model)
     if origin := _origins.get(model):
         origin.verify()
 
@@ -213,6 +232,12 @@ def _check_conversion(model: nn.Module, convert: Callable[[torch.Tensor], torch.
 
 def _apply(model: nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
     _check_conversion(model, fn)
+    fn(probe := torch.empty(1, device="cpu"))
+    if probe.is_shared():
+        raise lacks_floats("share_memory")
+    for weight in list(stored_weights(model).values())[:1]:
+        if not isinstance(fn(weight), StoredWeight):
+            raise lacks_floats("replacing a weight's data")
     return call_method(APPLY, model, fn, *args, **kwargs)
 
 

@@ -196,6 +196,7 @@ class Component:
         inside = ((name, unit) for name, unit in self.structure.unit_of.items() if unit != REST)
         self.unit_of = {name: self.units[unit] for name, unit in inside if unit in self.units}
         self.orders = Orders(self.units, self.unit_of)
+        bundled.mind_checkpoints(self)
         self._patch(root, watch)
 
     def follow_quantizer(self) -> None:

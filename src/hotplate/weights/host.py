@@ -72,10 +72,14 @@ class Host:
 
     def spare_disk(self) -> int:
         """The bytes that files can take off RAM. A tmpfs is RAM itself."""
-        folder = self._spill.folder().resolve()
-        mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
-        kind = next((mounts[path] for path in (folder, *folder.parents) if path in mounts), "")
-        return 0 if kind in ("tmpfs", "ramfs") else shutil.disk_usage(folder).free
+        folder = self._spill.folder()
+        return 0 if file_system_of(folder) in ("tmpfs", "ramfs") else shutil.disk_usage(folder).free
+
+
+def file_system_of(path: Path) -> str:
+    path = path.resolve()
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    return next((mounts[each] for each in (path, *path.parents) if each in mounts), "")
 
 
 def _in_pages(nbytes: int) -> int:

@@ -1,19 +1,31 @@
-"""Weights that lie in a bundle's file as they would in a pack, so that the file is the pack."""
+"""Weights that are mapped from someone else's file.
 
+In a bundle's they lie as they would in a pack, so that the file is the pack.
+"""
+
+import bisect
+import contextlib
 import mmap
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 
 from hotplate.weights import pages
+from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import ALIGNMENT, Place, same_order
+from hotplate.weights.leases import MappedFile
 from hotplate.weights.region import Region
 
 # Reading one page may map this much around it, so a unit brings in pages of its neighbours.
 _MAPPED_TOGETHER = 2 << 20
+_MAPPINGS = Path("/proc/self/maps")
 
 _addresses: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+_files: weakref.WeakKeyDictionary[torch.UntypedStorage, MappedFile | None]
+_files = weakref.WeakKeyDictionary()
 
 
 def map_file(descriptor: int) -> mmap.mmap:
@@ -21,6 +33,50 @@ def map_file(descriptor: int) -> mmap.mmap:
     mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     _addresses[mapping] = pages.address_of(mapping)
     return mapping
+
+
+def _bundles() -> Iterator[tuple[mmap.mmap, int]]:
+    for reference in _addresses.keyrefs():  # a copy, since other threads may be loading
+        if (mapping := reference()) is not None:
+            yield mapping, _addresses[mapping]
+
+
+def checkpoints_of(weights: Iterable[torch.Tensor], cache: Path) -> set[MappedFile]:
+    """Lease the files that a library has left these mapped from, as `from_pretrained` does."""
+    leaves: list[torch.Tensor] = []
+    for weight in weights:
+        flatten(weight, leaves)
+    on_host = (leaf for leaf in leaves if leaf.is_cpu and leaf.layout == torch.strided)
+    storages = {storage for leaf in on_host if not (storage := leaf.untyped_storage()).resizable()}
+    if new := [storage for storage in storages if storage not in _files]:
+        _files.update(dict.fromkeys(new))
+        _lease(sorted(new, key=torch.UntypedStorage.data_ptr), cache)
+    return {file for storage in storages if (file := _files[storage])}
+
+
+def _lease(storages: list[torch.UntypedStorage], cache: Path) -> None:
+    addresses = [storage.data_ptr() for storage in storages]
+    own = [range(address, address + len(mapping)) for mapping, address in _bundles()]
+    for start, end, inode, path in _private_mappings():
+        inside = storages[bisect.bisect_left(addresses, start) : bisect.bisect_left(addresses, end)]
+        if not inside or any(start in each for each in own):
+            continue
+        with contextlib.suppress(OSError), path.open("rb") as opened:  # unless it has been deleted
+            if os.fstat(opened.fileno()).st_ino == inode:
+                file = MappedFile(opened.fileno(), path, cache)
+                for storage in inside:
+                    file.cover(storage, storage.data_ptr(), storage.nbytes())
+                    _files[storage] = file
+                file.lease()
+
+
+def _private_mappings() -> Iterator[tuple[int, int, int, Path]]:
+    """The start, end, inode and path of each. Only Linux lists them."""
+    for line in os.fsdecode(_MAPPINGS.read_bytes()).split("\n") if _MAPPINGS.exists() else ():
+        match line.split(maxsplit=5):
+            case [span, "rw-p", _, _, inode, path] if path.startswith("/"):
+                start, end = (int(each, 16) for each in span.split("-"))
+                yield start, end, int(inode), Path(path)
 
 
 class _Borrowed(Region):
@@ -43,7 +99,7 @@ def region_of(
     if len(starts) != 1 or not all(same_order(p.shape, t.stride(), p.stride) for t, p in pairs):
         return None
     (start,) = starts
-    for mapping, address in list(_addresses.items()):
+    for mapping, address in _bundles():
         if 0 <= start - address <= len(mapping) - nbytes and start % ALIGNMENT == 0:
             return _Borrowed(mapping, start - address, nbytes, in_file=True)
     return None
