@@ -1,5 +1,7 @@
 """The errors and the warning that hotplate raises. Each message gives a cause and a remedy."""
 
+from collections.abc import Iterable
+
 
 class HotplateError(Exception):
     """Base of every error that hotplate raises."""
@@ -45,3 +47,9 @@ def bad_number(name: str, value: object, wanted: str) -> OptionError:
 def summary(error: BaseException) -> str:
     """A library's error, short enough to stand inside one of ours."""
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
+
+
+def named(keys: Iterable[str]) -> str:
+    """The first of some names and a count of the others, for a message."""
+    first, *others = sorted(keys)
+    return f"{first!r} and {len(others)} more" if others else repr(first)

@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from safety import with_safety_checker
 
 from hotplate import OptionError
@@ -134,6 +135,27 @@ def test_a_lora_reaches_both_transformers_of_wan(scale, weights, hotplate_comman
         return np.abs(np.asarray(Image.open("output.png")) - 255 * wanted).mean()
 
     assert distance(*weights) < 0.3 < 0.5 < distance(weights[0], 0.8 - weights[1])
+
+
+def test_the_part_of_a_lora_that_diffusers_drops_is_named(hotplate_command, saved_pipeline):
+    def warnings_with(gain):
+        tensors = {}
+        for layer, scale in (
+            ("diffusion_model.double_blocks.0.img_attn.proj", 1.0),
+            ("text_encoders.t5xxl.transformer.encoder.block.0.layer.0.SelfAttention.q", gain),
+        ):
+            tensors[f"{layer}.lora_down.weight"] = torch.full((2, 64), 0.1)
+            tensors[f"{layer}.lora_up.weight"] = torch.full((64, 2), scale)
+            tensors[f"{layer}.alpha"] = torch.tensor(1.0)
+        save_file(tensors, f"{gain}.safetensors")
+        flags = ("--model", saved_pipeline("flux"), "--lora", f"{gain}.safetensors")
+        outcome = hotplate_command("generate", *flags, *SMALL)
+        assert outcome.status == 0, outcome.err
+        return [line for line in outcome.err.splitlines() if "warning" in line]
+
+    (warning,) = warnings_with(0.1)
+    assert "SelfAttention.q.lora_up.weight', so the LoRA runs without" in warning
+    assert warnings_with(0.0) == []
 
 
 def test_a_lora_that_is_ambiguous_is_refused(hotplate_command, saved_pipeline, tmp_path):

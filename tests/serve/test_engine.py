@@ -264,6 +264,7 @@ def test_loaded_loras_are_bounded_and_the_folder_is_read_afresh(rig, tmp_path):
     assert difference(wanted[0], wanted[1]) > 5
     for answer, number in zip(answers, [*order, 3], strict=True):
         assert_shows(answer["data"][0], wanted[number])
+        assert answer["warnings"] == []
     assert len(running.pipe().get_list_adapters()["unet"]) == 2
 
     folder = running.engine._loras
@@ -378,6 +379,18 @@ def test_an_inpainting_checkpoint_only_inpaints(rig, tmp_path):
     refused, painted = rig({"a": tmp_path}, warm_up=True).answers({}, edit)
     assert refused.message == "'a' cannot do text to image; it does inpainting"
     assert painted["size"] == "64x64"
+
+
+@pytest.mark.parametrize(("server", "model"), [(True, None), (False, True), (True, False)])
+def test_a_models_own_trust_overrides_the_servers(server, model, config_of, monkeypatch):
+    def load(path, trust_programs):
+        raise hotplate.BundleError(f"trusted: {trust_programs}")
+
+    monkeypatch.setattr("hotplate.bundle.manifest.is_in", lambda path: True)
+    monkeypatch.setattr("hotplate.bundle.reader.load", load)
+    models = {"a": {"path": "bundle", "trust_programs": model}}
+    with pytest.raises(hotplate.BundleError, match=f"trusted: {model is not False}"):
+        Rig(config_of(models=models, trust_programs=server, device="cpu"))
 
 
 def test_a_video_model_is_refused_at_the_start(rig, tmp_path):

@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import itertools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from hotplate.cli import flags
-from hotplate.errors import OptionError
+from hotplate.errors import HotplateWarning, OptionError
 from hotplate.folders import typed_path
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".ckpt")
@@ -60,7 +61,8 @@ def load_loras(pipe: Any, loras: list[tuple[str, list[float]]]) -> None:
     free = (name for index in itertools.count() if (name := f"lora_{index}") not in taken)
     names = [next(free) for _ in loras]
     for name, (source, _) in zip(names, loras, strict=True):
-        load_lora(pipe, source, name)
+        for note in load_lora(pipe, source, name):
+            warnings.warn(f"{source}: {note}", HotplateWarning, stacklevel=1)
     pipe.enable_lora()
     pipe.set_adapters(names, weights)
     own.restore()

@@ -1,13 +1,13 @@
 """Checks of what was loaded. The libraries fill gaps with random numbers, and only log it."""
 
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from hotplate.errors import HotplateError, HotplateWarning
+from hotplate.errors import HotplateError, HotplateWarning, named
 from hotplate.loading.scales import is_quantization_key
 
 _REMEDY = "download it again, and check that its weights and configuration belong together"
@@ -24,7 +24,7 @@ def check_keys(
     """Refuse a model whose file does not fill it, or has layers and scales that it would skip."""
     if scales := list(filter(is_quantization_key, unused)):
         raise HotplateError(
-            f"{label} is quantized, and its configuration does not say how, so {_named(scales)} "
+            f"{label} is quantized, and its configuration does not say how, so {named(scales)} "
             "would be lost; give a model in float, and pass --quantize to save memory"
         )
     # Files often hold more than the model needs: a language model's head, or a stored buffer.
@@ -36,9 +36,9 @@ def check_keys(
         (skipped, "has {}, for which its configuration has no layer"),
     ):
         if keys:
-            raise HotplateError(f"{label} {fault.format(_named(keys))}; {_REMEDY}")
+            raise HotplateError(f"{label} {fault.format(named(keys))}; {_REMEDY}")
     if unused:
-        message = f"{label} has {_named(unused)}, which {type(model).__name__} does not use"
+        message = f"{label} has {named(unused)}, which {type(model).__name__} does not use"
         warnings.warn(message, HotplateWarning, stacklevel=2)
 
 
@@ -59,8 +59,3 @@ def checked(pipe: Any, source: str) -> Any:
         ):
             raise HotplateError(f"the {name} of {source} has no vocabulary; download it again")
     return pipe
-
-
-def _named(keys: Iterable[str]) -> str:
-    first, *others = sorted(keys)
-    return f"{first!r} and {len(others)} more" if others else repr(first)

@@ -16,6 +16,7 @@ class Adapters:
     def __init__(self, pipe: Any, capacity: int) -> None:
         self._pipe, self._capacity = pipe, capacity
         self._loaded: OrderedDict[LoraFile, str] = OrderedDict()
+        self._notes: dict[str, list[str]] = {}
         self._active: Loras | None = ()
         self._numbers = itertools.count()
         self._own = OwnLoras(pipe)
@@ -41,6 +42,10 @@ class Adapters:
         self._own.restore()
         self._active = loras
 
+    def notes(self) -> list[str]:
+        """What loading has left out of the active LoRAs."""
+        return [note for file, _ in self._active or () for note in self._notes[self._loaded[file]]]
+
     def _load(self, file: LoraFile) -> None:
         if _rewrites_model(self._pipe, file):
             message = (
@@ -49,14 +54,19 @@ class Adapters:
             )
             raise ApiError(400, message, "lora", "invalid_lora")
         if len(self._loaded) >= self._capacity:
-            self._pipe.delete_adapters(self._loaded.popitem(last=False)[1])
+            _, oldest = self._loaded.popitem(last=False)
+            del self._notes[oldest]
+            self._pipe.delete_adapters(oldest)
         adapter = f"served_{next(self._numbers)}"  # peft refuses names with dots
         try:
-            load_lora(self._pipe, str(file.path.parent), adapter, weight_name=file.path.name)
+            notes = load_lora(
+                self._pipe, str(file.path.parent), adapter, weight_name=file.path.name
+            )
         except LoraError as error:
             cause = str(error).replace(str(file.path.parent), "lora_dir")
             raise ApiError(400, cause, "lora", "invalid_lora") from error
         self._loaded[file] = adapter
+        self._notes[adapter] = [f"{quoted(file.name)}: {note}" for note in notes]
 
 
 def _rewrites_model(pipe: Any, file: LoraFile) -> bool:

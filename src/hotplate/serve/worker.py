@@ -199,6 +199,7 @@ class Worker:
                 job.settle(pixels)
             else:
                 notes = loading.dropped_text(job.task.pipe, job.drawing.own)
+                notes += job.checkpoint.adapters.notes()
                 job.settle(Drawn(pixels, began, ended, len(batch), notes))
 
     def _on_step(self, batch: list[Job], done: float) -> None:
