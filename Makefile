@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses logical --dist worksteal
 
-.PHONY: demo test lint mutations
+.PHONY: demo test test-all quick-tests lint mutations
 
 demo: .venv/installed
 	$(BIN)/hotplate generate --model google/ddpm-cifar10-32 --steps 100 --seed 0 --output demo.png
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+# Side by side, since mypy would leave all cores but one idle.
+test: .venv/installed
+	$(MAKE) --jobs 2 --no-print-directory lint quick-tests
+
+quick-tests: .venv/installed
+	$(PYTEST) -m "not slow"
+
+test-all: lint
+	$(PYTEST)
 
 mutations: .venv/installed
 	$(BIN)/python tests/together/mutations.py

@@ -35,7 +35,12 @@ class Workers:
 
 
 def load_program(folder, device):
-    job = pickle.loads((folder / FILE).read_bytes())
+    return _program((folder / FILE).read_bytes(), device)
+
+
+@functools.cache  # by contents, since making the graph would take half of most tests' time
+def _program(pickled, device):
+    job = pickle.loads(pickled)
     graph, weights, arguments = job.graph(), job.inputs.weights, job.inputs.arguments
     for node in graph.graph.nodes:  # native code makes its tensors on the device it is loaded for
         if getattr(node.kwargs.get("device"), "type", None) == device.type:
