@@ -15,6 +15,7 @@ import standin
 import tiny
 import torch
 from helpers import (
+    Layer,
     Stack,
     assert_same_image,
     assert_same_output,
@@ -159,6 +160,29 @@ def test_another_thread_waits_inside_a_block_with_a_lora(family, tmp_path, monke
         with child(check):
             forked.set()
     assert distance(images[0], tiny.generate(plain, **call)) < 1e-5
+
+
+def test_another_thread_is_calibrating(tmp_path, monkeypatch):
+    monkeypatch.setattr(forks, "_IDLE_SECONDS", 0.05)
+    models = [
+        hotplate.accelerate(
+            Stack(), quantize=hotplate.Quantize(cache_dir=tmp_path / name), compile=False
+        )
+        for name in "ab"
+    ]
+    expected, inside, forked = models[0](rows()), threading.Event(), threading.Event()
+    parent, forward = os.getpid(), Layer.forward
+
+    def waiting(*args):
+        inside.set()
+        assert os.getpid() != parent or forked.wait(PATIENCE)
+        return forward(*args)
+
+    monkeypatch.setattr(Layer, "forward", waiting)
+    with thread(lambda: models[1](rows())):
+        assert inside.wait(PATIENCE)
+        with child(lambda: torch.testing.assert_close(models[1](rows()), expected)):
+            forked.set()
 
 
 def test_a_thread_that_the_fork_waits_for_may_need_another_librarys_lock(monkeypatch):

@@ -177,6 +177,28 @@ def test_calibration_draws_from_no_generator_and_trains_nothing(quantize):
     torch.testing.assert_close(*states, rtol=0, atol=0.05)
 
 
+class Controller:
+    def __init__(self):
+        self.calls, self.seen = 0, {"sums": []}
+
+
+class Controlled(Layer):
+    def forward(self, x):
+        self.controller.calls += 1
+        self.controller.seen["sums"].append(float(x.detach().sum()))
+        return super().forward(x) + (self.controller.calls == 2)
+
+
+def test_a_models_own_counts_do_not_include_calibration(quantize):
+    model, controller = Stack(Controlled), Controller()
+    for layer in model.layers:
+        layer.controller = controller
+    plain = copy.deepcopy(model)
+    torch.testing.assert_close(quantize(model)(rows()), plain(rows()), rtol=0, atol=0.05)
+    assert (controller.calls, len(controller.seen["sums"])) == (3, 3)
+    assert hotplate.report(model).quantized
+
+
 @pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
 def test_other_threads_keep_their_hooks_backend_and_random_numbers(quantize, monkeypatch):
     pipe, hooked, seen = tiny.pipeline("flux"), [], []

@@ -11,11 +11,18 @@ from torch import nn
 
 from hotplate.pipeline import conventions
 from hotplate.pipeline.gates import DeviceMarker
+from hotplate.pipeline.quantizing.scratch import scratch_copy
 from hotplate.pipeline.values import on_device
 from hotplate.programs.replica import replicate
 from hotplate.quantize.measure import Around
 from hotplate.residency.manager import UNLIMITED, Activations
-from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, call_with_own_hooks
+from hotplate.torch_private import (
+    CALL_SLOT,
+    CHILDREN,
+    MODULE_BOOKKEEPING,
+    WEIGHTS,
+    call_with_own_hooks,
+)
 from hotplate.weights.unit import Unit
 
 if TYPE_CHECKING:
@@ -33,15 +40,19 @@ class Loan:
         component.executor.adapt({})
         twins: dict[nn.Module, nn.Module] = {}
         self.module = replicate(component.root, twins=twins, keep_hook=conventions.captures_outputs)
+        copies: dict[int, Any] = {}
         for original, twin in twins.items():
             attributes = vars(twin)
             attributes.pop("_diffusers_hook", None)
+            own = attributes.keys() - MODULE_BOOKKEEPING
+            attributes.update({name: scratch_copy(attributes[name], copies) for name in own})
             # Dropout would pass for error, and batch norms would learn from the samples.
             attributes["training"] = False
             attributes[CALL_SLOT] = functools.partial(call_with_own_hooks, twin)
-            if "processor" in attributes:
-                attributes["processor"] = copy.copy(attributes["processor"])
-                conventions.use_native_attention(attributes["processor"])
+            if (processor := attributes.get("processor")) is not None:
+                if processor is vars(original).get("processor"):  # a library's
+                    processor = attributes["processor"] = copy.copy(processor)
+                conventions.use_native_attention(processor)
             conventions.use_native_attention(twin)  # a processor may be a module itself
             attributes.update({kind: vars(original)[kind] for kind in WEIGHTS})
             children = attributes[CHILDREN]

@@ -271,12 +271,13 @@ class Quantizer:
         if (schemes, ranges) == (self._schemes, self._ranges):
             return
         converting.require_room(self._component, self.added_bytes(schemes))
-        try:
-            self._switch(schemes, ranges)
-        except BaseException:  # the next call starts again from the floats
-            self._sources.keep_only(set())
-            self._switch({}, {})
-            raise
+        with self._component.manager.lock:  # once more, so that a fork waits for the end
+            try:
+                self._switch(schemes, ranges)
+            except BaseException:  # the next call starts again from the floats
+                self._sources.keep_only(set())
+                self._switch({}, {})
+                raise
 
     def _switch(self, schemes: dict[str, Scheme], ranges: dict[str, float]) -> None:
         units = self._units_with(self._by_table | self._tables_of(schemes))
