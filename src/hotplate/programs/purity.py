@@ -50,6 +50,7 @@ def is_pure(value: Any) -> bool:
         return True
     if isinstance(value, type) and issubclass(value, BaseException):
         return True
-    if owner := getattr(value, "__objclass__", None):  # a native method, such as `Tensor.view`
+    owner = getattr(value, "__objclass__", None)
+    if isinstance(owner, type):  # a native method, such as `Tensor.view`
         return issubclass(torch.Tensor, owner) or is_pure(owner)
     return f"{getattr(value, '__module__', None)}.".startswith(_PREFIXES)
