@@ -69,7 +69,7 @@ def test_programs_that_cannot_be_copied_are_those_that_were_checked(bundle, tmp_
     (entry,) = (each for each in entries if each.folder == first)
     staged = shutil.move(first, tmp_path / "staged")
     writer = shelf.Store(bundle[0])
-    later = writer.publish(staged, *first.parts[-3:-1], entry.guards, entry.interface, False)
+    later = writer.publish(staged, *first.parts[-3:-1], entry.guards, entry.interface, entry.kind)
     assert writer.verify(later) and not store.verify(later)
 
 
