@@ -136,6 +136,7 @@ class _Block:
                 self.model.faults.append(f"{self.size} bytes were freed under a pending upload")
 
 
+_blocks: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -152,7 +153,7 @@ def _adopt(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     label[:] = dlpack.DLDeviceType.kDLExtDev, device.index  # DLTensor.device
     tensor = aten.view.dtype.redispatch(_CPU_KERNEL, torch._C._from_dlpack(capsule), host.dtype)
     storage = tensor.untyped_storage()  # torch keeps this object for as long as any view lives
-    storage.block = block
+    storage.block = _blocks[storage.data_ptr()] = block
     # `deepcopy` clones storages through the backend's C++ allocator, and would crash without one.
     storage.clone = lambda: _adopt(raw.clone(), device).untyped_storage()
     weakref.finalize(storage, block.free).atexit = False
@@ -166,7 +167,8 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _block(tensor: torch.Tensor) -> _Block:
-    return tensor.untyped_storage().block
+    storage = tensor.untyped_storage()  # or a slice of the one that `_adopt` made
+    return getattr(storage, "block", None) or _blocks[storage.data_ptr()]
 
 
 def _host(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from hotplate.residency.executor import Executor
 from hotplate.residency.plan import plan, smallest_budget
+from hotplate.weights.binding import capturing
 from hotplate.weights.host import Host
 from hotplate.weights.recipe import Recipe
-from hotplate.weights.tables import WeightTable
-from hotplate.weights.unit import Slot, Unit
+from hotplate.weights.tables import Slot, WeightTable
+from hotplate.weights.unit import Unit
 
 
 @st.composite
@@ -67,8 +68,9 @@ def test_every_block_is_there_when_needed_whatever_the_real_order(tmp_path_facto
     predicted = list(range(len(units)))
     for index in predicted + data.draw(st.lists(st.sampled_from(predicted), max_size=30)):
         executor.acquire(units[index])
-        assert tables[index]["w"].device == standin.DEVICE
-        assert tables[index]["w"].cpu().eq(index).all()
+        with capturing():  # shows the copy itself, and no mirror of it
+            assert tables[index]["w"].device == standin.DEVICE
+            assert tables[index]["w"].cpu().eq(index).all()
         executor.release(units[index])
     assert standin.model.peak <= budget
     executor.park()

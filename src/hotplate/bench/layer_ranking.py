@@ -23,7 +23,7 @@ def exact_errors(
     component = component_of(work.denoiser)
     assert component is not None and component.quantizer is not None
     with boundary(component.manager), calibrating.isolated(component.device):
-        component.executor.refresh(sample=True)
+        component.executor.refresh(thoroughly=True)
         samples = _calibration_samples(work, component.name)
         # Samples come prompt by prompt, so this order changes both the step and the prompt.
         stride = sampling.SAMPLES_PER_PROMPT + 1

@@ -14,7 +14,8 @@ from hotplate.quantize.formats import Scheme
 from hotplate.quantize.stored import StoredWeight
 from hotplate.quantize.tensor import QuantizedWeight
 from hotplate.torch_private import PARAMETERS, TRANSIENT_BUFFERS, WEIGHTS
-from hotplate.weights.unit import Slot, Unit, memory_of
+from hotplate.weights.tables import Slot
+from hotplate.weights.unit import Unit, memory_of
 
 Record = dict[str, Any]
 Group = dict[str, torch.Tensor]

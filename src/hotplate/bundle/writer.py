@@ -46,7 +46,7 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
         for component in components.values():
             bundled.verify(component.root)
             component.follow_changes()
-            component.executor.refresh(sample=True)
+            component.executor.refresh(thoroughly=True)
         description = None if programs_only else _described(target, folder)
         calibrating.before_saving(components)
         with atomic.replacing(folder) as draft:

@@ -26,7 +26,7 @@ from hotplate.residency.device import Device
 from hotplate.torch_private import APPLY
 from hotplate.weights.leases import MappedFile
 from hotplate.weights.mapped import checkpoints_of
-from hotplate.weights.unit import Slot
+from hotplate.weights.tables import Slot
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component

@@ -1,6 +1,6 @@
 """Where a call begins and ends: a pipeline's, or that of a module that is called on its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hotplate import forks
@@ -30,6 +30,7 @@ class Call:
     has_callback: bool = False  # which may change anything between two steps
     libraries: set[Library] = field(default_factory=set)
     needs: list[int] | None = None  # a dry run computes nothing, and collects budgets here
+    is_stock: Callable[[], bool] = lambda: False  # whether all parts are the libraries' own
 
     def stop_building(self) -> None:
         """The build processes hold RAM and device memory."""

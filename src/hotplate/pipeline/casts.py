@@ -1,45 +1,66 @@
 """fp16 SDXL casts its VAE to fp32 and back in every call. The second time on, that is free."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import nn
 
-from hotplate.weights.edits import Snapshot
+from hotplate.weights.aliases import Held
+from hotplate.weights.edits import Snapshot, exposures, reachable
+from hotplate.weights.tables import held_in, install_tables, slots_of
 
 
 class Casts:
-    """Keeps the data from before and after a widening cast, which loses nothing either way."""
+    """Keeps the data from before and after a widening cast, which loses nothing either way.
+
+    That is only for weights that no other code has had, since a cast parts them from any alias.
+    """
 
     def __init__(self) -> None:
         self._narrow: Snapshot | None = None
         self._wide: Snapshot | None = None
         self._dtype: torch.dtype | None = None
+        self._exposures: list[int | None] = []
         self.widened_from: torch.dtype | None = None  # by the pipeline call that is running
 
     @torch.inference_mode(False)
     def cast(self, module: nn.Module, dtype: torch.dtype, keep: bool) -> None:
-        parameters = list(module.parameters())
+        parameters = Held(module.parameters())
         dtypes = {parameter.dtype for parameter in parameters}
         has_buffers = any(buffer.is_floating_point() for buffer in module.buffers())
         is_widening = keep and dtype == torch.float32 and dtypes == {torch.float16}
         self.widened_from = torch.float16 if is_widening else None
         keep = keep and all(p.is_cpu and not p.is_inference() for p in parameters)
-        if not keep or has_buffers or len(dtypes) != 1 or dtypes == {dtype}:
+        if (
+            not keep
+            or has_buffers
+            or len(dtypes) != 1
+            or dtypes == {dtype}
+            or self._is_held(module)
+        ):
             self._narrow = self._wide = None
         elif dtype == torch.float32 and parameters[0].element_size() < 4:
             if self._narrow and self._wide and self._narrow.is_of(parameters):
-                return _assign(parameters, self._wide)
-            self._narrow, self._wide, self._dtype = Snapshot(parameters), None, *dtypes
+                return self._wide.restore(parameters)
+            self._narrow, self._wide, self._dtype = _snapshot(parameters), None, *dtypes
         elif self._narrow and dtype == self._dtype and self._is_unedited(parameters):
             # By now the wide data has moved into a pack, which is what the next call should find.
-            self._wide = Snapshot(parameters)
-            return _assign(parameters, self._narrow)
+            self._wide = _snapshot(parameters)
+            return self._narrow.restore(parameters)
         else:
             self._narrow = self._wide = None
         cls: Any = type(module)
         cls.to(module, dtype=dtype)
         return None
+
+    def _is_held(self, module: nn.Module) -> bool:
+        """Also forgets the kept data, if other code has fetched a weight since the last cast."""
+        slots = [slot for each in module.modules() for slot in slots_of(install_tables(each))]
+        if (now := exposures(slots)) != self._exposures:
+            self._narrow, self._wide, self._exposures = None, None, now
+        weights = Held(held_in(slots))
+        return bool(reachable(weights, Counter(map(id, weights))))
 
     def end_call(self, module: nn.Module, failed: bool) -> None:
         """A pipeline that fails while it decodes never casts back, and its next call would fail."""
@@ -57,6 +78,5 @@ class Casts:
         )
 
 
-def _assign(parameters: list[nn.Parameter], version: Snapshot) -> None:
-    for parameter, data in zip(parameters, version.data, strict=True):
-        parameter.data = data
+def _snapshot(parameters: list[nn.Parameter]) -> Snapshot:
+    return Snapshot(parameters, hashed=False)

@@ -173,7 +173,7 @@ class Component:
         # On a CPU the library that convolves has a layout of its own for weights.
         recipe = Recipe(channels_last and not self.manager.device.is_host)
         self.executor.adopt(list(self.units.values()), self.units[REST], recipe)
-        self.executor.refresh(sample=False)
+        self.executor.refresh(thoroughly=False)
         self.adapters.group(self.host)
         self.blocks = blocks_of(self, kept)
         self.scaled_blocks = [b for b in self.blocks.values() if isinstance(b, ScaledBlock)]
@@ -234,11 +234,13 @@ class Component:
                 self.executor.offload = offloading[1]
             self._survey()
 
-    def follow_weights(self, thoroughly: bool) -> None:
+    def follow_weights(self, thoroughly: bool, hashes_held: bool = False) -> None:
         """Catch up with edits and with the LoRAs' settings. `thoroughly` is for once in a call."""
         if self.adapters.follow_settings() and self.adapters.insides_changed():
             self._survey()
-        self.executor.refresh(sample=thoroughly)
+        self.executor.refresh(thoroughly=thoroughly or hashes_held)
+        for factors in self.adapters.active_units if thoroughly or hashes_held else ():
+            factors.refresh(thoroughly=True)
 
     def follow_code(self, thoroughly: bool) -> None:
         """Merge LoRAs only while no code in a pass could tell. `thoroughly` is as above."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hotplate.errors import BudgetError
-from hotplate.pipeline import bundled, conventions
+from hotplate.pipeline import bundled, conventions, held
 from hotplate.pipeline.calls import Call, boundary
 from hotplate.pipeline.concessions import Repairs, concessions_for
 from hotplate.pipeline.gates import Gate
@@ -60,8 +60,9 @@ def _enter(gate: Gate, args: Any, given: Any) -> Any:
                 graphs.launch_early(args, kwargs, conventions.switches())
         component.follow_changes()
     with boundary(component.manager) as call:
-        component.follow_weights(thoroughly=component.checked_in is not call)
+        component.follow_weights(component.checked_in is not call, held.are_due(component, call))
         component.follow_code(thoroughly=component.checked_in is not call or call.has_callback)
+        held.prepare_pass(component)
         component.checked_in = call
         inspection = component.inspector.latest()
         if inspection.enables_gradients or _wants_gradients(component, args, kwargs):

@@ -1,16 +1,17 @@
 """Finding blocks and units of residency from a model's structure, whatever its family."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from hotplate.programs.replica import named_children
-from hotplate.torch_private import CHILDREN, PARAMETERS, WEIGHTS
+from hotplate.torch_private import CHILDREN, PARAMETERS
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import lay_out
-from hotplate.weights.unit import Slot, memory_of
+from hotplate.weights.tables import Slot, slots_of
+from hotplate.weights.unit import memory_of
 
 REST = ""
 STACK = "transformer_blocks"
@@ -52,7 +53,7 @@ def survey(root: nn.Module, is_ours: Callable[[nn.Module], bool], whole: bool) -
                 found.joints.append(name)
             if is_block or _own_bytes(module) >= LARGE_LAYER_BYTES:
                 unit = name
-        for slot in _slots(module):
+        for slot in slots_of(module):
             memory = memory_of(slot.table[slot.name])
             owners.setdefault(memory, set()).add(REST if whole else unit)
             found.weighted.update(name.rsplit(".", up)[0] for up in range(name.count(".") + 1))
@@ -83,12 +84,6 @@ def least_bytes(root: nn.Module) -> int:
             flatten(tensor, leaves)
         sizes[name] = lay_out(leaves)[1]
     return sizes.pop(REST) + max(sizes.values(), default=0)
-
-
-def _slots(module: nn.Module) -> Iterator[Slot]:
-    for kind in WEIGHTS:
-        table = vars(module)[kind]
-        yield from (Slot(table, name) for name, tensor in table.items() if tensor is not None)
 
 
 def _own_bytes(module: nn.Module) -> int:

@@ -11,7 +11,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import bundled, conventions, methods, reuse
+from hotplate.pipeline import bundled, conventions, held, methods, reuse
 from hotplate.pipeline.holder import Holder, holder_of, models_of
 from hotplate.pipeline.lora import loading
 from hotplate.pipeline.memory import shortage
@@ -84,6 +84,7 @@ def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: An
     try:
         with holder.calling(conventions.pipeline_bytes(args, kwargs)) as (call, components):
             call.has_callback = conventions.has_callback(kwargs)
+            call.is_stock = functools.cache(lambda: held.is_stock(holder.pipe, components))
             calibrating.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
             with reuse.during_call(options, components):
                 return plain(*args, **kwargs)

@@ -22,6 +22,7 @@ from hotplate.torch_private import (
     tree_leaves,
     tree_map_only,
 )
+from hotplate.weights.binding import capturing
 
 MAX_GRAPHS = 4
 _MAX_SIGHTINGS = 64
@@ -217,7 +218,7 @@ class Graphs:
         if len(self._graphs) >= MAX_GRAPHS:
             self._drop_oldest()
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), capturing():
                 inputs = [tensor.clone() for tensor in tensors]
                 replay, outputs = self._device.capture(run)
         except RuntimeError as error:  # the pass waits for the device, or copies from the host

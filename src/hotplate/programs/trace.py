@@ -25,10 +25,13 @@ from hotplate.torch_private import (
     bound_arguments,
     size_expression,
     trace_operations,
+    tree_leaves,
     version,
+    writes_in_place,
 )
 from hotplate.weights.flatten import rebuild
 
+_WRITES = "it writes into its inputs or weights"
 # Their results depend on how long a dimension is, and torch decides that as if it were 2 or more.
 _BOUNDED_BY_SIZE = {"slice", "select", "squeeze", "narrow", "split", "unbind", "unfold"}
 
@@ -113,6 +116,7 @@ def _trace(block: nn.Module, call: Call, tunes: bool, open_ones: bool) -> Traced
                 state.refuse_opaque(run.reads)
         if state.watch.changed():
             raise _Stateful
+        _refuse_uncounted_writes(graph)
         _refuse_randomness(graph)
         _refuse_fixed_batch(fakes[len(call.weights.forms) :])
         guards = fixed + size_guards(symbols, list(_length_assumptions(graph)))
@@ -172,15 +176,15 @@ class _Run:
         weights = [rebuild(wrapper, leaves, opened) for wrapper in call.weights.wrappers]
         for (table, name), weight in zip(slots, weights, strict=True):
             table[name] = weight
-        given, versions = len(tensors), list(map(version, flat))
+        given, versions = len(tensors), _conditions(flat)
         containers = dict(enumerate(args)) | kwargs
         before = {key: arguments.flatten(value, tensors) for key, value in containers.items()}
 
         with self._state.recording_reads() as self.reads:
             result = type(self._twin).forward(self._twin, *args, **kwargs)
 
-        if list(map(version, flat)) != versions:
-            raise Uncompilable("it writes into its inputs or weights")
+        if _conditions(flat) != versions:
+            raise Uncompilable(_WRITES)
         if any(t.get(name) is not w for (t, name), w in zip(slots, weights, strict=True)):
             raise _Stateful
         changed = []
@@ -190,6 +194,22 @@ class _Run:
                 changed.append((key, value))
         self.outputs = json.loads(json.dumps(arguments.flatten((result, changed), tensors)))
         return tensors[given:]
+
+
+def _conditions(tensors: Sequence[torch.Tensor]) -> list[tuple[int, torch.UntypedStorage]]:
+    return [(version(tensor), tensor.untyped_storage()) for tensor in tensors]
+
+
+def _refuse_uncounted_writes(graph: fx.GraphModule) -> None:
+    """One through `.data` moves no version counter."""
+    given = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+    written = [node.meta.get("val") for node in graph.graph.nodes if writes_in_place(node)]
+    inputs, targets = (
+        {value.untyped_storage() for value in tree_leaves(values) if torch.is_tensor(value)}
+        for values in (given, written)
+    )
+    if inputs & targets:
+        raise Uncompilable(_WRITES)
 
 
 def _refuse_nested(container: Any) -> None:

@@ -6,6 +6,7 @@ from operator import is_
 from typing import Any
 
 from hotplate.programs.arguments import refill
+from hotplate.weights.aliases import Held
 
 _UNSET = object()
 
@@ -59,7 +60,7 @@ class Watch:
         self._slots = [(owner, name) for (_, name), owner in self._attributes.items()]
         self._counted = [*self._views, *self._sized]
         self._lengths = list(map(len, self._counted))
-        self._seen = list(self._values())
+        self._seen = Held(self._values())
         return self
 
     def _values(self) -> Iterable[Any]:

@@ -9,8 +9,9 @@ import torch
 from hotplate.digests import digest
 from hotplate.quantize.formats import Scheme
 from hotplate.quantize.tensor import QuantizedWeight
+from hotplate.weights.aliases import Held
 from hotplate.weights.edits import Snapshot
-from hotplate.weights.flatten import flatten
+from hotplate.weights.flatten import leaves_of
 
 _CHUNK = 32 << 20
 # Rounding holds up to eight float32 copies of each element.
@@ -19,16 +20,18 @@ _ROUNDING_BYTES, _ROUNDING_ROOM = 32, 128 << 20
 
 class _Derived:
     def __init__(self, source: torch.Tensor) -> None:
-        self.source = source
+        self._held = Held([source])
         self.snapshot = Snapshot(self._leaves())
         self.digest: str | None = None
         self.quantized: QuantizedWeight | None = None
         self.made_for: tuple[Scheme, float] | None = None
 
+    @property
+    def source(self) -> torch.Tensor:
+        return self._held[0]
+
     def _leaves(self) -> list[torch.Tensor]:
-        leaves: list[torch.Tensor] = []
-        flatten(self.source, leaves)
-        return leaves
+        return leaves_of(self.source)
 
     @property
     def is_current(self) -> bool:

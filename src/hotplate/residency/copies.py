@@ -59,6 +59,8 @@ class Copy:
 
     def _adapt(self, adaptation: Adaptation, weights: list[torch.Tensor]) -> None:
         copies, self._factors = self._factors, None
+        for unit, _ in adaptation.factors:
+            unit.monitor.watch()
         fetched = {
             unit: copies[unit].weights() if copies else unit.sources
             for unit, _ in adaptation.factors
@@ -81,7 +83,7 @@ class Mapped(Copy):
         """A `slot` only holds the unit's place. Memory that is never written takes no pages."""
         super().__init__(unit, unit.nbytes, unit.mapped, buffer=slot)
         pack = unit.packed(in_file=True)
-        unit.watch_bytes(afresh=slot is None)  # nothing is derived from a block that streams
+        unit.monitor.watch()
         self.transfer = device.read_ahead(pack.buffer[: unit.nbytes])
 
     def __del__(self) -> None:
@@ -89,16 +91,16 @@ class Mapped(Copy):
         self.unit.unmap()
 
 
-def in_place(unit: Unit, recipe: Recipe) -> Copy:
+def in_place(unit: Unit, recipe: Recipe, device: Device) -> Copy:
     """Use sources that are on the device already."""
     relaid = sum(unit.relaid_bytes(recipe))
-    unit.watch_bytes()  # a program may keep a weight in a layout of its own
-    return Copy(unit, relaid, lambda: unit.in_place(recipe))
+    unit.monitor.watch()  # a program may keep a weight in a layout of its own
+    return Copy(unit, relaid, lambda: unit.in_place(device.torch_device, recipe))
 
 
 def copied(unit: Unit, recipe: Recipe, device: Device) -> Copy:
     """Copy tensor by tensor, when the weights are first asked for."""
-    unit.watch_bytes()
+    unit.monitor.watch()
     return Copy(
         unit,
         unit.nbytes,
@@ -113,7 +115,7 @@ def uploaded(unit: Unit, recipe: Recipe, device: Device, slot: torch.Tensor | No
     unit.use.count()
     pack = unit.packed(in_file=device.is_host)
     pack.pin(device.pin)
-    unit.watch_bytes()
+    unit.monitor.watch()
     buffer = allocate(device, unit.nbytes) if slot is None else slot
     transfer = device.upload(buffer[: unit.nbytes], pack.buffer[: unit.nbytes])
     if transfer is None:
@@ -126,7 +128,7 @@ def _factors(unit: Unit, device: Device) -> dict[Unit, Copy]:
 
     def fetched(factors: Unit) -> Copy:
         if factors.devices == {device.torch_device}:
-            return in_place(factors, Recipe())
+            return in_place(factors, Recipe(), device)
         if device.streams:
             return uploaded(factors, Recipe(), device, None)
         return copied(factors, Recipe(), device)

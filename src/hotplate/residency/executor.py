@@ -42,6 +42,7 @@ class Executor:
         self.latest_plan: Plan | None = None  # outlives eviction, for the report
         self.reserve = 0
         self.running = False
+        self.runs_other_code = True  # than the libraries', which may write into what the user holds
         self.in_place = False  # a CPU with no budget computes with the sources themselves
         self.last_used = 0
         self.streamed_bytes = 0  # copied through the ring in the latest pass
@@ -70,14 +71,11 @@ class Executor:
         self._held_bytes = None
         self.on_move()
 
-    def refresh(self, *, sample: bool) -> None:
+    def refresh(self, *, thoroughly: bool) -> None:
         self._held_bytes = None
         for unit in self.units:
             revision, nbytes = unit.revision, unit.nbytes
-            copied = unit in self._kept or bool(self._ring and self._ring.holds(unit))
-            unit.refresh(sample=sample, is_copied=copied)
-            if sample and unit.pack and self.keeps_mapped(unit):
-                unit.pack.forget_convolutions()  # the sample has brought their pages back
+            unit.refresh(thoroughly=thoroughly)
             if unit.revision != revision:
                 self._moving()
                 self._kept.pop(unit, None)
@@ -239,7 +237,8 @@ class Executor:
         """Bind `unit`'s device weights."""
         forks.checkpoint()
         self._held_bytes = None
-        unit.refresh()
+        if not unit.is_untouched():
+            unit.refresh()
         if self._ring and unit in self._ring.positions:
             copy = self._ring.take(unit)
             self.streamed_bytes += unit.nbytes
@@ -251,7 +250,7 @@ class Executor:
         if self._ring:
             self._ring.fill()
         self._latest = copy.transfer or self._latest
-        unit.bind(copy.weights())
+        unit.bind(copy.weights(), self.runs_other_code)
         self._outdated.discard(unit)
 
     def release(self, unit: Unit) -> None:
@@ -312,7 +311,7 @@ class Executor:
         if self.in_place or (here and not self.device.is_host and not unit.adaptation):
             if self.in_place and not (here and unit.is_usable_in_place()):
                 unit.packed()
-            copy = copies.in_place(unit, self.recipe)
+            copy = copies.in_place(unit, self.recipe, self.device)
         elif self.device.is_host and not unit.adaptation:
             copy = copies.Mapped(unit, self.device)
         elif self.device.streams:

@@ -32,9 +32,6 @@ class Ring:
     def nbytes(self) -> int:
         return self.slots * self.slot_bytes
 
-    def holds(self, unit: Unit) -> bool:
-        return unit in self._ahead
-
     def take(self, unit: Unit) -> Copy:
         fetched = unit in self._ahead and self._ahead[unit].is_current
         while self._ahead and not (fetched and next(iter(self._ahead)) is unit):

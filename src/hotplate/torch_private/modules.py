@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,6 +25,10 @@ MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
 _GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in FORWARD_HOOKS]
 
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
+RUN_MODULE = call_with_hooks.__code__
+LOAD_STATE = nn.Module._load_from_state_dict.__code__
+SAVE_STATE = nn.Module._save_to_state_dict.__code__
+stack_frame = sys._getframe
 TENSOR_DATA: Any = vars(torch._C.TensorBase)["data"]
 
 

@@ -32,6 +32,20 @@ class WeakData:
         )
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors and other storages keep `storage` alive, its Python object included."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def tensor_users(tensor: torch.Tensor) -> int:
+    """How many references native code has to `tensor`, its Python object included."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def base_of(view: torch.Tensor) -> Any:
+    return view._base
+
+
 def can_set_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     return torch._has_compatible_shallow_copy_type(tensor, data)
 

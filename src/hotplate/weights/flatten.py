@@ -1,6 +1,6 @@
 """Tensor subclasses, such as torchao's, as plain tensors and a way to put them together again."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,3 +53,23 @@ def rebuild(
     }
     cls: Any = wrapper.cls
     return cls.__tensor_unflatten__(parts, wrapper.context, wrapper.shape, wrapper.stride)
+
+
+def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    leaves: list[torch.Tensor] = []
+    flatten(tensor, leaves)
+    return leaves
+
+
+def parts_of(tensor: Any) -> Iterator[torch.Tensor]:
+    """Every tensor inside a subclass, be it plain or a subclass itself."""
+    for name in tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ():
+        yield getattr(tensor, name)
+        yield from parts_of(getattr(tensor, name))
+
+
+def with_leaves(
+    tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    leaves: list[torch.Tensor] = []
+    return rebuild(flatten(tensor, leaves), map(change, leaves))

@@ -89,21 +89,22 @@ class Adaptation:
 
         def writable(position: int) -> torch.Tensor:
             if are_sources:
-                weights[position] = _like(weights[position], weights[position].clone())
+                weights[position] = like(weights[position], weights[position].clone())
             return weights[position]
 
         for target in self.targets:
             weight = weights[target.weight]
             total = _sum(weight, target.terms, fetched)
             if target.is_quantized:
-                weights[target.weight] = _like(weight, _branched(weight, total, target.padded_rank))
+                weights[target.weight] = like(weight, _branched(weight, total, target.padded_rank))
             else:
                 _merge(writable(target.weight), total)
             if total.bias is not None and target.bias is not None:
                 writable(target.bias).add_(total.bias)
 
 
-def _like(weight: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+def like(weight: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`data` as a parameter, if `weight` is one."""
     return nn.Parameter(data, weight.requires_grad) if isinstance(weight, nn.Parameter) else data
 
 

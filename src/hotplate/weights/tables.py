@@ -1,65 +1,118 @@
-"""A module's table of parameters or buffers, in which one thread sees the device's copies.
+"""A module's table of parameters or buffers, which notes who reads it and can show device copies.
 
 The table itself always holds the user's tensors. So `state_dict`, `load_state_dict` and `.weight`
 in any other thread never meet a copy, which may have a LoRA merged in, and is about to be dropped.
 """
 
+from collections.abc import Iterator, Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from hotplate.torch_private import WEIGHTS
+from hotplate.torch_private import WEIGHTS, stack_frame, version
+from hotplate.weights.readers import Reader, reader_of
 
-_held = dict.get
+_LIBRARY = Reader.LIBRARY
+
+
+class Lender(Protocol):
+    weights: list[Tensor]
+    is_wary: bool  # False: library code gets `weights` as they are
+    thread: int
+
+    def shown(self, position: int, reader: Reader) -> Tensor: ...
 
 
 class WeightTable(dict[str, Any]):
-    """Overrides nothing until a weight is lent, so that reading it costs what a dict does."""
-
-    __slots__ = ("_lent", "_thread")
+    __slots__ = ("_loans", "exposures", "fetches")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._lent: dict[str, tuple[Any, Tensor]] = {}
-        self._thread = 0
+        self._loans: dict[str, tuple[int, Lender, int]] = {}
+        self.fetches = 0  # of the user's tensors, by anyone
+        self.exposures: dict[str, int] = {}  # how often each went where it may be written unnoticed
 
-    def lend(self, name: str, copy: Tensor) -> None:
-        """Show `copy` to this thread in place of the tensor that is under `name` now."""
-        self._thread, self._lent[name] = get_ident(), (_held(self, name), copy)
-        self.__class__ = _Lending
+    def lend(self, name: str, lender: Lender, position: int) -> None:
+        """Show `lender`'s weight to its thread, in place of the tensor that is under `name` now."""
+        self._loans[name] = id(dict.get(self, name)), lender, position
 
     def take_back(self, name: str) -> None:
-        if lent := self._lent.pop(name, None):
-            source, copy = lent
-            if _held(self, name) is copy:  # the module has stored what it read
-                self[name] = source
-        if not self._lent:
-            self.__class__ = WeightTable
+        self._loans.pop(name, None)
+
+    def expose(self, name: str) -> None:
+        self.exposures[name] = self.exposures.get(name, 0) + 1
+
+    def _shown(self, name: str, reader: Reader) -> Any:
+        held = dict.__getitem__(self, name)
+        if loan := self._loans.get(name):
+            source, lender, position = loan
+            if source == id(held) and lender.thread == get_ident():
+                if reader is _LIBRARY and not lender.is_wary:
+                    return lender.weights[position]
+                return lender.shown(position, reader)
+        if held is not None:
+            self.fetches += 1
+            if reader is not _LIBRARY and (reader is not Reader.LOAD or version(held) < 0):
+                self.expose(name)
+        return held
+
+    def __getitem__(self, name: str) -> Any:
+        return self._shown(name, reader_of(stack_frame(1)))
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self._shown(name, reader_of(stack_frame(1))) if name in self else default
+
+    def values(self) -> list[Any]:  # type: ignore[override]
+        reader = reader_of(stack_frame(1)) if self else _LIBRARY
+        return [self._shown(name, reader) for name in dict.keys(self)]
+
+    def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
+        reader = reader_of(stack_frame(1)) if self else _LIBRARY
+        return [(name, self._shown(name, reader)) for name in dict.keys(self)]
+
+    def __iter__(self) -> Iterator[str]:
+        # Overriding this makes `dict(table)`, `table.copy()` and `|` use `__getitem__`.
+        return dict.__iter__(self)
+
+    def pop(self, name: str, /, *default: Any) -> Any:
+        self.expose(name)
+        return dict.pop(self, name, *default)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        for name in self:
+            self.expose(name)
         return dict, (), None, None, iter(dict.items(self))
 
 
-class _Lending(WeightTable):
-    __slots__ = ()
+class Slot(NamedTuple):
+    """A place where a module keeps a weight: its table of parameters or of buffers, and a name."""
 
-    def __getitem__(self, name: str) -> Any:
-        held, lent = dict.__getitem__(self, name), self._lent.get(name)
-        return lent[1] if lent and lent[0] is held and self._thread == get_ident() else held
-
-    def get(self, name: str, default: Any = None, /) -> Any:
-        return _Lending.__getitem__(self, name) if name in self else default
-
-    def values(self) -> list[Any]:  # type: ignore[override]
-        return [_Lending.__getitem__(self, name) for name in self]
-
-    def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
-        return [(name, _Lending.__getitem__(self, name)) for name in self]
+    table: WeightTable
+    name: str
 
 
-def install_tables(module: nn.Module) -> None:
+def held_in(slots: Sequence[Slot]) -> list[Any]:
+    """The user's tensors, even where they are lent. None for one that is gone."""
+    return [dict.get(table, name) for table, name in slots]
+
+
+def slots_of(module: nn.Module) -> Iterator[Slot]:
+    """Those of `module` itself that hold a tensor."""
+    for kind in WEIGHTS:
+        table = vars(module)[kind]
+        yield from (Slot(table, name) for name, tensor in dict.items(table) if tensor is not None)
+
+
+def install_tables(module: nn.Module) -> nn.Module:
     attributes = vars(module)
     for kind in WEIGHTS:
         if not isinstance(attributes[kind], WeightTable):
             attributes[kind] = WeightTable(attributes[kind])
+    return module
+
+
+def note_write(module: nn.Module) -> None:
+    """Call when hotplate itself writes into `module`'s weights: inference tensors keep no count."""
+    for table, name in slots_of(install_tables(module)):
+        table.expose(name)

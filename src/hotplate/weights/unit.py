@@ -2,32 +2,25 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from operator import is_
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from hotplate.errors import HotplateError
-from hotplate.torch_private import WeakData, can_set_data, version
-from hotplate.weights.edits import Sample, count_edits, stamp
-from hotplate.weights.flatten import Wrapper, flatten, rebuild
+from hotplate.torch_private import can_set_data
+from hotplate.weights.aliases import Held, aliased, on_storage, shadow
+from hotplate.weights.binding import ORIGINAL, Binding, Mirror, assign
+from hotplate.weights.edits import Monitor
+from hotplate.weights.flatten import Wrapper, flatten, leaves_of, rebuild
 from hotplate.weights.host import Host, make_room, spare_ram
 from hotplate.weights.layout import ALIGNMENT, conform, lay_out, same_order
-from hotplate.weights.lora import Adaptation
+from hotplate.weights.lora import Adaptation, like
 from hotplate.weights.mapped import region_of
 from hotplate.weights.pack import Pack
 from hotplate.weights.recipe import Recipe
-from hotplate.weights.tables import WeightTable
+from hotplate.weights.tables import Slot, held_in
 from hotplate.weights.use import Use
-
-_ORIGINAL = "_hotplate_original"
-
-
-class Slot(NamedTuple):
-    """A place where a module keeps a weight: its table of parameters or of buffers, and a name."""
-
-    table: WeightTable
-    name: str
 
 
 def identity_of(slots: Sequence[Slot]) -> tuple[Any, ...]:
@@ -71,85 +64,115 @@ class Unit:
         self.branch_bytes = 0  # what that adds to a device copy
         self.use = Use(host.in_every_step)
         self._host, self.converter = host, converter
-        self._bound: list[torch.Tensor] | None = None
-        self._has_aliases = self._is_in_place = self._was_copied = False
+        self.mirrors: dict[int, Mirror] = {}  # by position, for as long as other code holds them
+        self._binding: Binding | None = None
+        self._left = 0  # how many tensors stayed out of the pack for the sake of their aliases
+        self._is_in_place = self._was_copied = False
         self._read()
         if region := region_of(self._data, self.places, self.nbytes):
             self.pack = Pack(region, self.places)
 
     def _read(self) -> None:
-        self.sources: list[torch.Tensor] = [table[name] for table, name in self.slots]
-        self._leaves: list[torch.Tensor] = []
+        self.sources = Held(held_in(self.slots))
+        self._release_device_memory()
+        self.monitor = Monitor(self.slots, self.sources)
+        if self.converter and any(map(self.converter.converts, self.slots)):
+            self.monitor.watch()
+        self.payloads = Held(map(self.payload_of, range(len(self.slots))))
+        leaves: list[torch.Tensor] = []
         self._wrappers: list[Wrapper | None] = []
         self._shares: list[int] = []  # for each source, which distinct tensor it is
         distinct: dict[Hashable, int] = {}
-        self.payloads = list(map(self._payload, self.slots, self.sources))
-        for source, payload in zip(self.sources, self.payloads, strict=True):
-            count_edits(source)
+        ties: dict[int, list[int]] = {}
+        for position, source in enumerate(self.sources):
             index = distinct.setdefault(memory_of(source), len(distinct))
             if index == len(self._wrappers):
-                self._wrappers.append(flatten(payload, self._leaves))
+                self._wrappers.append(flatten(self.payloads[position], leaves))
             self._shares.append(index)
-        self._subclasses = [s for s in self.sources if hasattr(s, "__tensor_flatten__")]
-        self._plain = [s for s in self.sources if not hasattr(s, "__tensor_flatten__")]
-        self.places, self.nbytes = lay_out(self._leaves)
-        self.devices = {leaf.device for leaf in self._leaves}
+            ties.setdefault(index, []).append(position)
+        self.ties = [ties[index] for index in self._shares]  # the positions of one tensor
+        self.places, self.nbytes = lay_out(leaves)
+        self.devices = {leaf.device for leaf in leaves}
         # While these keep the old bytes alive, new data cannot turn up at a stamped address.
-        self._data = [leaf.detach() for leaf in self._leaves]
-        self._stamp = self._take_stamp()
-        self._sample: Sample | None = None
-        self._sample_apart = Sample(self._sources_apart())
+        self._data = list(map(shadow, leaves))
         self._relaid: dict[Recipe, list[int]] = {}
 
-    def _sources_apart(self) -> list[torch.Tensor]:
-        """The data that the device gets only by way of a copy: converted, aliased or shared."""
-        apart: list[torch.Tensor] = []
-        for source, payload in zip(self.sources, self.payloads, strict=True):
-            if source is not payload:
-                flatten(source, apart)
-        if self.pack:
-            packed = {tensor.data_ptr() for tensor in self.pack.tensors}
-            apart += [data for data in self._data if data.data_ptr() not in packed]
-        return apart
+    def _release_device_memory(self) -> None:
+        """Of a converted source, only what is made from it is wanted on the device."""
+        for slot, source in zip(self.slots, self.sources, strict=True):
+            is_converted = self.converter and self.converter.converts(slot)
+            if is_converted and not source.is_cpu and not aliased(leaves_of(source)):
+                with torch.inference_mode(source.is_inference()):
+                    source.data = source.data.cpu()
 
-    def _payload(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
+    def payload_of(self, position: int) -> torch.Tensor:
+        slot, source = self.slots[position], self.sources[position]
         if self.converter is None or not self.converter.converts(slot):
             return source
-        if not source.is_cpu:  # only the converted form is wanted on the device
-            source.data = source.data.cpu()
         return self.converter.convert(slot, source)
 
-    def _take_stamp(self) -> list[Any]:
-        leaves = list(self._plain)
-        wrappers = [(flatten(source, leaves), version(source)) for source in self._subclasses]
-        return stamp(leaves) + wrappers
+    # Following edits
 
-    def refresh(self, *, sample: bool = False, is_copied: bool = False) -> None:
-        """Look for edits. `sample` also looks at the bytes of which there is a copy."""
-        if self._bound is not None:
+    def refresh(self, *, thoroughly: bool = False) -> None:
+        """Look for edits. `thoroughly` also hashes the weights that other code has held on to."""
+        if self._binding:
             return
-        replaced = any(t[n] is not s for (t, n), s in zip(self.slots, self.sources, strict=True))
-        edited = replaced or self._take_stamp() != self._stamp
-        edited = edited or (sample and self._sample_apart.changed())
-        if sample and is_copied and self._sample and not edited:
-            edited = self._sample.changed()
-            self.forget_pages()
-        if edited:
+        self.collect_mirrors()
+        if self._is_replaced() or self.monitor.changed(thoroughly):
             self.reread()
             if self.is_converted and not self.pack and spare_ram() < 0:
                 self.packed()  # off the heap, before the next unit is converted
-        elif sample and self.pack and self._has_aliases:
-            with torch.inference_mode(False), torch.no_grad():
-                self._move_into(self.pack)
-            if is_copied:
-                self.watch_bytes()
+        elif thoroughly and self.pack and self._left and len(aliased(self._leaves())) < self._left:
+            self._move_into(self.pack)
+        if self.monitor.has_read_bytes and self.pack:
+            self.monitor.has_read_bytes = False
+            self.forget_pages()
+            self.pack.forget_convolutions()
+
+    def is_untouched(self) -> bool:
+        """Whether `refresh` would find nothing, as far as a glance can tell."""
+        return self.monitor.is_untouched() and not self.mirrors and not self._is_replaced()
+
+    def _is_replaced(self) -> bool:
+        return not all(map(is_, held_in(self.slots), self.sources))
 
     def reread(self) -> None:
         """Start again from the sources, since they or the converter's choice have changed."""
+        kept = list(map(is_, held_in(self.slots), self.sources))
+        self.mirrors = {i: mirror for i, mirror in self.mirrors.items() if kept[i]}
         self._read()
         self.revision += 1
         if self.pack and not self._lives_in(self.pack):
-            self.pack = None
+            self.pack, self._left = None, 0
+        for position, mirror in self.mirrors.items():
+            mirror.follow(self.sources[position])
+
+    def write(self, position: int, value: torch.Tensor) -> None:
+        """Give a source the value that a copy of it has got."""
+        assign(self.sources[position], value)
+        self.monitor.recheck(position)
+        self.monitor.is_outdated = True
+        if mirror := self.mirrors.get(self.ties[position][0]):
+            mirror.follow(value)
+
+    def catch_up(self, position: int) -> bool:
+        """Make a source and its mirror agree. Return whether the source has changed."""
+        mirror = self.mirrors.get(position)
+        if has_changed := self.monitor.recheck(position):
+            if mirror:
+                mirror.follow(self.sources[position])
+        elif mirror and (has_changed := mirror.is_written):
+            self.write(position, mirror.tensor)
+        return has_changed
+
+    def collect_mirrors(self) -> None:
+        for position, mirror in list(self.mirrors.items()):
+            is_held = mirror.is_held
+            self.catch_up(position)
+            if is_held:
+                mirror.settle()
+            else:
+                del self.mirrors[position]
 
     @property
     def is_converted(self) -> bool:
@@ -167,11 +190,12 @@ class Unit:
     def packed(self, in_file: bool = False) -> Pack:
         """Move the sources into a pack, unless they are in one. This frees their old memory."""
         if self._wants_a_pack(in_file):
+            self.monitor.watch()
             with torch.inference_mode(False), torch.no_grad():
                 pack = Pack(self._host.allocate(self.nbytes, in_file, self.use), self.places)
                 pack.fill(self._data)
-                self.forget_pages()
-                self._move_into(pack)
+            self.forget_pages()
+            self._move_into(pack)
             self._host.return_freed_memory(self.nbytes)
         assert self.pack is not None
         self._was_copied, self._is_in_place = True, False
@@ -185,44 +209,51 @@ class Unit:
         # A file's pages cannot be pinned, which pays only for weights that are copied again.
         return self.pack.in_file and self._was_copied and make_room(self.nbytes, self.use)
 
+    def _leaves(self) -> list[torch.Tensor]:
+        return [leaf for payload in self.payloads for leaf in leaves_of(payload)]
+
     def _move_into(self, pack: Pack) -> None:
-        moves = {}
-        for leaf, packed in zip(self._leaves, pack.tensors, strict=True):
-            if _homes.get(leaf.data_ptr()) in (None, self.pack):
-                moves[memory_of(leaf)] = packed
-                _homes[packed.data_ptr()] = pack
-        rebuilt, left = self.weights(pack.tensors), []
-        for (table, name), source, fresh in zip(self.slots, self.payloads, rebuilt, strict=True):
-            leaves: list[torch.Tensor] = []
-            wrapped = flatten(source, leaves) is not None
-            # A subclass records its device, some backends refuse data from another, and a tensor
-            # that was made in inference mode would never count its edits.
-            is_movable = source.is_cpu or (not wrapped and can_set_data(source, fresh))
-            if not is_movable or source.is_inference():
-                table[name] = fresh.requires_grad_(source.requires_grad)
-                continue
-            for leaf in leaves:
-                target = moves.get(memory_of(leaf))
-                if target is not None and target.data_ptr() != leaf.data_ptr():
-                    left += [(leaf, WeakData(leaf))] if leaf.is_cpu else []
-                    leaf.data = target
-        self.pack, self._data, self._sample, self._sample_apart = pack, [], None, Sample([])
-        # Data that outlives our move has an alias, such as a state dict's, through which the user
-        # may still write. It stays the source until that alias is gone.
-        aliased = [(leaf, data) for leaf, old in left if (data := old()) is not None]
-        for leaf, data in aliased:
-            leaf.data = data
-        self._has_aliases = bool(aliased)
+        # Another thread may have written while the pack was filled. The next look drops it.
+        if self.monitor.changed(thoroughly=True) or self._is_replaced():
+            self.pack, self._left = pack, len(self._data)
+            return
+        self._left = self._repoint(pack)
+        self.pack = pack
         self._read()
+        self.monitor.watch()
+
+    def _repoint(self, pack: Pack) -> int:
+        """Return how many tensors stay where they are, because a write to an alias must count."""
+        left, moves = aliased(self._leaves()), {}
+        for data, packed in zip(self._data, pack.tensors, strict=True):
+            if _homes.get(data.data_ptr()) in (None, self.pack):
+                # With a storage of its own, whose users are then only the user's.
+                moves[memory_of(data)] = packed.untyped_storage()[:], packed
+                _homes[packed.data_ptr()] = pack
+
+        def moved(leaf: torch.Tensor) -> torch.Tensor:
+            with torch.inference_mode(leaf.is_inference()):
+                return on_storage(*moves[memory_of(leaf)]) if leaf.numel() else leaf.detach().cpu()
+
+        made: dict[int, torch.Tensor] = {}
+        for position, source in enumerate(self.payloads):
+            leaves: list[torch.Tensor] = []
+            wrapper = flatten(source, leaves)
+            movable = [
+                t for t in leaves if id(t) not in left and (memory_of(t) in moves or not t.numel())
+            ]
+            # A subclass records its device, and some backends refuse data from another.
+            if source.is_cpu or (not wrapper and movable and can_set_data(source, moved(source))):
+                for leaf in movable:
+                    leaf.data = moved(leaf)
+            elif len(movable) == len(leaves) and position not in self.monitor.reachable:
+                with torch.inference_mode(False):
+                    fresh = like(source, rebuild(wrapper, map(moved, leaves)))
+                table, name = self.slots[position]
+                table[name] = made.setdefault(id(source), fresh)
+        return len(left)
 
     # The device copy
-
-    def watch_bytes(self, afresh: bool = True) -> None:
-        """Call before copying, so that `refresh` can tell when the copy's source has changed."""
-        if self._sample is None:
-            self._sample = Sample(self._data)
-        elif afresh:
-            self._sample.retake()
 
     def adapt(self, adaptation: Adaptation | None) -> None:
         self.adaptation = adaptation
@@ -233,7 +264,7 @@ class Unit:
         return self.adaptation.stand_ins(self.payloads) if self.adaptation else self.payloads
 
     def is_usable_in_place(self) -> bool:
-        return all(t.data_ptr() % ALIGNMENT == 0 and not t.is_inference() for t in self._data)
+        return all(t.data_ptr() % ALIGNMENT == 0 for t in self._data)
 
     def relaid_bytes(self, recipe: Recipe) -> list[int]:
         """The sizes of the tensors whose bytes `recipe` puts in another order."""
@@ -245,13 +276,18 @@ class Unit:
     def transient_bytes(self, recipe: Recipe) -> int:
         """What the device needs for a moment beyond the copy itself."""
         # Plain 8-bit floats are of use only to layerwise casting, which makes copies of them.
-        narrow = [t.nbytes for t in self._plain if t.is_floating_point() and t.itemsize == 1]
+        plain = (
+            t for t in self.sources if t.itemsize == 1 and not hasattr(t, "__tensor_flatten__")
+        )
+        narrow = [t.nbytes for t in plain if t.is_floating_point()]
         return max(self.relaid_bytes(recipe), default=0) + sum(narrow) + 4 * max(narrow, default=0)
 
-    def in_place(self, recipe: Recipe) -> list[torch.Tensor]:
+    def in_place(self, device: torch.device, recipe: Recipe) -> list[torch.Tensor]:
         """The sources themselves, or for a few of them a copy in the recipe's layout."""
         self._is_in_place = True
-        data = self.pack.tensors if self.pack and self._has_aliases else self._data
+        data = (
+            self.pack.tensors if self.pack and self._left and device.type == "cpu" else self._data
+        )
         pairs = zip(data, self.places, strict=True)
         return [conform(leaf, recipe.stride(place)) for leaf, place in pairs]
 
@@ -294,8 +330,7 @@ class Unit:
                 # Even without gradients, this flag decides how `matmul` folds a batch.
                 data = distinct[index]
                 distinct[index] = nn.Parameter(data, source.requires_grad)
-                vars(distinct[index])[_ORIGINAL] = data
-                count_edits(distinct[index])
+                vars(distinct[index])[ORIGINAL] = data
             weights.append(distinct[index])
         return weights
 
@@ -303,56 +338,14 @@ class Unit:
 
     @property
     def is_bound(self) -> bool:
-        return self._bound is not None
+        return self._binding is not None
 
-    def bind(self, weights: list[torch.Tensor]) -> None:
-        self._as_bound = list(map(_condition, weights))
-        self._as_lent = list(map(_condition, self.sources))
-        self._bound = weights
-        for (table, name), weight in zip(self.slots, weights, strict=True):
-            table.lend(name, weight)
+    def bind(self, weights: list[torch.Tensor], runs_other_code: bool = True) -> None:
+        self._binding = Binding(self, weights, runs_other_code)
+        self._binding.begin()
 
     def unbind(self) -> None:
-        """Give the slots back. What the module did to its weights meanwhile is kept."""
-        weights = self._bound
-        if weights is None:
-            return
-        for table, name in self.slots:
-            table.take_back(name)
-        self._bound = None
-        if list(map(_condition, weights)) != self._as_bound:
-            self._refuse_adapted_edits(weights)
-            with torch.no_grad():
-                states = zip(weights, self.sources, self._as_bound, self._as_lent, strict=True)
-                for weight, source, before, then in states:
-                    # A source that was written meanwhile, as by another thread, keeps that.
-                    if _condition(source) == then:
-                        _write_back(weight, source, before)
-
-    def _refuse_adapted_edits(self, weights: list[torch.Tensor]) -> None:
-        merged = self.adaptation.slots if self.adaptation else ()
-        if any(i in merged and _condition(w) != self._as_bound[i] for i, w in enumerate(weights)):
-            self.revision += 1
-            raise HotplateError(
-                f"a weight of {self.name or 'the model'} was edited while it ran with a LoRA "
-                "merged in, which would write that LoRA into the model; edit it between steps"
-            )
-
-
-def _condition(weight: torch.Tensor) -> tuple[int, int]:
-    return version(weight), weight.data_ptr()
-
-
-def _write_back(weight: torch.Tensor, source: torch.Tensor, before: tuple[int, int]) -> None:
-    if weight is source:
-        return
-    if weight.data_ptr() != before[1]:
-        original = vars(weight).get(_ORIGINAL)
-        # Layerwise casting widens an 8-bit weight for a call, and then narrows it again.
-        if original is not None and weight.dtype == original.dtype and weight.itemsize == 1:
-            weight.data = original
-        else:
-            source.data = weight.detach().to(source.device, copy=True)
-    # Batch norm updates its statistics without moving their counters.
-    elif version(weight) != before[0] or not isinstance(source, nn.Parameter):
-        source.copy_(weight)
+        if binding := self._binding:
+            binding.take_back()
+            self._binding = None
+            binding.end()

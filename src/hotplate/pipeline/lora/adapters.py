@@ -19,7 +19,8 @@ from hotplate.programs.watch import Watch
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, PARAMETERS
 from hotplate.weights.host import Host
 from hotplate.weights.lora import Adaptation, Target, Term
-from hotplate.weights.unit import Slot, Unit, identity_of, memory_of
+from hotplate.weights.tables import Slot
+from hotplate.weights.unit import Unit, identity_of, memory_of
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
@@ -128,6 +129,10 @@ class Adapters:
     def units(self) -> list[Unit]:
         return list(self._units.values())
 
+    @property
+    def active_units(self) -> list[Unit]:
+        return list(self._revisions)
+
     # What is active
 
     def adaptations(self, scale: float = 1.0) -> dict[Unit, Adaptation]:
@@ -191,7 +196,7 @@ class Adapters:
             targets += [each for each in map(target, others) if each.is_quantized]
         factors = dict.fromkeys(term.factors for each in targets for term in each.terms)
         for each in factors:
-            each.refresh()
+            each.refresh(thoroughly=True)
         return Adaptation(tuple(targets), tuple((each, each.revision) for each in factors))
 
     def follow_settings(self) -> bool:

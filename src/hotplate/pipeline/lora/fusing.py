@@ -9,6 +9,7 @@ from torch import nn
 from hotplate.pipeline import bundled, gates
 from hotplate.pipeline.gates import Patch, call_method
 from hotplate.quantize.stored import require_floats
+from hotplate.weights.tables import note_write
 
 
 class _Unfused(Patch):
@@ -69,5 +70,6 @@ def _unmerge(layer: Any) -> None:
     with torch.no_grad():
         for weight, original in zip(_weights(layer), originals, strict=True):
             weight.copy_(original)
+    note_write(layer.get_base_layer())
     layer.merged_adapters.clear()
     return None

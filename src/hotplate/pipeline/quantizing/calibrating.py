@@ -72,7 +72,7 @@ def _for_pipeline(
     on_callers_input = sampling.lacks_encoders(pipe, given)
     for component in components.values():
         if component.quantizer:
-            component.executor.refresh(sample=True)
+            component.executor.refresh(thoroughly=True)
     due = {name: c for name, c in components.items() if _needs_measuring(c, on_callers_input)}
     if due:
         usable = {name: c for name, c in components.items() if can_be_quantized(name, c.root)}

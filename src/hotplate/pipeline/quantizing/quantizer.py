@@ -28,7 +28,8 @@ from hotplate.quantize.sources import Sources
 from hotplate.quantize_options import Quantize
 from hotplate.reports import Calibration, LayerChoice
 from hotplate.torch_private import PARAMETERS
-from hotplate.weights.unit import Slot, Unit, memory_of
+from hotplate.weights.tables import Slot
+from hotplate.weights.unit import Unit, memory_of
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component

@@ -1,0 +1,220 @@
+"""Lending a unit's slots to device copies for a while, so that no write is lost or comes late.
+
+Only library code gets those copies: their memory may be reused for the next block, a LoRA may be
+merged in, and not every write to them would show. Other code, such as a hook, gets the user's own
+tensor, or a `Mirror` of it on the device.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from hotplate.errors import HotplateError
+from hotplate.torch_private import stack_frame, version
+from hotplate.weights.aliases import Held
+from hotplate.weights.edits import reachable
+from hotplate.weights.flatten import leaves_of, with_leaves
+from hotplate.weights.layout import conform
+from hotplate.weights.lora import like
+from hotplate.weights.readers import Reader, is_owner_running
+
+if TYPE_CHECKING:
+    from hotplate.weights.unit import Unit
+
+ORIGINAL = "_hotplate_original"
+_is_capturing = contextvars.ContextVar("capturing", default=False)
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[None]:
+    """Around the capture of a pass that has just run and edited nothing. It may read no values."""
+    token = _is_capturing.set(True)
+    try:
+        yield
+    finally:
+        _is_capturing.reset(token)
+
+
+class Mirror:
+    """A device copy of a user's tensor, which passes writes on for as long as it lives."""
+
+    def __init__(self, data: torch.Tensor, weight: torch.Tensor) -> None:
+        """`data` is only read, to tell what has been written."""
+        self._held, self._before = Held([like(weight, _cloned(data))]), data
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self._held[0]
+
+    @property
+    def is_held(self) -> bool:
+        return bool(reachable(self._held))
+
+    @property
+    def is_written(self) -> bool:
+        pairs = zip(leaves_of(self.tensor), leaves_of(self._before), strict=True)
+        return not all(a.dtype == b.dtype and a.device == b.device and a.equal(b) for a, b in pairs)
+
+    def settle(self) -> None:
+        """Take what it holds now for unwritten."""
+        self._before = _cloned(self.tensor.detach())
+
+    def follow(self, source: torch.Tensor) -> None:
+        assign(self.tensor, source)
+        self.settle()
+
+
+def _cloned(tensor: torch.Tensor) -> torch.Tensor:
+    return with_leaves(tensor, torch.Tensor.clone)
+
+
+def assign(target: torch.Tensor, value: torch.Tensor) -> None:
+    """Write in place where the forms allow it, so that aliases of `target` go on working."""
+    for leaf, new in zip(leaves_of(target), leaves_of(value), strict=True):
+        if (leaf.dtype, leaf.shape) != (new.dtype, new.shape):
+            leaf.data = new.detach().to(leaf.device, copy=True)
+            continue
+        with torch.inference_mode():  # the only mode in which any tensor may be written
+            leaf.copy_(new)
+
+
+class Binding:
+    def __init__(self, unit: "Unit", weights: list[torch.Tensor], runs_other_code: bool) -> None:
+        """With `runs_other_code`, what the user holds may be written between any two layers."""
+        self._unit, self._monitor = unit, unit.monitor
+        self.weights, self.thread = list(weights), threading.get_ident()
+        self._conditions = list(map(_condition, weights))
+        self._exposed: set[int] = set()
+        self._lent = [i for i, source in enumerate(unit.sources) if weights[i] is not source]
+        if self._lent:
+            self._monitor.watch()
+        self.is_wary = bool(unit.mirrors or (runs_other_code and self._monitor.reachable))
+
+    def begin(self) -> None:
+        slots = self._unit.slots
+        for position in self._lent:
+            table, name = slots[position]
+            table.lend(name, self, position)
+
+    def shown(self, position: int, reader: Reader) -> torch.Tensor:
+        unit = self._unit
+        if _is_capturing.get():
+            return self.weights[position]
+        source, ties = unit.sources[position], unit.ties[position]
+        if reader is not Reader.LIBRARY and not isinstance(source, nn.Parameter):
+            self._keep_writes()
+        self._catch_up(ties)
+        weight, is_merged = self.weights[position], position in self._merged()
+        # A layer whose class was patched must still compute with its LoRA.
+        if reader is Reader.LIBRARY or (
+            is_merged and is_owner_running(unit.slots[position].table, stack_frame())
+        ):
+            return weight
+        self.is_wary = True
+        if reader is Reader.SAVE or source.device == weight.device:
+            self._exposed.update(ties)
+            self._monitor.expose(ties)
+            return source
+        if ties[0] not in unit.mirrors:
+            self._free_mirrors()
+            if is_merged or unit.payloads[position] is not source:
+                data = with_leaves(source.detach(), lambda leaf: leaf.to(weight.device))
+            else:  # a module may update its own buffers
+                data = weight if isinstance(source, nn.Parameter) else _cloned(weight)
+            mirror = unit.mirrors[ties[0]] = Mirror(data, weight)
+            # Whatever the user has put on the tensor, but not the parts of a subclass.
+            vars(mirror.tensor).update(vars(source) | vars(mirror.tensor))
+        return unit.mirrors[ties[0]].tensor
+
+    def _free_mirrors(self) -> None:
+        """A model of the user's own layers would otherwise hold each block twice."""
+        mirrors = self._unit.mirrors
+        for position in [position for position, each in mirrors.items() if not each.is_held]:
+            self._catch_up(self._unit.ties[position])
+            del mirrors[position]
+
+    def _merged(self) -> set[int | None]:
+        return self._unit.adaptation.slots if self._unit.adaptation else set()
+
+    def _catch_up(self, ties: list[int]) -> None:
+        if self._unit.catch_up(ties[0]):
+            for position in ties:
+                self._renew(position)
+
+    def _renew(self, position: int) -> None:
+        """Lend a new copy. The old one may be in use, and is dropped at the next look."""
+        unit, adaptation = self._unit, self._unit.adaptation
+        every = adaptation.targets if adaptation else ()
+        targets = tuple(each for each in every if position in (each.weight, each.bias))
+        layer = {i for each in targets for i in (each.weight, each.bias) if i is not None}
+        device = self.weights[position].device
+        for i in layer | {position}:
+            old = self.weights[i]
+            new = with_leaves(unit.payload_of(i), lambda leaf: leaf.to(device, copy=True))
+            if type(new) is torch.Tensor and new.shape == old.shape:
+                new = conform(new, old.stride())  # or the block would need another program
+            self.weights[i] = like(old, new)
+        if adaptation and targets:
+            fetched = {u: [s.to(device) for s in u.sources] for u, _ in adaptation.factors}
+            with torch.no_grad():
+                dataclasses.replace(adaptation, targets=targets).apply(self.weights, fetched, False)
+        for i in layer | {position}:
+            self._conditions[i] = _condition(self.weights[i])
+
+    def take_back(self) -> None:
+        unit = self._unit
+        for position, (table, name) in enumerate(unit.slots):
+            table.take_back(name)
+            if (held := dict.get(table, name)) is not unit.sources[position]:
+                mirror = unit.mirrors.get(unit.ties[position][0])
+                if held is self.weights[position] or (mirror and held is mirror.tensor):
+                    table[name] = unit.sources[position]  # the module has stored what it read
+
+    def end(self) -> None:
+        """Keep what was done to the weights meanwhile."""
+        self._unit.collect_mirrors()
+        self._monitor.compare(self._exposed)
+        self._keep_writes()
+
+    def _keep_writes(self) -> None:
+        """Carry what library code wrote into the copies back to the sources."""
+        unit, before = self._unit, self._conditions
+        self._conditions = now = list(map(_condition, self.weights))
+        if now == before:
+            return
+        for i in self._lent:
+            weight, source = self.weights[i], unit.sources[i]
+            # Batch norm updates its statistics without moving their counters.
+            is_written = now[i] != before[i] or not isinstance(source, nn.Parameter)
+            if not is_written or _undo_casts(weight, before[i]):
+                continue
+            # A source that was written meanwhile, as by another thread, keeps that.
+            if i not in self._merged() and not self._monitor.recheck(i):
+                unit.write(i, weight)
+            self._monitor.is_outdated = True
+        self._conditions = now = list(map(_condition, self.weights))
+        if any(now[i] != before[i] for i in self._merged() if i is not None):
+            raise HotplateError(
+                f"a layer of {unit.name or 'the model'} edited its own weight while it ran with a "
+                "LoRA merged in, which would write that LoRA into the model; edit it in a hook"
+            )
+
+
+def _condition(weight: torch.Tensor) -> tuple[int, int]:
+    return version(weight), weight.data_ptr()
+
+
+def _undo_casts(weight: torch.Tensor, before: tuple[int, int]) -> bool:
+    """Layerwise casting widens an 8-bit weight for a call, and then narrows it again."""
+    original = vars(weight).get(ORIGINAL)
+    if original is None or weight.data_ptr() == before[1]:
+        return False
+    if is_undone := weight.dtype == original.dtype and weight.itemsize == 1:
+        weight.data = original
+    return is_undone
