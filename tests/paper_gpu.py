@@ -15,7 +15,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 import triton
 from diffusers.models import attention, resnet, upsampling
 from diffusers.models.transformers import transformer_flux, transformer_qwenimage
@@ -23,6 +22,7 @@ from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import config, ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime import triton_helpers
+from torch._inductor.scheduler import NopKernelSchedulerNode
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._triton import has_triton
@@ -41,6 +41,7 @@ from hotplate.torch_private import compiler
 GPU = torch.device("cuda", 0)
 ON_THE_GPU = {"dtype": torch.bfloat16, "device": GPU}
 FAKES = FakeTensorMode()
+ATEN = torch.library.Library("aten", "IMPL")
 SIZES = [(1, 128, 128), (2, 128, 128), (3, 104, 152)]  # a program is built for the first
 H100 = types.SimpleNamespace(
     name="NVIDIA H100",
@@ -100,7 +101,7 @@ def install_libraries():
     """The choices that cuDNN's part of torch would make."""
     torch._C._select_conv_backend = answer(torch._C._ConvBackend.Cudnn)
     torch._C._conv_determine_backend_memory_format = convolution_layout
-    F.scaled_dot_product_attention = fused_attention
+    ATEN.impl("scaled_dot_product_attention", fused_attention, "AutogradCUDA")
 
 
 def convolution_layout(x, weight, backend):
@@ -108,7 +109,6 @@ def convolution_layout(x, weight, backend):
     return torch.channels_last if torch.channels_last in layouts else torch.contiguous_format
 
 
-@torch.overrides.wrap_torch_function(lambda *args, **kwargs: (*args, *kwargs.values()))
 def fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
     kind = "cudnn" if query.shape[-1] <= 256 else "efficient"
     kernel = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention")
@@ -156,7 +156,7 @@ def launches(node):
             is_ours = isinstance(node.node, ir.UserDefinedTritonKernel)
             name = node.node.get_kernel_and_metadata()[0].__name__ if is_ours else _library(node)
             yield {"kind": "ours" if is_ours else "library", "name": name, "bytes": traffic}
-    elif not isinstance(getattr(node, "node", None), ir.NopKernel):
+    elif not isinstance(node, NopKernelSchedulerNode):
         parts = node.get_nodes()
         operations = {name for part in parts for name in part._body.op_counts}
         touched = node.read_writes.reads_and_writes()
@@ -204,6 +204,7 @@ def features(channels, stride, *embeddings):
 
 part = functools.partial
 Resnet = part(resnet.ResnetBlock2D, temb_channels=1280)
+VaeAttention = part(attention.Attention, heads=1, norm_num_groups=32)
 BLOCKS = {
     "flux double": (part(transformer_flux.FluxTransformerBlock, 3072, 24, 128), flux),
     "flux single": (part(transformer_flux.FluxSingleTransformerBlock, 3072, 24, 128), flux),
@@ -217,6 +218,10 @@ BLOCKS = {
     "unet attention": (
         part(attention.BasicTransformerBlock, 1280, 20, 64, cross_attention_dim=2048),
         tokens,
+    ),
+    "vae attention": (
+        part(VaeAttention, 512, dim_head=512, bias=True, residual_connection=True),
+        features(512, 1),
     ),
     "upsampler": (part(upsampling.Upsample2D, 640, use_conv=True), features(640, 2)),
 }
@@ -248,7 +253,7 @@ def generated(name, format, mode="default"):
     block = block_of(name, format)
     calls = [call_of(name, block, *sizes) for sizes in SIZES]
     with pretending():
-        traced = trace(block, calls[0])
+        traced = trace(block, calls[0], tunes=mode == "max")
     job = traced.candidates[-1].job if mode == "max" else traced.job
     graph, sizes, inputs = job.lowered()
     options = answer({}) if mode == "bare" else compiler.gpu_options

@@ -41,14 +41,14 @@ def test_a_program_that_gives_wrong_numbers_is_found_out(checks, monkeypatch):
         return lambda inputs: [output + 1 for output in run(inputs)]
 
     monkeypatch.setattr(library, "load_program", load_wrongly)
-    with pytest.raises(smoke.CheckFailed, match=r"differ"):
+    with pytest.raises(smoke.CheckFailed, match="disagrees"):
         checks().build()
 
 
 @pytest.mark.filterwarnings("ignore::hotplate.errors.HotplateWarning")
 def test_a_graph_that_computes_nothing_is_found_out(checks, monkeypatch):
     monkeypatch.setattr(standin._Graph, "replay", lambda self: None)
-    with pytest.raises(smoke.CheckFailed, match=r"differ"):
+    with pytest.raises(smoke.CheckFailed, match=r"differ|no graph"):
         checks().capture()
 
 

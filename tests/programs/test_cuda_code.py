@@ -35,14 +35,14 @@ FURTHER = {
     "unet attention/fp8": [],
     "resnet with shortcut/bf16": [],
     "upsampler/bf16": [],
-    "smoke test/bf16": [],
+    "vae attention/bf16": [],
 }
 
 
 def generate(cases, folder):
     script = Path(__file__).parent.parent / "paper_gpu.py"
     environment = {"CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_CACHE_DIR": str(folder)}
-    environment["SYMPY_CACHE_SIZE"] = "none"
+    environment["SYMPY_CACHE_SIZE"] = "none"  # unbounded, since the same sizes recur
     done = subprocess.run(
         [sys.executable, script, *cases],
         env=os.environ | environment,
@@ -87,6 +87,12 @@ def test_inductor_left_to_itself_has_those_copies(tmp_path):
     single, resnet, fp8 = generate(cases, tmp_path).values()
     assert len(names(single, "copy")) == len(names(resnet, "copy")) == 2
     assert len(names(fp8, "fill")) == names(fp8, "library").count("_scaled_mm") == 3
+
+
+@pytest.mark.slow
+def test_the_smoke_tests_block_takes_any_size(tmp_path):
+    (program,) = generate(["smoke test/bf16"], tmp_path).values()
+    assert all(program["accepts"]) and "convolution" in names(program, "library")
 
 
 class Joined(torch.nn.Module):

@@ -59,10 +59,10 @@ def compile_program(
     }
     if any(tensor.is_cuda for tensor in inputs):
         options |= gpu_options(inputs)
+        if GPU_PROGRAMS_ARE_PORTABLE:
+            options |= {"cpp.march": "", "cpp.simdlen": 1}
     if _IS_BEFORE_2_13:
         del options["aot_inductor.enable_line_tables"]
-    if GPU_PROGRAMS_ARE_PORTABLE and any(each.device.type == "cuda" for each in inputs):
-        options |= {"cpp.march": "", "cpp.simdlen": 1}
     # From 2.13 on, a GPU kernel that Inductor remembers from an earlier build in this process is
     # not written again, and the program would name a file in that build's `scratch`.
     importlib.import_module("torch._inductor.utils").clear_caches()
