@@ -9,6 +9,7 @@ import pytest
 import standin
 import tiny
 import torch
+from diffusers.hooks import apply_layerwise_casting
 from helpers import (
     Convolutional,
     Stack,
@@ -25,6 +26,7 @@ from torch.utils import dlpack
 import hotplate
 from hotplate.pipeline import held
 from hotplate.pipeline.casts import Casts
+from hotplate.pipeline.holder import models_of
 from hotplate.residency.executor import Offload
 from hotplate.weights import edits
 
@@ -273,6 +275,27 @@ def test_a_patched_layer_still_computes_with_its_lora(monkeypatch):
     assert_same_output(*twins(adapted(Stack()), device=standin.DEVICE, compile=False))
 
 
+@pytest.mark.parametrize("device", ["cpu", standin.DEVICE], ids=str)
+def test_a_patched_layer_gets_the_weight_that_layerwise_casting_has_widened(monkeypatch, device):
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight.T)
+    plain, model = twins(Stack(), device=device, compile=False)
+    for each in (plain, model):
+        apply_layerwise_casting(each, torch.float8_e5m2, torch.float32)
+    for _ in range(2):
+        assert_same_output(plain, model)
+    assert model.first.weight.dtype == torch.float8_e5m2
+
+
+def test_reading_a_large_weight_in_every_step_soon_stops_costing_copies(monkeypatch):
+    monkeypatch.setattr(edits, "_SMALL_BYTES", 0)
+    _, model = twins(Stack(), device=standin.DEVICE, compile=False)
+    for _ in range(5):
+        uploads = standin.model.uploads
+        assert next(model.parameters()).is_cpu
+        model(rows())
+    assert standin.model.uploads == uploads
+
+
 class Counting(Convolutional):
     def __init__(self, width):
         super().__init__(width)
@@ -372,3 +395,22 @@ def test_a_pipeline_hashes_only_what_is_held_and_only_when_it_may_have_changed(
     states.clear()
     hashes_in_a_call(steps=1)
     assert hashes_in_a_call() == 0 and not hotplate.report(pipe).notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", standin.DEVICE], ids=str)
+def test_hotplate_itself_holds_no_weight_as_a_user_would(device, tmp_path):
+    def held_units(pipe):
+        for _ in range(2):
+            tiny.generate(pipe, **SMALL)
+        components = [vars(model)["_hotplate"] for model in models_of(pipe).values()]
+        units = [u for c in components for u in (*c.units.values(), *c.adapters.active_units)]
+        return [unit.name for unit in units if unit.monitor.reachable_bytes]
+
+    pipe = hotplate.accelerate(tiny.pipeline("flux"), device=device)
+    pipe.load_lora_weights(tiny.write_lora(pipe, tmp_path / "lora.safetensors"))
+    assert held_units(pipe) == []
+    hotplate.accelerate(pipe, quantize=hotplate.Quantize("int8", quality_level=0, prompts=["a"]))
+    assert held_units(pipe) == []
+    hotplate.save(pipe, tmp_path / "bundle")
+    assert held_units(pipe) == held_units(hotplate.load(tmp_path / "bundle", device=device)) == []

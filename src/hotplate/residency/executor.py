@@ -237,8 +237,7 @@ class Executor:
         """Bind `unit`'s device weights."""
         forks.checkpoint()
         self._held_bytes = None
-        if not unit.is_untouched():
-            unit.refresh()
+        unit.refresh()
         if self._ring and unit in self._ring.positions:
             copy = self._ring.take(unit)
             self.streamed_bytes += unit.nbytes

@@ -46,7 +46,7 @@ class Mirror:
 
     def __init__(self, data: torch.Tensor, weight: torch.Tensor) -> None:
         """`data` is only read, to tell what has been written."""
-        self._held, self._before = Held([like(weight, _cloned(data))]), data
+        self._held, self._before = Held([like(weight, _cloned(data))]), data.detach()
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -111,26 +111,28 @@ class Binding:
             self._keep_writes()
         self._catch_up(ties)
         weight, is_merged = self.weights[position], position in self._merged()
+        # Layerwise casting has widened it for this call, say.
+        if reader is Reader.LIBRARY or _condition(weight) != self._conditions[position]:
+            return weight
         # A layer whose class was patched must still compute with its LoRA.
-        if reader is Reader.LIBRARY or (
-            is_merged and is_owner_running(unit.slots[position].table, stack_frame())
-        ):
+        if is_merged and is_owner_running(unit.slots[position].table, stack_frame()):
             return weight
         self.is_wary = True
         if reader is Reader.SAVE or source.device == weight.device:
             self._exposed.update(ties)
             self._monitor.expose(ties)
             return source
-        if ties[0] not in unit.mirrors:
+        mirror = unit.mirrors.get(ties[0])
+        if mirror is None or (weight.grad_fn and not mirror.tensor.grad_fn):
             self._free_mirrors()
             if is_merged or unit.payloads[position] is not source:
-                data = with_leaves(source.detach(), lambda leaf: leaf.to(weight.device))
+                data = with_leaves(source, lambda leaf: leaf.to(weight.device))
             else:  # a module may update its own buffers
                 data = weight if isinstance(source, nn.Parameter) else _cloned(weight)
             mirror = unit.mirrors[ties[0]] = Mirror(data, weight)
             # Whatever the user has put on the tensor, but not the parts of a subclass.
             vars(mirror.tensor).update(vars(source) | vars(mirror.tensor))
-        return unit.mirrors[ties[0]].tensor
+        return mirror.tensor
 
     def _free_mirrors(self) -> None:
         """A model of the user's own layers would otherwise hold each block twice."""
@@ -156,7 +158,8 @@ class Binding:
         device = self.weights[position].device
         for i in layer | {position}:
             old = self.weights[i]
-            new = with_leaves(unit.payload_of(i), lambda leaf: leaf.to(device, copy=True))
+            value = unit.payload_of(i) if hasattr(old, "__tensor_flatten__") else unit.sources[i]
+            new = with_leaves(value, lambda leaf: leaf.to(device, copy=True))
             if type(new) is torch.Tensor and new.shape == old.shape:
                 new = conform(new, old.stride())  # or the block would need another program
             self.weights[i] = like(old, new)

@@ -17,8 +17,8 @@ from hotplate.weights.aliases import Held, aliased, shadow
 from hotplate.weights.flatten import flatten, leaves_of, parts_of
 from hotplate.weights.tables import Slot
 
-# A weight up to this size is hashed in advance. A larger one is taken for edited, and copied again,
-# if other code fetches it. That takes no longer than hashing, and most are never fetched.
+# A weight is hashed in advance if it is this small, or is fetched again and again. Any other is
+# taken for edited once other code fetches it: copying it costs what a hash does, and is rare.
 _SMALL_BYTES = 256 << 10
 _CHUNK_BYTES = 32 << 20
 
@@ -123,8 +123,12 @@ class Monitor:
         if not self.is_watching:
             self.is_watching, self._exposures = True, exposures(self._slots)
             self.reachable = self._reachable()
-            small = {i for i, each in enumerate(self._sources) if _size(each) <= _SMALL_BYTES}
-            self._hashes = self._hashes_of(self.reachable | small)
+            worthwhile = {
+                i
+                for i, count in enumerate(self._exposures)
+                if _size(self._sources[i]) <= _SMALL_BYTES or (count or 0) > 1
+            }
+            self._hashes = self._hashes_of(self.reachable | worthwhile)
 
     def is_untouched(self) -> bool:
         """Whether nobody has had any of the tensors since the last look. This is quicker."""

@@ -41,6 +41,7 @@ class WeightTable(dict[str, Any]):
         self._loans.pop(name, None)
 
     def expose(self, name: str) -> None:
+        self.fetches += 1
         self.exposures[name] = self.exposures.get(name, 0) + 1
 
     def _shown(self, name: str, reader: Reader) -> Any:

@@ -115,7 +115,7 @@ class Unit:
 
     def refresh(self, *, thoroughly: bool = False) -> None:
         """Look for edits. `thoroughly` also hashes the weights that other code has held on to."""
-        if self._binding:
+        if self._binding or (not thoroughly and self._is_untouched()):
             return
         self.collect_mirrors()
         if self._is_replaced() or self.monitor.changed(thoroughly):
@@ -129,8 +129,7 @@ class Unit:
             self.forget_pages()
             self.pack.forget_convolutions()
 
-    def is_untouched(self) -> bool:
-        """Whether `refresh` would find nothing, as far as a glance can tell."""
+    def _is_untouched(self) -> bool:
         return self.monitor.is_untouched() and not self.mirrors and not self._is_replaced()
 
     def _is_replaced(self) -> bool:
