@@ -11,6 +11,7 @@ no generator and no C++ allocator: `torch.UntypedStorage(n, device=DEVICE)` cras
 import contextlib
 import ctypes
 import functools
+import math
 import threading
 import weakref
 from collections import deque
@@ -45,6 +46,7 @@ class Model:
     taken: int = 0  # by another process
     refuse_pin: bool = False
     refuse_dtype_views: bool = False
+    fails_after: float = math.inf  # that many more allocations succeed, and then one fails
     cache: CachingAllocator | None = None  # without one, any free byte serves any tensor
 
     allocated: int = 0
@@ -105,8 +107,11 @@ class _Block:
         self.memory, self.size, self.model = memory, memory.nbytes(), models[device.index]
         self.freed, self.span, self.counted = False, None, self.size
         with _lock:
+            self.model.fails_after -= 1
             fits = self.size <= self.model.available
-            if self.model.cache and self.size:
+            if self.model.fails_after == -1:
+                fits = False
+            elif self.model.cache and self.size:
                 self.span = self.model.cache.allocate(self.size, graph and graph.spans)
                 fits, self.counted = bool(self.span), self.span.size if self.span else 0
             if not fits:
@@ -190,13 +195,11 @@ _SYNCHRONIZING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shap
 
 
 def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
+    if isinstance(value, (list, tuple)):
+        return type(value)([_map(function, item) for item in value])
     if isinstance(value, dict):
         return {name: _map(function, item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)([_map(function, item) for item in value])
-    return value
+    return function(value) if torch.Tensor in type(value).__mro__ else value  # isinstance is slow
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -205,14 +208,21 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return found
 
 
+@functools.cache
+def _writes(op: Any) -> list[tuple[int, str]]:
+    return [(i, each.name) for i, each in enumerate(op._schema.arguments) if each.is_write]
+
+
+@functools.cache
+def _takes_tensors(op: Any) -> set[int]:
+    """The positions at which `op` takes a tensor and no number."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return set()
+    return {i for i, a in enumerate(op._schema.arguments) if isinstance(a.type, torch.TensorType)}
+
+
 def _written(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    return _tensors(
-        [
-            args[position] if position < len(args) else kwargs.get(argument.name)
-            for position, argument in enumerate(op._schema.arguments)
-            if argument.is_write
-        ]
-    )
+    return _tensors([args[i] if i < len(args) else kwargs.get(name) for i, name in _writes(op)])
 
 
 def _common_device(op: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> torch.device:
@@ -240,13 +250,12 @@ def _common_device(op: Any, args: Any, kwargs: Any, written: list[torch.Tensor])
 
 def _wrap_numbers(op: Any, args: Any) -> Any:
     """Undo torch's unwrapping of the 2 in `x % 2`, which few operations take back as a number."""
-    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
-        return args
+    positions = _takes_tensors(op)
     return [
         torch.tensor(value, dtype=torch.result_type(_tensors(args)[0], value))
-        if isinstance(value, int | float | complex) and isinstance(argument.type, torch.TensorType)
+        if position in positions and isinstance(value, (int, float, complex))
         else value
-        for value, argument in zip(args, op._schema.arguments, strict=False)
+        for position, value in enumerate(args)
     ]
 
 

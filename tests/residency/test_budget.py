@@ -185,7 +185,7 @@ def test_short_of_ram_weights_stream_from_a_file(monkeypatch, tmp_path):
     pipe = hotplate.accelerate(tiny.pipeline("sdxl"), **options)
     assert_same_image(tiny.pipeline("sdxl"), pipe, height=32, width=32)
     assert (hotplate.report(pipe).plan["unet"].host, model.pinned_bytes) == ("file", 0)
-    assert list(tmp_path.iterdir()) == []
+    assert [entry.name for entry in tmp_path.iterdir()] == ["estimates"]
 
 
 def test_a_full_disk_loses_nothing(monkeypatch):

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from hotplate import forks, garbage
-from hotplate.digests import digest
 from hotplate.options import Options
 from hotplate.pipeline import bundled, conventions, entry, gates, methods
 from hotplate.pipeline.calls import Call, Ledger
@@ -20,6 +19,7 @@ from hotplate.pipeline.concessions import Concession
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.inspection import Inspector
 from hotplate.pipeline.lora.adapters import Adapters
+from hotplate.pipeline.memory.keys import Fingerprint
 from hotplate.pipeline.memory.offload_hooks import offloading_of, remove_offloading
 from hotplate.pipeline.memory.orders import Orders
 from hotplate.pipeline.notices import Notices
@@ -56,7 +56,7 @@ class Component:
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # the pipelines that have it
         self.casts = Casts()
         self.adapters = Adapters(self)
-        self.inspector = Inspector(root)
+        self.inspector, self.fingerprint = Inspector(root), Fingerprint()
         self.reuse: Reuse | None = None  # during a call of a pipeline that has a cache_interval
         self.notices = Notices(self.label)
         self.thread: int | None = None  # the one that is inside
@@ -98,11 +98,12 @@ class Component:
         self.device = options.device
         self.manager = manager_for(self.device)
         driver = self.manager.device
+        self.cache = options.cache_folder()
         self.library: Library | None = None
         if options.compile and driver.compiles:
             tunes = options.compile == "max"
-            self.library = bundled.library(self.root, options.cache_folder(), driver, tunes)
-        self.host = Host(options.cache_folder(), conventions.runs_in_every_step(self.root))
+            self.library = bundled.library(self.root, self.cache, driver, tunes)
+        self.host = Host(self.cache, conventions.runs_in_every_step(self.root))
         inspector, notices = self.inspector, self.notices
         self.graphs = Graphs(
             Recorder(self.device) if driver.is_host else driver,
@@ -189,9 +190,6 @@ class Component:
         if not self.manager.device.is_host and len(self.units) > 1:
             self.possible_concessions.add(Concession.WHOLE)
         self.convolves_on_host = channels_last and is_convolutional and self.manager.device.is_host
-        self.architecture = digest(
-            type(root), [unit.places for unit in self.units.values()], recipe
-        )
         # Gates go by name, since a wrapper may hold on to one from an earlier survey.
         inside = ((name, unit) for name, unit in self.structure.unit_of.items() if unit != REST)
         self.unit_of = {name: self.units[unit] for name, unit in inside if unit in self.units}

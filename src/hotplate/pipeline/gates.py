@@ -85,7 +85,7 @@ class Gate(Patch):
             current.room.acquire(unit)
             return self.proceed(args, kwargs)
         finally:
-            component.executor.release(unit)
+            current.room.release(unit)
 
     def _may_be_skipped(self) -> bool:
         """If a step cache's hook runs the block, the gate of its `forward` binds the weights."""

@@ -13,6 +13,8 @@ from hotplate.pipeline.compiled.joints import HARMLESS
 from hotplate.pipeline.concessions import Repairs
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.memory import tiling
+from hotplate.pipeline.memory.estimator import Estimator
+from hotplate.pipeline.memory.repeats import Unrepeatable
 from hotplate.pipeline.memory.room import Room
 from hotplate.pipeline.rehearsal import rehearse
 from hotplate.pipeline.values import contiguous, map_outputs, on_device
@@ -51,29 +53,30 @@ class Pass:
 
     def run(self) -> Any:
         """Only when streaming every weight leaves too little room does a VAE work in pieces."""
-        module = self.gate.module
-        remedies = tiling.remedies(module, self.gate.method)
+        module, given = self.gate.module, (self.gate, self.args, self.kwargs)
+        forms = tiling.forms(module, self.gate.method, lambda: Estimator(*given).beyond_budget())
         errors = []
-        for note, settings in [("", {}), *remedies]:
-            self.room = Room(self.gate, self.args, self.kwargs)
+        for note, settings in forms:
+            self.room = Room(*given, self.call)
             try:
                 with tiling.applied(module, settings):
                     if self.call.needs is not None:
                         raise self.room.shortage()
-                    result = self.room.run(self._compute, self.call)
+                    result = self.room.run(self._compute, is_untried=bool(self._repairs))
+            except Unrepeatable:
+                raise
             except BudgetError as error:
                 errors.append(error.with_traceback(None))
                 continue
             self.component.record_peak(self.call, self.room.peak_bytes)
-            if remedies:
-                self.component.notices.note(self.gate.method, note)
+            self.component.notices.note(self.gate.method, note)
             return result
         least = min(errors, key=lambda error: error.needed)
-        if self.call.needs is None or not self.room.rehearsal().is_complete:
+        if self.call.needs is None or not self.room.estimator.rehearsal().is_complete:
             raise least
         # A dry run goes on with blanks, to find the budget that the whole pipeline call needs.
         self.call.needs.append(least.needed)
-        return map_outputs(FakeTensor, self._blank, self.room.rehearsal().output)
+        return map_outputs(FakeTensor, self._blank, self.room.estimator.rehearsal().output)
 
     def _blank(self, fake: torch.Tensor) -> torch.Tensor:
         return torch.zeros(fake.shape, dtype=fake.dtype, device=self.component.device)
@@ -117,10 +120,11 @@ class Pass:
         self.room.acquire(rest)
         with self._repairs or contextlib.nullcontext():
             result = self.gate(*args, **kwargs)
-        self.executor.release(rest)
+        self.room.release(rest)
         is_handed_on = self.call.ledger and conventions.feeds_the_denoiser(self.gate.module)
         if self.component.channels_last and not is_handed_on:
             result = contiguous(result)
+        self.room.rescue.stop()  # a capture may follow, in which no weight may move
         return (result, self.branch.recorded) if self.branch else result
 
     def _may_capture(self) -> bool:
@@ -144,8 +148,9 @@ class Pass:
             program = library.find(request, tally)
             if program is None:
                 self.call.libraries.add(library)
-                library.prepare()
-                library.build([request, *([] if self._has_built else self._coming())], tally)
+                with self.room.building():
+                    library.prepare()
+                    library.build([request, *([] if self._has_built else self._coming())], tally)
                 self._has_built = True
                 program = library.find(request, tally)
         finally:
@@ -155,7 +160,8 @@ class Pass:
 
     def _coming(self) -> list[Request]:
         paddings = conventions.other_paddings(self.kwargs)
-        rehearsals = [self.room.rehearsal(), *(rehearse(self.gate, self.args, p) for p in paddings)]
+        rehearsals = [self.room.estimator.rehearsal()]
+        rehearsals += [rehearse(self.gate, self.args, padding) for padding in paddings]
         requests = []
         for (runner, _), call in (item for each in rehearsals for item in each.calls.items()):
             with contextlib.suppress(Uncompilable):

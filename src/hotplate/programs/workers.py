@@ -24,7 +24,7 @@ from hotplate.programs.toolchain import build_environment
 from hotplate.weights.host import ram, usable_cores
 
 # A worker and its C++ compiler in RAM, and its context and examples on a GPU.
-_WORKER_BYTES = 2 << 30
+WORKER_BYTES = 2 << 30
 # `multiprocessing` would run an unguarded script again.
 _COMMAND = [sys.executable, "-P", "-m", "hotplate.programs.worker"]
 _KEPT_LOGS = 50
@@ -211,4 +211,4 @@ def _capacity(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what this process has freed is of no use to others until then
         free = min(free, torch.cuda.mem_get_info(device)[0])
-    return max(1, min(usable_cores(), free // _WORKER_BYTES))
+    return max(1, min(usable_cores(), free // WORKER_BYTES))

@@ -41,6 +41,7 @@ class Executor:
         self.plan: Plan | None = None
         self.latest_plan: Plan | None = None  # outlives eviction, for the report
         self.reserve = 0
+        self.has_run_out = False  # then its activations are too large to go without an estimate
         self.running = False
         self.runs_other_code = True  # than the libraries', which may write into what the user holds
         self.in_place = False  # a CPU with no budget computes with the sources themselves
@@ -128,6 +129,9 @@ class Executor:
         if self._is_home(unit):
             return unit.nbytes + sum(unit.relaid_bytes(self.recipe))
         return unit.nbytes + unit.branch_bytes
+
+    def missing_bytes(self, units: Sequence[Unit]) -> int:
+        return sum(self.cost_of(unit) - self.held_by(unit) for unit in units)
 
     @property
     def factor_bytes(self) -> int:

@@ -15,13 +15,14 @@ from hotplate.errors import BudgetError
 from hotplate.residency.allocator import Memory
 from hotplate.residency.device import DRIVERS, Device
 from hotplate.residency.executor import Executor, Offload
-from hotplate.residency.plan import plan, smallest_budget
+from hotplate.residency.plan import Plan, plan, smallest_budget
 from hotplate.sizes import Share, format_bytes
 from hotplate.weights.unit import Unit
 
 UNLIMITED = sys.maxsize
 # Left over for the allocator's rounding, and for the scheduler's work between components.
 _MARGIN = 32
+_OTHERS = 16  # the share of a budget that is expected to hold latents, prompts and the like
 _DRIVER_HEADROOM = 256 << 20
 # The shortage may have come from another process, or from one large image.
 _CEILING_SECONDS = 300
@@ -47,6 +48,11 @@ def manager_for(device: torch.device) -> "Manager":
 
 def _headroom(memory: Memory) -> int:
     return min(memory.total // _MARGIN, _DRIVER_HEADROOM)
+
+
+def _is_tight(memory: Memory, coming: int) -> bool:
+    """Whether little of the device is left once `coming` more bytes are allocated."""
+    return memory.available - coming < memory.total // 4
 
 
 class Manager:
@@ -103,8 +109,11 @@ class Manager:
     def held_bytes(self) -> int:
         return sum(executor.held_bytes for executor in self.executors)
 
-    def _room(self, memory: Memory | None) -> int:
-        """What all weights and a pass's activations may take up together."""
+    def _room(self, memory: Memory | None, reusable: int = 0) -> int:
+        """What all weights and a pass's activations may take up together.
+
+        Of the allocator's fragments and the pools of graphs, only `reusable` bytes count.
+        """
         if self.device.is_host:
             return self.budget or UNLIMITED
         room = UNLIMITED
@@ -112,10 +121,20 @@ class Manager:
         if memory:
             held = self.held_bytes()
             others = max(0, memory.allocated - held)
-            room = held + memory.available - _headroom(memory)
+            reusable = min(reusable, memory.fragments + memory.in_graphs)
+            room = held + memory.available + reusable - _headroom(memory)
         if self.budget is not None:
             room = min(room, self.budget - self.budget // _MARGIN - others)
         return room
+
+    def beyond_budget(self, nbytes: int) -> int:
+        """By how much a pass of `nbytes` exceeds the budget, whatever the device has free.
+
+        It depends on no reading, so the pipeline's other tensors get a fixed allowance.
+        """
+        budget = self.budget or UNLIMITED
+        others = budget // _OTHERS + self._callers_bytes + self.device.workspace_bytes
+        return max(0, nbytes + others + budget // _MARGIN - budget)
 
     def is_crowded(self, executor: Executor, memory: Memory | None) -> bool:
         """Whether activations must be estimated, because weights could leave too little room."""
@@ -123,8 +142,12 @@ class Manager:
             return False
         if self.budget is not None or memory is None:
             return self.budget is not None
-        missing = sum(executor.cost_of(unit) - executor.held_by(unit) for unit in executor.units)
-        return memory.available - missing < memory.total // 4
+        return executor.has_run_out or _is_tight(memory, executor.missing_bytes(executor.units))
+
+    def harmless_reserve(self, executor: Executor, memory: Memory | None) -> int:
+        """How much can be set aside for activations without moving many more weights."""
+        spare = self.spare_bytes(memory) - executor.missing_bytes(executor.units)
+        return max(spare, self._room(memory) // 16) if memory or self.budget else 0
 
     def spare_bytes(self, memory: Memory | None) -> int:
         return self._room(memory) - self.held_bytes()
@@ -151,16 +174,52 @@ class Manager:
         """Plan a pass over `order`, and make room for it. `memory` is a fresh reading."""
         partners = self._partners(executor)
         executor.last_used, executor.in_place = next(self._clock), self.in_place
-        room = self._room(memory)
-        if executor.offload:
-            self.park_offloaded(but=executor)
+        if executor.offload and self.park_offloaded(but=executor):
+            memory = self.reading()
+        used = [executor.rest, *order]
+        # What an eviction frees, a graph's pool or only a fragment, shows in the next reading.
+        while True:
+            chosen, excess = self._choose(executor, order, activations, memory, partners)
+            drops_graphs = chosen.streamed and chosen is not executor.plan and executor.plan
+            if excess <= 0 and not drops_graphs:
+                break
+            held = self.held_bytes()
+            if drops_graphs:
+                executor.forget_plan()
+            else:
+                self._evict(executor.shrink(excess, spare=used), but=executor)
+                if self.held_bytes() == held:
+                    break
+            memory = self.reading()
+        if chosen is not executor.plan:
+            if executor.plan is None or executor.plan.streamed:
+                executor.forget_plan()
+            for position in chosen.streamed:
+                executor.evict(order[position])
+            coming = executor.missing_bytes(used) - chosen.streamed_bytes + chosen.ring_bytes
+            self._release_before(coming + executor.reserve)
+            executor.follow(chosen, order)
+        executor.begin()
+
+    def _choose(
+        self,
+        executor: Executor,
+        order: Sequence[Unit],
+        activations: Activations,
+        memory: Memory | None,
+        partners: list[Executor],
+    ) -> tuple[Plan, int]:
+        """Set `executor`'s reserve. Return its plan, and how many bytes must leave for that."""
         busy = sum(e.held_bytes for e in self.executors if e.running and e is not executor)
         sizes = [executor.cost_of(unit) for unit in order]
         fixed = busy + executor.cost_of(executor.rest)
         least = busy + self.least(executor, order)
-        if room < least + activations.needed:
+        if self._room(memory, reusable=UNLIMITED) < least + activations.needed:
             raise self.too_small(least + activations.needed)
-        room = min(room, max(self._ceiling, least + activations.needed))
+        # A pass that goes on with its plan fits in the gaps that it left the last time.
+        room = self._room(memory, reusable=executor.reserve if executor.plan else 0)
+        reused = room - self._room(memory)
+        room = max(min(room, self._ceiling), least + activations.needed)
         wanted = max(activations.wanted, self._callers_bytes) + self.device.workspace_bytes
         wanted += executor.factor_bytes
         spare = room - least - (activations.slots - 1) * smallest_budget(sizes)
@@ -173,23 +232,31 @@ class Manager:
             for_blocks = min(for_blocks, slots * smallest_budget(sizes))
 
         chosen = executor.plan
-        if chosen is None or executor.order != order or self._is_outdated(executor, for_blocks):
+        if not chosen or executor.order != order or self._is_outdated(executor, for_blocks, reused):
             seldom = {position for position, unit in enumerate(order) if unit in executor.seldom}
             chosen = plan(sizes, for_blocks, slots, seldom)
             self._planned_room[executor] = for_blocks
-            if chosen.streamed or executor.plan is None or executor.plan.streamed:
-                executor.forget_plan()
-            for position in chosen.streamed:
-                executor.evict(order[position])
-        used = [executor.rest, *order]
-        idle = sum(map(executor.held_by, set(executor.units).difference(used)))
+        idle = sum(map(executor.held_by, set(executor.units).difference([executor.rest, *order])))
         others = self.held_bytes() - executor.held_bytes - busy
-        excess = fixed + chosen.device_bytes + executor.reserve + idle + others - room
-        if excess > 0:
-            self._evict(executor.shrink(excess, spare=used), but=executor)
-        if chosen is not executor.plan:
-            executor.follow(chosen, order)
-        executor.begin()
+        return chosen, fixed + chosen.device_bytes + executor.reserve + idle + others - room
+
+    def _release_before(self, coming: int) -> None:
+        """On a full device, empty the allocator's cache before weights are allocated.
+
+        They would split its segments, of which the rest could then never be given back.
+        """
+        if (memory := self.reading()) and _is_tight(memory, coming):
+            self.device.release()
+
+    def free_for_others(self, nbytes: int, running: Executor) -> bool:
+        """Evict until other processes can have `nbytes`. Return whether anything had to leave."""
+        if not (memory := self.reading()):
+            return False
+        lacking = min(nbytes, memory.total // 2) - memory.available
+        if lacking > 0:
+            running.shrink(self._evict(lacking))
+        self.device.release()
+        return lacking > 0
 
     def _partners(self, executor: Executor) -> list[Executor]:
         """Those that take turns with `executor` in every step, as a ControlNet does with a UNet."""
@@ -214,17 +281,19 @@ class Manager:
         """The weights that must be on the device at once."""
         return executor.cost_of(executor.rest) + smallest_budget(list(map(executor.cost_of, order)))
 
-    def _is_outdated(self, executor: Executor, room: int) -> bool:
+    def _is_outdated(self, executor: Executor, room: int, reused: int) -> bool:
         current = executor.plan
         assert current is not None
         # A new plan moves blocks, so a little more room is not worth one.
-        grown = room - self._planned_room[executor] > max(current.slot_bytes, room // 16)
+        grown = room - reused - self._planned_room[executor] > max(current.slot_bytes, room // 16)
         return current.device_bytes > room or (grown and bool(current.streamed))
 
-    def _evict(self, nbytes: int, but: Executor | None = None) -> None:
+    def _evict(self, nbytes: int, but: Executor | None = None) -> int:
+        """Free `nbytes` from idle executors, and return how many are still wanted."""
         for executor in sorted(self.executors, key=lambda executor: executor.last_used):
             if nbytes > 0 and executor is not but and not executor.running:
                 nbytes = executor.shrink(nbytes)
+        return nbytes
 
     def too_small(self, wanted: int) -> BudgetError:
         """The error for a pass that wants this much for its weights and activations."""
@@ -246,22 +315,34 @@ class Manager:
             )
         memory = self.device.memory()
         free = needed + (_headroom(memory) if memory else 0)
+        advice += self.advice_on_tiles()
         return BudgetError(
             f"{self.device.torch_device} has too little free memory for {what}, which need "
             f"{format_bytes(free)} with headroom; stop other programs that use it{advice}",
             needed,
         )
 
+    def advice_on_tiles(self) -> str:
+        """For a shortage that the budget did not cause. Only a budget makes a VAE work in tiles."""
+        if self.device.is_host:
+            return ""
+        memory = self.device.memory()
+        size = memory and memory.allocated + memory.available - _headroom(memory)
+        option = f"memory={format_bytes(size)!r}" if size and size > 0 else "a budget (memory=)"
+        return f". Under {option} a VAE may work in tiles, which changes the image slightly"
+
     def preload(self, executor: Executor, units: Sequence[Unit]) -> None:
         """Start copying `units` if they fit without disturbing anything."""
         if self.in_place or executor.offload or not self.device.streams:
             return
         executor.in_place = False
-        missing = sum(executor.cost_of(unit) - executor.held_by(unit) for unit in units)
+        missing = executor.missing_bytes(units)
         reserve = max(other.reserve for other in self.executors)
         if missing + reserve <= self.spare_bytes(self.device.memory()):
             # No later than the latest call's start, which would take it for a partner otherwise.
             executor.last_used = max(executor.last_used, self._call_began)
+            if missing:
+                self._release_before(missing + reserve)
             with contextlib.suppress(torch.OutOfMemoryError):  # the call itself will make room
                 executor.preload(units)
 
@@ -274,13 +355,13 @@ class Manager:
     def ran_out(self, executor: Executor) -> bool:
         """Give back what is easily rebuilt. Return whether a leaner plan exists."""
         held, lean = self.held_bytes(), executor.latest_plan
+        executor.has_run_out = True
         can_shrink = held > executor.held_bytes or bool(
             lean and (lean.resident_bytes or lean.slots > 1)
         )
         if self.device.memory() is None:
             self._ceiling, self._ceiling_expires = held * 3 // 4, monotonic() + _CEILING_SECONDS
         for other in self.executors:
-            if not other.running:
+            if other is executor or not other.running:
                 other.forget_plan()
-        self.device.release()
         return can_shrink

@@ -13,8 +13,12 @@ class Plan:
     streamed_bytes: int
 
     @property
+    def ring_bytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+    @property
     def device_bytes(self) -> int:
-        return self.resident_bytes + self.slots * self.slot_bytes
+        return self.resident_bytes + self.ring_bytes
 
 
 def smallest_budget(sizes: Sequence[int]) -> int:

@@ -70,7 +70,8 @@ class Block:
         runner.keeps = self._keeps()
         with tape.paused():
             state = state or runner.state(conventions.is_inert)
-            return runner.run(state, args, kwargs, conventions.switches(), current.obtain)
+            given = (state, args, kwargs, conventions.switches(), current.obtain)
+            return current.room.rescue.insist(runner.run, given, {})
 
     def _keeps(self) -> Keeps:
         executor = self.component.executor

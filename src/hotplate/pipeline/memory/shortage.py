@@ -34,11 +34,12 @@ def _dry_run(
     given = inspect.signature(plain).bind(*args, **kwargs)
     for name in [name for name in given.arguments if name.startswith(("callback", "generator"))]:
         del given.arguments[name]
+    if "generator" in given.signature.parameters:  # or it would draw from the global one
+        given.arguments["generator"] = torch.Generator()
     if not {"timesteps", "sigmas", "strength"} & given.arguments.keys():
         given.arguments["num_inference_steps"] = 4  # enough to fill a scheduler's history
     try:
         call.needs = needs
-        with torch.random.fork_rng(devices=[]):
-            plain(*given.args, **given.kwargs)
+        plain(*given.args, **given.kwargs)
     finally:
         call.needs = None

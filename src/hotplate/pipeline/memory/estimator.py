@@ -1,0 +1,76 @@
+"""Estimating one pass's activations: from calls that are known, or else by a fake run."""
+
+import functools
+from typing import Any
+
+from hotplate.digests import digest
+from hotplate.pipeline.gates import Gate
+from hotplate.pipeline.memory import footprints, keys, tiling
+from hotplate.pipeline.memory.footprints import Footprints, Sizes
+from hotplate.pipeline.rehearsal import Rehearsal, rehearse
+from hotplate.residency.manager import Activations
+
+
+class Estimator:
+    def __init__(self, gate: Gate, args: Any, kwargs: Any) -> None:
+        self._gate, self._args, self._kwargs = gate, args, kwargs
+        self._component = gate.component
+        self._rehearsal: Rehearsal | None = None
+
+    def rehearsal(self) -> Rehearsal:
+        if self._rehearsal is None:
+            self._rehearsal = rehearse(self._gate, self._args, self._kwargs)
+        return self._rehearsal
+
+    @functools.cached_property
+    def _known(self) -> tuple[Footprints, Sizes]:
+        gate, component = self._gate, self._component
+        state, fingerprint = component.inspector.latest().state, component.fingerprint
+        model = fingerprint.of(component.root, state, component.executor)
+        kinds, sizes = keys.of_call(component.device, self._args, self._kwargs)
+        key = digest(model, gate.name, gate.method, tiling.settings_of(gate.module), kinds)
+        known = footprints.of(key, component.cache if fingerprint.is_complete else None)
+        if known.order:
+            component.orders.learn(gate, [component.units[name] for name in known.order])
+        return known, sizes
+
+    def exactly(self) -> Activations:
+        """By a fake run of this very call, in this process or an earlier one."""
+        known, sizes = self._known
+        if sizes not in known.rehearsed:
+            rehearsal, executor, needed = self.rehearsal(), self._component.executor, None
+            if rehearsal.is_complete:
+                self._component.orders.learn(self._gate, list(rehearsal.order))
+                transient = max(unit.transient_bytes(executor.recipe) for unit in executor.units)
+                needed = footprints.from_peak(rehearsal.peak_bytes, transient)
+            known.add_rehearsed(sizes, needed, [unit.name for unit in rehearsal.order])
+        return known.exactly(sizes) or footprints.UNKNOWN
+
+    def cheaply(self, harmless: int) -> Activations | None:
+        """With no fake run, if that can be done. Up to `harmless` bytes, any bound will do."""
+        known, sizes = self._known
+        exact = known.exactly(sizes)
+        if exact and exact != footprints.UNKNOWN:
+            return exact
+        return known.roughly(sizes, harmless) or exact
+
+    def correct(self, wanted: int) -> None:
+        """Set this much aside for such calls, for as long as the process lives."""
+        known, sizes = self._known
+        known.add_measured(sizes, wanted)
+
+    def beyond_budget(self) -> int:
+        """By how much the pass exceeds the budget with every block streamed.
+
+        Only the model, the call and the budget count: no reading, and no earlier measurement.
+        """
+        manager, executor = self._component.manager, self._component.executor
+        if manager.budget is None or manager.device.is_host:
+            return 0
+        blocks = [u.nbytes + u.branch_bytes for u in executor.units if u is not executor.rest]
+        weights = executor.rest.nbytes + executor.rest.branch_bytes + max(blocks, default=0)
+        known, sizes = self._known
+        bound = known.at_most(sizes)
+        if bound is not None and not manager.beyond_budget(weights + bound):
+            return 0
+        return manager.beyond_budget(weights + self.exactly().needed)
