@@ -183,14 +183,26 @@ def test_a_step_cache_tells_guidance_branches_apart_behind_a_wrapper(monkeypatch
     assert_same_image(pipe, twin, **SMALL | {"steps": 6}, negative_prompt="b", true_cfg_scale=3.0)
 
 
-def test_gradients_that_a_model_turns_on_itself():
-    class Guided(Stack):
-        def forward(self, x):
-            with torch.enable_grad():
-                x = x.detach().requires_grad_()
-                return torch.autograd.grad((super().forward(x) + x).square().sum(), x)[0]
+def gradient(run, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad((run(x) + x).square().sum(), x)[0]
 
-    plain, model = Guided(), hotplate.accelerate(Guided(), memory="11KiB")
+
+class Guided(Stack):
+    def forward(self, x):
+        with torch.enable_grad():
+            return gradient(super().forward, x)
+
+
+class Decorated(Stack):
+    @torch.enable_grad()
+    def forward(self, x):
+        return gradient(super().forward, x)
+
+
+@pytest.mark.parametrize("build", [Guided, Decorated])
+def test_gradients_that_a_model_turns_on_itself(build):
+    plain, model = build(), hotplate.accelerate(build(), memory="11KiB")
     with torch.no_grad():
         assert_same_output(plain, model)
     assert hotplate.report(model).compiled_blocks == 0

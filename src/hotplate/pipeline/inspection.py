@@ -41,8 +41,11 @@ class Inspection:
         own = self.state.scan
         self._has_hooks, self._has_foreign_hooks = bool(hooks), scan.has_foreign_code
         self._forward_is_foreign = code.release_of(type(root).forward) is None
-        names = scan.foreign_names | own.foreign_names
-        self.enables_gradients = bool(names & {"enable_grad", "set_grad_enabled"})
+        self.enables_gradients = any(
+            name in each.foreign_names or each.is_named_by_a_library(f"@{name}")
+            for each in (scan, own)
+            for name in ("enable_grad", "set_grad_enabled")
+        )
         self._is_opaque = own.has_foreign_code and bool(self.state.opaque_attribute())
         self._reaches_adapters: bool | None = None
 

@@ -32,6 +32,7 @@ from hotplate.torch_private import (
     FakeTensorMode,
     TorchDispatchMode,
     call_with_hooks,
+    dispatching,
     is_observed,
     tree_leaves,
     tree_map_only,
@@ -101,7 +102,11 @@ def rehearse(gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
         run = twin if gate.method in ("__call__", "forward") else getattr(twin, gate.method)
         meter = _Meter(mode, convolutions_copy=device.type == "cuda")
         try:
-            with contextlib.suppress(Exception), meter, warnings.catch_warnings(action="ignore"):
+            with (
+                contextlib.suppress(Exception),
+                dispatching(meter),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 kinds = (torch.Tensor, torch.Generator)
                 args, kwargs = tree_map_only(kinds, fake_argument, (args, kwargs))
                 result.output = run(*args, **kwargs)

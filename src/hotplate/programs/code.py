@@ -171,6 +171,8 @@ class _Scan:
             with contextlib.suppress(ValueError):  # the variable is not set yet
                 if isinstance(cell.cell_contents, FunctionType):
                     self.function(cell.cell_contents, depth)
+                elif isinstance(cell.cell_contents, MethodType):  # as with `@torch.enable_grad()`
+                    self.names.add(f"@{type(cell.cell_contents.__self__).__name__}")
         if release_of(function) != "python":
             for module, space, name in _references(function, names):
                 self._reference(function, module, space, name, depth)

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotplate.torch_private import (
     TorchDispatchMode,
+    dispatching,
     tree_flatten,
     tree_map_only,
     tree_unflatten,
@@ -51,7 +52,7 @@ class Recorder:
         recording = _Recording()
         token = _recording.set(recording)
         try:
-            with _Exports(recording), recording:
+            with _Exports(recording), dispatching(recording):
                 leaves, structure = tree_flatten(run())
         finally:
             _recording.reset(token)
