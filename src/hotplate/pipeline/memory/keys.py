@@ -18,12 +18,12 @@ from hotplate.pipeline.memory.footprints import Sizes
 from hotplate.programs.state import State
 from hotplate.programs.target import target
 from hotplate.residency.executor import Executor
-from hotplate.torch_private import numerics, tree_leaves
+from hotplate.torch_private import is_observed, numerics, tree_leaves
 from hotplate.weights.flatten import flatten
 
 # These tell where a checkpoint came from, or whether it has run. The last holds some of them.
 _PROVENANCE = {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version"}
-_PROVENANCE |= {"_output_capturing_hooks_installed", "_internal_dict"}
+_PROVENANCE |= {"_original_object_hash", "_output_capturing_hooks_installed", "_internal_dict"}
 _MAX_VARIANTS = 8
 
 
@@ -74,6 +74,7 @@ def _attributes(root: nn.Module, state: State) -> Iterator[Any]:
 def of_call(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Sizes]:
     """What must be equal in calls that are compared, and what may be larger or smaller."""
     kinds: list[Any] = [_own_code(), target(device), numerics(device.type), conventions.switches()]
+    kinds.append(is_observed())  # then no fake run is made, which must not hold for later calls
     sizes = []
     for name, value in (*enumerate(args), *kwargs.items()):
         for leaf in () if name == branches.KEYWORD else tree_leaves(value):
