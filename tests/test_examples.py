@@ -91,7 +91,7 @@ def test_a_worker_needs_no_checkpoint_no_cache_and_no_compiler(run, monkeypatch)
         assert_shows(f"worker-{index}.png", image)
     report = hotplate.report(worker.pipe)
     assert report.programs_built == 0 < report.programs_loaded and not report.eager_blocks
-    assert not Path("empty-cache").exists()
+    assert all(folder.name == "checks" for folder in Path("empty-cache").glob("*"))
 
 
 def test_torchao_weights_stream_through_compiled_blocks(run):

@@ -40,7 +40,8 @@ def test_after_build_nothing_is_left_to_build(command, tmp_path, new_machine):
     pipe.load_lora_weights(tiny.write_lora(plain, tmp_path / "lora.safetensors", rank=3))
     tiny.generate(pipe, steps=1)
     report = hotplate.report(pipe)
-    assert report.quantized and not report.eager_blocks and not any(cache.iterdir())
+    assert report.quantized and not report.eager_blocks
+    assert [folder.name for folder in cache.iterdir()] == ["checks"]
 
 
 def test_generate_keeps_the_options_of_a_bundle(command, small, tmp_path, new_machine):

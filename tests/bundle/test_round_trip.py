@@ -33,7 +33,7 @@ def round_trip(tmp_path, new_machine):
         loaded.set_progress_bar_config(disable=True)
         np.testing.assert_array_equal(tiny.generate(loaded, **SMALL | call), image)
         after = hotplate.report(loaded)
-        assert after.programs_built == 0 and not any(cache.iterdir())
+        assert after.programs_built == 0 and all(x.name == "checks" for x in cache.iterdir())
         assert (after.compiled_blocks, after.quantized) == (
             before.compiled_blocks,
             before.quantized,

@@ -17,7 +17,7 @@ from helpers import Layer, Stack, assert_same_output, rows, twins
 from torch import nn
 
 import hotplate
-from hotplate.programs import checks, library, rewrites, timing, trial
+from hotplate.programs import checks, library, rewrites, store, timing, trial
 
 
 class Sharing(Layer):
@@ -278,14 +278,14 @@ def test_an_entry_that_cannot_be_loaded_stays(machine, monkeypatch):
     for is_noexec, cause in [(True, "mounted noexec"), (False, "(failed to map segment)")]:
         with monkeypatch.context() as patch:
             patch.setattr(library, "load_program", refuse)
-            patch.setattr(library, "is_noexec", lambda folder, answer=is_noexec: answer)
+            patch.setattr(store, "is_noexec", lambda folder, answer=is_noexec: answer)
             assert_falls_back(outcome := machine.start(), cause)
         assert outcome[0].programs_built == 0 and "HOTPLATE_CACHE" in outcome[1][0]
     assert machine.start()[0].programs_loaded == 1
 
 
 def test_nothing_is_built_into_a_noexec_cache(machine, monkeypatch):
-    monkeypatch.setattr(library, "is_noexec", lambda folder: True)
+    monkeypatch.setattr(store, "is_noexec", lambda folder: True)
     assert_falls_back(outcome := machine.start(), "mounted noexec")
     assert outcome[0].programs_built == 0
 

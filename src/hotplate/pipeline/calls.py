@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from hotplate import forks
 from hotplate.programs.library import Library, Tally
@@ -31,6 +32,7 @@ class Call:
     libraries: set[Library] = field(default_factory=set)
     needs: list[int] | None = None  # a dry run computes nothing, and collects budgets here
     is_stock: Callable[[], bool] = lambda: False  # whether all parts are the libraries' own
+    rehearser: Callable[..., Any] | None = None  # in a dry run for builds, it takes every pass
 
     def stop_building(self) -> None:
         """The build processes hold RAM and device memory."""

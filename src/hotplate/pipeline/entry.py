@@ -80,6 +80,8 @@ def _run_conceding(call: Call, gate: Gate, args: Any, kwargs: Any, scale: float)
     """Run a pass, and give up an arrangement that the model's code turns out not to bear."""
     component = gate.component
     component.executor.adapt(component.adapters.adaptations(scale))
+    if call.rehearser:
+        return call.rehearser(gate, args, kwargs)
     earlier, possible = component.concessions, component.possible_concessions
     repairs = _repairs_for(gate, args, kwargs)
     try:

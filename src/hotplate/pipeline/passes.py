@@ -11,16 +11,15 @@ from hotplate.pipeline import branches, conventions
 from hotplate.pipeline.calls import Call
 from hotplate.pipeline.compiled.joints import HARMLESS
 from hotplate.pipeline.concessions import Repairs
+from hotplate.pipeline.dry_run import blanks
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.memory import tiling
 from hotplate.pipeline.memory.estimator import Estimator
 from hotplate.pipeline.memory.repeats import Unrepeatable
 from hotplate.pipeline.memory.room import Room
-from hotplate.pipeline.rehearsal import rehearse
-from hotplate.pipeline.values import contiguous, map_outputs, on_device
-from hotplate.programs.arguments import Uncompilable
+from hotplate.pipeline.rehearsal import requests_of
+from hotplate.pipeline.values import contiguous, on_device
 from hotplate.programs.library import Program, Request, Tally
-from hotplate.torch_private import FakeTensor
 
 
 @contextlib.contextmanager
@@ -76,10 +75,7 @@ class Pass:
             raise least
         # A dry run goes on with blanks, to find the budget that the whole pipeline call needs.
         self.call.needs.append(least.needed)
-        return map_outputs(FakeTensor, self._blank, self.room.estimator.rehearsal().output)
-
-    def _blank(self, fake: torch.Tensor) -> torch.Tensor:
-        return torch.zeros(fake.shape, dtype=fake.dtype, device=self.component.device)
+        return blanks(self.room.estimator.rehearsal().output, self.component.device)
 
     def _compute(self) -> Any:
         component, gate = self.component, self.gate
@@ -159,12 +155,4 @@ class Pass:
         return program
 
     def _coming(self) -> list[Request]:
-        paddings = conventions.other_paddings(self.kwargs)
-        rehearsals = [self.room.estimator.rehearsal()]
-        rehearsals += [rehearse(self.gate, self.args, padding) for padding in paddings]
-        requests = []
-        for (runner, _), call in (item for each in rehearsals for item in each.calls.items()):
-            with contextlib.suppress(Uncompilable):
-                state = runner.state(conventions.is_inert)
-                requests.append(Request(runner.block, state, call))
-        return requests
+        return requests_of(self.room.estimator.rehearsal(), self.gate, self.args, self.kwargs)

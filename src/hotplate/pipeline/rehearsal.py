@@ -21,6 +21,7 @@ from hotplate.pipeline.gates import Gate
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import Runner
 from hotplate.programs.call import Call
+from hotplate.programs.library import Request
 from hotplate.programs.replica import pretending, replicate
 from hotplate.programs.state import State
 from hotplate.torch_private import (
@@ -120,6 +121,16 @@ def rehearse(gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
 def _is_copied(argument: Any) -> bool:
     """The run could leave fake tensors in any other object, such as a cache of keys and values."""
     return isinstance(argument, _COPIED)
+
+
+def requests_of(rehearsal: Rehearsal, gate: Gate, args: Any, kwargs: Any) -> list[Request]:
+    """The programs that a rehearsed pass needs, with padding masks and without."""
+    others = (rehearse(gate, args, each) for each in conventions.other_paddings(kwargs))
+    requests = []
+    for (runner, _), call in (item for each in (rehearsal, *others) for item in each.calls.items()):
+        with contextlib.suppress(Uncompilable):
+            requests.append(Request(runner.block, runner.state(conventions.is_inert), call))
+    return requests
 
 
 def _is_a_function(module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from hotplate.errors import BudgetError, OptionError
-from hotplate.pipeline import bundled, conventions, held, methods, reuse
+from hotplate.pipeline import ahead, bundled, conventions, held, methods, reuse
 from hotplate.pipeline.holder import Holder, holder_of, models_of
 from hotplate.pipeline.lora import loading
 from hotplate.pipeline.memory import shortage
@@ -86,13 +86,14 @@ def _call(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: An
             call.has_callback = conventions.has_callback(kwargs)
             call.is_stock = functools.cache(lambda: held.is_stock(holder.pipe, components))
             calibrating.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
+            ahead.build_for(holder, call, components, args, kwargs)
             with reuse.during_call(options, components):
                 return plain(*args, **kwargs)
     except BudgetError as error:
         if not error.needed:
             raise
         needed = error.needed
-    raise shortage.of_whole_call(holder, needed, plain, args, kwargs)
+    raise shortage.of_whole_call(holder, needed, args, kwargs)
 
 
 def _to(holder: Holder, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import shutil
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,24 +21,23 @@ from tqdm.auto import tqdm
 
 from hotplate import forks
 from hotplate.digests import digest
-from hotplate.errors import CacheError, HotplateError, HotplateWarning, summary
-from hotplate.folders import is_noexec
+from hotplate.errors import CacheError, HotplateError, HotplateWarning
 from hotplate.options import build_timeout, cache_limit
-from hotplate.programs.builds import Builds
+from hotplate.programs.builds import Batch, Builds
 from hotplate.programs.call import Call
 from hotplate.programs.checks import Checks
 from hotplate.programs.failures import BuildFailed, reason_for
 from hotplate.programs.guards import Guards
 from hotplate.programs.replica import pretending
 from hotplate.programs.state import State
-from hotplate.programs.store import ELSEWHERE, Entry, Kind, Store
+from hotplate.programs.store import Entry, Kind, Store
 from hotplate.programs.target import machine, target
 from hotplate.programs.toolchain import build_environment, fingerprint
 from hotplate.programs.trace import Traced, TraceFailed, trace
 from hotplate.programs.trial import Evidence, Inconclusive, Native, Reference
 from hotplate.programs.verdicts import Code, Judge, blame
 from hotplate.programs.workers import Workers
-from hotplate.torch_private import load_program, loading_folder
+from hotplate.torch_private import load_program
 
 if TYPE_CHECKING:
     from hotplate.programs.graphs import Capturer
@@ -93,6 +92,16 @@ class Tally:
     used: set[tuple[str, str]] = field(default_factory=set)  # keys, with the attributes assumed
 
 
+Submit = Callable[[Sequence[Request], Tally], None]
+
+
+@dataclass
+class _Round:
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    started: dict[Builds, tuple[Request, Tally]] = field(default_factory=dict)
+    batch: Batch | None = None
+
+
 @functools.cache
 def library_for(
     folder: Path, device: torch.device, shelf: Store | None = None, tuner: "Capturer | None" = None
@@ -127,6 +136,7 @@ class Library:
         self._untuned: dict[str, dict[str, str]] = {}
         self._rejects: set[Path] = set()
         self._warned: set[str] = set()
+        self._pipelines: set[str] = set()
         self._programs: dict[str, list[Program]] = defaultdict(list)
         self._folders: set[Path] = set()
         self._variants: dict[str, set[str]] = defaultdict(set)
@@ -193,7 +203,7 @@ class Library:
                     # Its files are intact, so it stays. A build helps if that would differ.
                     is_own = store is self.store and entry.interface["toolchain"] == self._toolchain
                     if (is_own or not self._toolchain) and entry.folder.exists():
-                        unloadable = Program(entry.guards, reason=_unloadable(store, error))
+                        unloadable = Program(entry.guards, reason=store.unloadable(error))
         return unloadable
 
     def _wants(self, store: Store, entry: Entry, request: Request) -> bool:
@@ -276,6 +286,23 @@ class Library:
 
     # Building
 
+    def is_new(self, pipeline: str) -> bool:
+        """Whether no process has built for `pipeline` yet, and this one could."""
+        if pipeline in self._pipelines:
+            return False
+        here = target(self.device)
+        is_shelved = self._shelf and self._shelf.has_programs(here)
+        with contextlib.suppress(CacheError):
+            if not is_shelved and not self.store.has_mark(here, digest(pipeline, self._has_tuner)):
+                self.store.require_writable()
+                return True
+        self._pipelines.add(pipeline)
+        return False
+
+    def remember(self, pipeline: str) -> None:
+        self._pipelines.add(pipeline)
+        self.store.mark(target(self.device), digest(pipeline, self._has_tuner))
+
     def prepare(self) -> None:
         """Start a worker, which imports the compiler while the requests are being gathered."""
         with contextlib.suppress(HotplateError):  # `build` reports it
@@ -283,7 +310,7 @@ class Library:
 
     def _start(self, jobs: int) -> Workers:
         self.store.require_writable()
-        if reason := _noexec(self.store):
+        if reason := self.store.noexec():
             raise CacheError(reason)
         if self._workers is None:
             self._workers = Workers(self.device, self.store.folder)
@@ -292,50 +319,54 @@ class Library:
 
     def build(self, requests: Sequence[Request], tally: Tally) -> None:
         """Build, in parallel, what `requests` lack. Afterwards `find` has an answer for each."""
-        built = tally.built
+        # Compiling may add a guard that shuts out a request, which then needs another round.
+        while missing := [request for request in requests if not self.find(request, tally)]:
+            with self.building(tally) as submit:
+                submit(missing, tally)
+
+    @contextlib.contextmanager
+    def building(self, clock: Tally) -> Iterator[Submit]:
+        """One round. What is submitted is traced at once, and leaving waits for all the builds."""
+        current, began = _Round(), time.perf_counter()
         try:
-            # Compiling may add a guard that shuts out a request, which then needs another round.
-            while missing := [request for request in requests if not self.find(request, tally)]:
-                started = time.perf_counter()
-                try:
-                    self._build_round(missing, tally)
-                except HotplateError as error:
-                    for request in missing:
-                        if not self.find(request, tally):
-                            self._give_up(request, str(error))
-                tally.build_seconds += time.perf_counter() - started  # a failure takes as long
+            with current.cleanup, tqdm(desc="compiling", unit="program", leave=False) as bar:
+                yield functools.partial(self._submit, current)
+                bar.total = len(waiting := list(current.started))
+                for _ in as_completed({future for each in waiting for future in each.futures}):
+                    for builds in [each for each in waiting if all(f.done() for f in each.futures)]:
+                        waiting.remove(builds)
+                        self._finish(builds, *current.started[builds])
+                        bar.update()
         except BaseException:
             self.rest()
             raise
-        if (
-            self.device.type != "cpu"
-        ):  # a worker's context holds device memory for as long as it lives
+        clock.build_seconds += time.perf_counter() - began  # a failure takes as long
+        # A worker's context holds device memory for as long as it lives.
+        if self.device.type != "cpu":
             self.rest()
-        if tally.built > built:
+        if current.started:
             self.store.trim(cache_limit(), keep=self._folders)
 
-    def _build_round(self, requests: Sequence[Request], tally: Tally) -> None:
-        kinds = len({request.key for request in requests})
-        workers = self._start(kinds)
-        started: dict[Builds, Request] = {}
-        with contextlib.ExitStack() as cleanup:
-            bar = cleanup.enter_context(
-                tqdm(total=kinds, desc="compiling", unit="program", leave=False)
-            )
-            for request in requests:
-                coming = (b.traced.guards for b, r in started.items() if r.key == request.key)
-                if any(map(request.fits, coming)) or self.find(request, tally):
-                    continue
+    def _submit(self, current: _Round, requests: Sequence[Request], tally: Tally) -> None:
+        started = current.started
+
+        def is_missing(request: Request) -> bool:
+            coming = (b.traced.guards for b, (r, _) in started.items() if r.key == request.key)
+            return not any(map(request.fits, coming)) and not self.find(request, tally)
+
+        if not (kinds := len({request.key for request in requests if is_missing(request)})):
+            return
+        try:
+            workers = self._start(len(started) + kinds)
+            if current.batch is None:
+                current.batch = Batch(workers, folder := self.store.stage())
+                current.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            for request in filter(is_missing, requests):
                 if traced := self._trace(request):
-                    folder = self.store.stage()
-                    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-                    started[Builds(traced, folder, workers, self._tunes(request))] = request
-            bar.total = len(started)
-            owners = {future: builds for builds in started for future in builds.futures}
-            for future in as_completed(list(owners)):
-                if (builds := owners.pop(future)) not in owners.values():
-                    self._finish(builds, started[builds], tally)
-                    bar.update()
+                    started[Builds(traced, current.batch, self._tunes(request))] = request, tally
+        except HotplateError as error:
+            for request in filter(is_missing, requests):
+                self._give_up(request, str(error))
 
     def _trace(self, request: Request) -> Traced | None:
         try:
@@ -355,21 +386,27 @@ class Library:
     def _finish(self, builds: Builds, request: Request, tally: Tally) -> None:
         try:
             folder, guards, interface, kind = builds.gather(request.call.sizes)
+            entry = self._publish(folder, request, guards, interface, kind)
         except Exception as error:
-            reason, guards = reason_for(error, "compiling"), builds.traced.guards
+            is_ours = isinstance(error, HotplateError)
+            reason = str(error) if is_ours else reason_for(error, "compiling")
+            guards = builds.traced.guards
             if isinstance(error, BuildFailed) and error.is_lasting:
-                self._publish(builds.emptied(), request, guards, {"failure": reason}, Kind.FAILED)
+                with contextlib.suppress(CacheError, OSError):
+                    failure = {"failure": reason}
+                    self._publish(builds.emptied(), request, guards, failure, Kind.FAILED)
             self._give_up(request, reason, guards)
             return
-        entry = self._publish(folder, request, guards, interface, kind)
         tally.built += 1
         if kind is Kind.PLAIN and self._tunes(request):
             self._untuned[request.key] = builds.faults
         self._warn(request, builds.faults)
         try:
             program = self._open(self.store, entry, request)
+        except CacheError as error:
+            program = Program(guards, reason=str(error))
         except RuntimeError as error:
-            program = Program(guards, reason=_unloadable(self.store, error))
+            program = Program(guards, reason=self.store.unloadable(error))
         if program:
             self._programs[request.key].append(program)
         if not program:
@@ -405,20 +442,3 @@ class Library:
         workers, self._workers = self._workers, None
         if workers:
             workers.close()
-
-
-def _noexec(store: Store) -> str:
-    """Why no program can be loaded from `store`, if that is because of how it is mounted."""
-    if not is_noexec(folder := loading_folder(store.folder)):
-        return ""
-    remedy = ELSEWHERE if folder == store.folder else "set TMPDIR to another folder"
-    return f"{folder} is mounted noexec, so no program can be loaded; mount it exec, or {remedy}"
-
-
-def _unloadable(store: Store, error: RuntimeError) -> str:
-    # The loader puts the file's name, which differs for each program, before the system's words.
-    cause = re.sub(r"^.*?\.so: ", "", summary(error))
-    return _noexec(store) or (
-        f"its program in {store.folder} is intact but cannot be loaded ({cause}); "
-        f"check that native code may run from there, or {ELSEWHERE}"
-    )

@@ -12,6 +12,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -20,10 +21,12 @@ from pathlib import Path
 from typing import Any
 
 from hotplate.digests import digest
-from hotplate.errors import CacheError
+from hotplate.errors import CacheError, summary
+from hotplate.folders import is_noexec
 from hotplate.programs.guards import Guards
+from hotplate.torch_private import loading_folder
 
-ELSEWHERE = "choose another folder with cache_dir, --cache-dir or HOTPLATE_CACHE"
+_ELSEWHERE = "choose another folder with cache_dir, --cache-dir or HOTPLATE_CACHE"
 _MANIFEST = "manifest.json"
 _ABANDONED_SECONDS = 6 * 3600
 # Other errors, such as too many open files, are no fault of an entry.
@@ -114,8 +117,31 @@ class Store:
 
     def unwritable(self, error: OSError) -> CacheError:
         return CacheError(
-            f"the cache {self.folder} cannot be written ({error.strerror}); {ELSEWHERE}"
+            f"the cache {self.folder} cannot be written ({error.strerror}); {_ELSEWHERE}"
         )
+
+    def noexec(self) -> str:
+        """Why no program can be loaded from here, if that is because of a mount."""
+        if not is_noexec(folder := loading_folder(self.folder)):
+            return ""
+        remedy = _ELSEWHERE if folder == self.folder else "set TMPDIR to another folder"
+        return f"{folder} is mounted noexec, so no program can load; mount it exec, or {remedy}"
+
+    def unloadable(self, error: RuntimeError) -> str:
+        # The loader puts the file's name, which differs for each program, before the cause.
+        cause = re.sub(r"^.*?\.so: ", "", summary(error))
+        return self.noexec() or (
+            f"its program in {self.folder} is intact but cannot be loaded ({cause}); "
+            f"check that native code may run from there, or {_ELSEWHERE}"
+        )
+
+    def has_mark(self, target: str, name: str) -> bool:
+        return os.access(self._programs / target / f"{name}.mark", os.F_OK)
+
+    def mark(self, target: str, name: str) -> None:
+        """Leave a hint beside the programs, which goes when they are deleted."""
+        with contextlib.suppress(OSError):
+            (self._programs / target / f"{name}.mark").touch()
 
     def require_writable(self) -> None:
         self.stage().rmdir()
@@ -222,7 +248,8 @@ def _read(folder: Path) -> Entry | None:
 
 def _unreadable(folder: Path, error: OSError) -> CacheError:
     return CacheError(
-        f"the cache {folder.parents[3]} cannot be read ({error.strerror}); fix that, or {ELSEWHERE}"
+        f"the cache {folder.parents[3]} cannot be read ({error.strerror}); "
+        f"fix that, or {_ELSEWHERE}"
     )
 
 

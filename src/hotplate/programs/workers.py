@@ -25,6 +25,7 @@ from hotplate.weights.host import ram, usable_cores
 
 # A worker and its C++ compiler in RAM, and its context and examples on a GPU.
 WORKER_BYTES = 2 << 30
+_WORKERS_WORTH_EVICTING_FOR = 4
 # `multiprocessing` would run an unguarded script again.
 _COMMAND = [sys.executable, "-P", "-m", "hotplate.programs.worker"]
 _KEPT_LOGS = 50
@@ -120,7 +121,8 @@ class Workers:
         }
         self._device = device
         self._log = cache / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-        self._threads = ThreadPoolExecutor(1, "hotplate-build")
+        self._size, self._threads = 1, ThreadPoolExecutor(1, "hotplate-build")
+        self._futures: list[Future[list[str]]] = []
         self._idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
         self._processes: list[_Process] = []
         self._is_closed = False
@@ -130,11 +132,12 @@ class Workers:
 
     def expect(self, jobs: int) -> None:
         """Start processes now, so that they import the compiler while the jobs are traced."""
-        # Weights that have reached the device since the last round have taken memory.
-        size = _capacity(self._device)
-        self._threads.shutdown()
-        self._threads = ThreadPoolExecutor(size, "hotplate-build")
-        while len(self._processes) < min(jobs, size):
+        if all(future.done() for future in self._futures):
+            # Weights that have reached the device since the last round have taken memory.
+            self._size = _capacity(self._device)
+            self._threads.shutdown()
+            self._threads = ThreadPoolExecutor(self._size, "hotplate-build")
+        while len(self._processes) < min(jobs, self._size):
             self._idle.put(self._start())
 
     def _start(self) -> _Process:
@@ -143,7 +146,8 @@ class Workers:
         return process
 
     def submit(self, job: Job, folder: Path) -> Future[list[str]]:
-        return self._threads.submit(self._build, job, folder)
+        self._futures.append(future := self._threads.submit(self._build, job, folder))
+        return future
 
     def _build(self, job: Job, folder: Path) -> list[str]:
         if general := self._general.get(job.formats):
@@ -204,6 +208,11 @@ class Workers:
         for process in self._processes:
             process.close()
         self._scratch.cleanup()
+
+
+def bytes_for_workers() -> int:
+    """The device memory that is worth taking from weights before a round of builds."""
+    return min(usable_cores(), _WORKERS_WORTH_EVICTING_FOR) * WORKER_BYTES
 
 
 def _capacity(device: torch.device) -> int:

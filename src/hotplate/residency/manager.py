@@ -248,13 +248,15 @@ class Manager:
         if (memory := self.reading()) and _is_tight(memory, coming):
             self.device.release()
 
-    def free_for_others(self, nbytes: int, running: Executor) -> bool:
+    def free_for_others(self, nbytes: int, running: Executor | None) -> bool:
         """Evict until other processes can have `nbytes`. Return whether anything had to leave."""
         if not (memory := self.reading()):
             return False
         lacking = min(nbytes, memory.total // 2) - memory.available
         if lacking > 0:
-            running.shrink(self._evict(lacking))
+            rest = self._evict(lacking)
+            if running:
+                running.shrink(rest)
         self.device.release()
         return lacking > 0
 

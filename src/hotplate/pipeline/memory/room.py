@@ -15,13 +15,11 @@ from hotplate.pipeline.memory.repeats import Checkpoint, Rescue, Unrepeatable
 from hotplate.pipeline.values import tensors_in
 from hotplate.programs.failures import is_out_of_memory, is_surely_out_of_memory
 from hotplate.programs.rewrites import holds_trials
-from hotplate.programs.workers import WORKER_BYTES
+from hotplate.programs.workers import bytes_for_workers
 from hotplate.residency.allocator import Memory
 from hotplate.residency.manager import Activations
-from hotplate.weights.host import usable_cores
 from hotplate.weights.unit import Unit
 
-_WORKERS_WORTH_EVICTING_FOR = 4
 _NOT_REPEATED = (
     "{} ran out of memory, and the pass cannot be repeated: its hooks, step cache or custom code "
     "would act twice. Call again, and hotplate will make more room"
@@ -104,8 +102,7 @@ class Room:
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         """Lend build workers the memory of weights, which return much faster than a build ends."""
-        workers = min(usable_cores(), _WORKERS_WORTH_EVICTING_FOR)
-        has_evicted = self._manager.free_for_others(workers * WORKER_BYTES, self._executor)
+        has_evicted = self._manager.free_for_others(bytes_for_workers(), self._executor)
         yield
         if has_evicted:
             self._replan(self._activations.wanted)

@@ -63,6 +63,7 @@ def rewrite(
     """Apply what needs no trial, in place. Return the new inputs, and how to prepare weights."""
     # A write to a view has no users either, and is kept because it is marked as impure.
     module.graph.eliminate_dead_code()
+    _divide_by_floats(module.graph)
     if inputs.device.type == "cuda":
         pad_integer_products(module.graph)
     if not _is_tuned_cpu(inputs.device):
@@ -71,3 +72,10 @@ def rewrite(
     packings = onednn.rewrite(module.graph, symbols)
     module.graph.eliminate_dead_code()
     return inputs, {"foldings": foldings, "packings": packings}
+
+
+def _divide_by_floats(graph: fx.Graph) -> None:
+    """Some of a UNet's ResNets divide by 1 and others by 1.0, which would cost a build."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.div.Tensor):
+        if type(node.args[1]) is int:
+            node.update_arg(1, float(node.args[1]))
