@@ -206,8 +206,16 @@ def test_the_users_other_tensors_do_not_turn_tiles_on():
     assert np.array_equal(decoded(fast), whole) and model.allocated > ballast.nbytes
 
 
-def test_a_card_that_is_too_small_names_the_budget_that_allows_tiles():
+def test_a_card_that_is_too_small_gets_tiles():
     model.capacity = 350 << 10
+    plain, fast = twins(without_attention(), device=DEVICE, compile=False)
+    torch.testing.assert_close(decoded(fast), whole_and_tiled(plain)[1])
+    assert "in tiles" in hotplate.report(fast).notes[0]
+
+
+def test_a_card_that_others_have_filled_names_the_budget_that_allows_tiles():
+    model.capacity = 1 << 20
+    model.taken = model.capacity - (370 << 10)
     plain, fast = twins(without_attention(), device=DEVICE, compile=False)
     with pytest.raises(hotplate.BudgetError, match="may work in tiles") as error:
         decoded(fast)

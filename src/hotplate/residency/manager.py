@@ -127,12 +127,18 @@ class Manager:
             room = min(room, self.budget - self.budget // _MARGIN - others)
         return room
 
+    def fixed_limit(self) -> int | None:
+        """The budget, or else the device's size: no other process can change either."""
+        if self.device.is_host:
+            return None
+        return self.budget or ((memory := self.device.memory()) and memory.total)
+
     def beyond_budget(self, nbytes: int) -> int:
-        """By how much a pass of `nbytes` exceeds the budget, whatever the device has free.
+        """By how much a pass of `nbytes` exceeds `fixed_limit`, whatever the device has free.
 
         It depends on no reading, so the pipeline's other tensors get a fixed allowance.
         """
-        budget = self.budget or UNLIMITED
+        budget = self.fixed_limit() or UNLIMITED
         others = budget // _OTHERS + self._callers_bytes + self.device.workspace_bytes
         return max(0, nbytes + others + budget // _MARGIN - budget)
 
@@ -325,7 +331,7 @@ class Manager:
         )
 
     def advice_on_tiles(self) -> str:
-        """For a shortage that the budget did not cause. Only a budget makes a VAE work in tiles."""
+        """For a shortage that `fixed_limit` did not cause, which never turns a VAE's tiles on."""
         if self.device.is_host:
             return ""
         memory = self.device.memory()

@@ -60,12 +60,12 @@ class Estimator:
         known.add_measured(sizes, wanted)
 
     def beyond_budget(self) -> int:
-        """By how much the pass exceeds the budget with every block streamed.
+        """By how much the pass exceeds the budget, or the device, with every block streamed.
 
-        Only the model, the call and the budget count: no reading, and no earlier measurement.
+        Only the model, the call and that limit count: no reading, and no earlier measurement.
         """
         manager, executor = self._component.manager, self._component.executor
-        if manager.budget is None or manager.device.is_host:
+        if manager.fixed_limit() is None:
             return 0
         blocks = [u.nbytes + u.branch_bytes for u in executor.units if u is not executor.rest]
         weights = executor.rest.nbytes + executor.rest.branch_bytes + max(blocks, default=0)

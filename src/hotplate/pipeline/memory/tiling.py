@@ -14,8 +14,8 @@ Form = tuple[str, dict[str, Any]]  # what to tell the user, and the VAE's attrib
 def forms(vae: Any, method: str, lacking: Callable[[], int]) -> list[Form]:
     """The ways to run a pass, mildest first. They all give one image, up to rounding.
 
-    `lacking` tells by how much the pass, as `vae` is set up, would exceed the user's budget. That
-    alone decides on tiles, and never what the device has free.
+    `lacking` tells by how much the pass, as `vae` is set up, would exceed the budget, or else
+    the device's size. That alone decides on tiles, and never what the device has free.
     """
     exact: list[Form] = [("", {})]
     if method not in ("encode", "decode"):
@@ -34,7 +34,7 @@ def forms(vae: Any, method: str, lacking: Callable[[], int]) -> list[Form]:
         if not (least := lacking_with(settings)):
             return exact
     tiles = slicing | _tiles(vae)
-    note = f"{method}s in tiles, which changes the image slightly; a larger memory= avoids that"
+    note = f"{method}s in tiles, which changes the image slightly; more memory avoids that"
     return [(note, tiles)] if lacking_with(tiles) < least else exact
 
 
