@@ -3,13 +3,14 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import editing
 import numpy as np
-import peft
 import pytest
 import standin
 import tiny
 import torch
 from diffusers.hooks import apply_layerwise_casting
+from editing import MAPS, Shifted, accelerated, adapted, check, write
 from helpers import (
     Convolutional,
     Stack,
@@ -27,52 +28,16 @@ import hotplate
 from hotplate.pipeline import held
 from hotplate.pipeline.casts import Casts
 from hotplate.pipeline.holder import models_of
-from hotplate.residency.executor import Offload
 from hotplate.weights import edits
 
 pytestmark = pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
+place = editing.place
 
 SMALL = {"height": 32, "width": 32, "steps": 2}
 
 
-MAPS = rows(1, 4, 3, 16)
-PLACES = {
-    "cpu": {},
-    "stand-in": {"device": standin.DEVICE},
-    "cpu, streamed": {"memory": "16KiB"},
-    "stand-in, offloaded": {"device": standin.DEVICE, "offloaded": True},
-}
-
-
-class Shifted(Convolutional):
-    def __init__(self, width):
-        super().__init__(width)
-        self.register_buffer("shift", torch.ones(4, 1, 16))
-
-    def forward(self, x):
-        return x + self.down(self.up(x).tanh()) + self.shift
-
-
-def accelerated(model, offloaded=False, **options):
-    hotplate.accelerate(model, **options)
-    if offloaded:
-        vars(model)["_hotplate"].executor.offload = Offload.BLOCKS
-    return model
-
-
-@pytest.fixture(params=PLACES)
-def place(request, monkeypatch):
-    if "," in request.param:  # as if every weight were large
-        monkeypatch.setattr(edits, "_SMALL_BYTES", 0)
-    return PLACES[request.param]
-
-
 def stacks(place):
     return Stack(Shifted), accelerated(Stack(Shifted), **place)
-
-
-def check(plain, model):
-    return assert_same_output(plain, model, MAPS)
 
 
 def on_storage(storage):
@@ -105,12 +70,6 @@ FETCHES = [
     lambda m: list(m.parameters())[-2],
     lambda m: dict(m.layers[1].down._parameters)["bias"],
 ]
-
-
-def write(alias, opened=None):
-    """Change one value, which no sample would find."""
-    alias = opened(alias) if opened else alias
-    alias[tuple(size // 2 for size in alias.shape)] += 0.5
 
 
 def test_a_write_through_a_passing_alias(place):
@@ -203,12 +162,6 @@ def test_torchs_classes_and_autograd_are_left_alone():
     loss.backward()
     assert weight.grad is not None and type(weight) is nn.Parameter
     assert "data" not in vars(nn.Parameter) and not vars(weight)
-
-
-def adapted(model):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=2, target_modules=["up", "down"], init_lora_weights=False)
-    return peft.inject_adapter_in_model(config, model).eval().requires_grad_(False)
 
 
 def load_halved(block):

@@ -32,6 +32,7 @@ def are_due(component: "Component", call: Call) -> bool:
 def prepare_pass(component: "Component") -> None:
     nbytes = _held_bytes(component)
     component.notices.note("held", _NOTE if nbytes >= _WORTH_A_NOTE else "")
+    component.executor.leaks_weights = component.inspector.latest().leaks_weights
     component.executor.runs_other_code = not (nbytes and component.inspector.current().is_stock)
 
 

@@ -14,11 +14,15 @@ from hotplate.programs.replica import named_modules
 from hotplate.programs.scan import Scan
 from hotplate.programs.state import WRAPPERS, State, Swept, has_own_forward
 from hotplate.torch_private import FORWARD_HOOKS, is_observed
+from hotplate.weights.readers import UNCOUNTED
 
 _ADAPTER_CONTROL = re.compile("lora|adapters$|(set|add|load)_adapter", re.IGNORECASE)
 # These reach all layers of a model, from `self` too.
 _WALKS = {"apply", "children", "modules", "parameters", "state_dict", "get_submodule"}
 _WALKS |= {f"named_{name}" for name in _WALKS}
+_ALIASING = UNCOUNTED | {"storage", "from_dlpack", "asarray"}
+# The paths of patches that layers call with their weights.
+_TAKES_WEIGHTS = re.compile(r"torch\.(?!.*attention)|.*[.:]_conv_forward")
 _HARMLESS = {*dir(torch.Tensor), "in_features", "out_features", "training", "__call__"}
 
 
@@ -48,6 +52,10 @@ class Inspection:
         )
         self._is_opaque = own.has_foreign_code and bool(self.state.opaque_attribute())
         self._reaches_adapters: bool | None = None
+        self._leaks_weights = own.has_foreign_code and (
+            not _ALIASING.isdisjoint(own.foreign_names | own.borrowed)
+            or any(map(_TAKES_WEIGHTS.match, own.values))
+        )
 
     @property
     def is_stock(self) -> bool:
@@ -64,6 +72,11 @@ class Inspection:
     def sees_arguments(self) -> bool:
         """Whether foreign code may read or change a call's arguments before the model does."""
         return self._has_foreign_hooks or self._forward_is_foreign or is_observed()
+
+    @property
+    def leaks_weights(self) -> bool:
+        """Whether a library's layer may pass a weight to code that keeps it or writes it unseen."""
+        return self._leaks_weights or is_observed()
 
     def obstacle_to_merging(self, layers: list[Any]) -> str:
         """Why LoRAs must stay in peft's `layers`, where any code finds them as it expects."""
@@ -83,7 +96,7 @@ class Inspection:
                 or scan.foreign_names & _WALKS
                 or any(map(_ADAPTER_CONTROL.search, scan.foreign_names))
             )
-        if self._reaches_adapters or self.is_unpredictable:
+        if self._reaches_adapters or self._leaks_weights or self.is_unpredictable:
             return "custom code in the model may reach into their layers"
         return ""
 

@@ -44,6 +44,7 @@ class Executor:
         self.has_run_out = False  # then its activations are too large to go without an estimate
         self.running = False
         self.runs_other_code = True  # than the libraries', which may write into what the user holds
+        self.leaks_weights = False  # the libraries' layers may pass their weights to such code
         self.in_place = False  # a CPU with no budget computes with the sources themselves
         self.last_used = 0
         self.streamed_bytes = 0  # copied through the ring in the latest pass
@@ -253,7 +254,7 @@ class Executor:
         if self._ring:
             self._ring.fill()
         self._latest = copy.transfer or self._latest
-        unit.bind(copy.weights(), self.runs_other_code)
+        unit.bind(copy.weights(), self.runs_other_code, self.leaks_weights)
         self._outdated.discard(unit)
 
     def release(self, unit: Unit) -> None:

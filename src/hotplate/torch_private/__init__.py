@@ -42,6 +42,7 @@ from hotplate.torch_private.modules import (
     without_our_modes,
     without_transparent_mode,
 )
+from hotplate.torch_private.owners import is_borrowed
 from hotplate.torch_private.tensors import (
     CAST,
     FUSED_ATTENTION,
@@ -113,6 +114,7 @@ __all__ = [
     "has_int8_instructions",
     "import_compiler",
     "int8_product",
+    "is_borrowed",
     "is_mutating",
     "is_observed",
     "is_operator",

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from hotplate.torch_private import base_of, storage_users, tensor_users
+from hotplate.torch_private import base_of, is_borrowed, storage_users, tensor_users
+from hotplate.weights.mapped import is_in_a_bundle
 
 
 class _Token:
@@ -94,7 +95,13 @@ def _has_alias(sharers: Sequence[torch.Tensor]) -> bool:
         or any(tensor_users(tensor) > 1 for tensor in sharers)  # such as a running operation
         or (first.is_cpu and first.is_shared())
         or (len(sharers) > 1 and _overlap(sharers))
+        or ((first.is_cpu or first.is_cuda) and _has_another_owner(first.untyped_storage()))
     )
+
+
+def _has_another_owner(storage: torch.UntypedStorage) -> bool:
+    """Such as the array that was given to `torch.from_numpy`."""
+    return is_borrowed(storage) and not is_in_a_bundle(storage.data_ptr())
 
 
 def _unnamed_bases(sharers: Sequence[torch.Tensor]) -> int:

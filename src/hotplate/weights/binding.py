@@ -22,7 +22,7 @@ from hotplate.weights.edits import reachable
 from hotplate.weights.flatten import leaves_of, with_leaves
 from hotplate.weights.layout import conform
 from hotplate.weights.lora import like
-from hotplate.weights.readers import Reader, is_owner_running
+from hotplate.weights.readers import TRUSTED, Reader, is_owner_running
 
 if TYPE_CHECKING:
     from hotplate.weights.unit import Unit
@@ -85,8 +85,14 @@ def assign(target: torch.Tensor, value: torch.Tensor) -> None:
 
 
 class Binding:
-    def __init__(self, unit: "Unit", weights: list[torch.Tensor], runs_other_code: bool) -> None:
-        """With `runs_other_code`, what the user holds may be written between any two layers."""
+    def __init__(
+        self, unit: "Unit", weights: list[torch.Tensor], runs_other_code: bool, leaks_weights: bool
+    ) -> None:
+        """With `runs_other_code`, what the user holds may be written between any two layers.
+
+        With `leaks_weights`, a library's `forward` may pass its weights to other code.
+        """
+        self._leaks_weights = leaks_weights
         self._unit, self._monitor = unit, unit.monitor
         self.weights, self.thread = list(weights), threading.get_ident()
         self._conditions = list(map(_condition, weights))
@@ -94,7 +100,9 @@ class Binding:
         self._lent = [i for i, source in enumerate(unit.sources) if weights[i] is not source]
         if self._lent:
             self._monitor.watch()
-        self.is_wary = bool(unit.mirrors or (runs_other_code and self._monitor.reachable))
+        self.is_wary = bool(
+            leaks_weights or unit.mirrors or (runs_other_code and self._monitor.reachable)
+        )
 
     def begin(self) -> None:
         slots = self._unit.slots
@@ -107,12 +115,14 @@ class Binding:
         if _is_capturing.get():
             return self.weights[position]
         source, ties = unit.sources[position], unit.ties[position]
-        if reader is not Reader.LIBRARY and not isinstance(source, nn.Parameter):
+        if reader is Reader.LIBRARY and self._leaks_weights and unit.payloads[position] is source:
+            reader = Reader.OTHER  # a quantized weight refuses writes by itself
+        if reader not in TRUSTED and not isinstance(source, nn.Parameter):
             self._keep_writes()
         self._catch_up(ties)
         weight, is_merged = self.weights[position], position in self._merged()
         # Layerwise casting has widened it for this call, say.
-        if reader is Reader.LIBRARY or _condition(weight) != self._conditions[position]:
+        if reader in TRUSTED or _condition(weight) != self._conditions[position]:
             return weight
         # A layer whose class was patched must still compute with its LoRA.
         if is_merged and is_owner_running(unit.slots[position].table, stack_frame()):

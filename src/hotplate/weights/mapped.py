@@ -41,6 +41,10 @@ def _bundles() -> Iterator[tuple[mmap.mmap, int]]:
             yield mapping, _addresses[mapping]
 
 
+def is_in_a_bundle(address: int) -> bool:
+    return any(0 <= address - start < len(mapping) for mapping, start in _bundles())
+
+
 def checkpoints_of(weights: Iterable[torch.Tensor], cache: Path) -> set[MappedFile]:
     """Lease the files that a library has left these mapped from, as `from_pretrained` does."""
     leaves: list[torch.Tensor] = []
@@ -56,10 +60,9 @@ def checkpoints_of(weights: Iterable[torch.Tensor], cache: Path) -> set[MappedFi
 
 def _lease(storages: list[torch.UntypedStorage], cache: Path) -> None:
     addresses = [storage.data_ptr() for storage in storages]
-    own = [range(address, address + len(mapping)) for mapping, address in _bundles()]
     for start, end, inode, path in _private_mappings():
         inside = storages[bisect.bisect_left(addresses, start) : bisect.bisect_left(addresses, end)]
-        if not inside or any(start in each for each in own):
+        if not inside or is_in_a_bundle(start):
             continue
         with contextlib.suppress(OSError), path.open("rb") as opened:  # unless it has been deleted
             if os.fstat(opened.fileno()).st_ino == inode:

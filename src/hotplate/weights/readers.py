@@ -18,7 +18,7 @@ _CLOSED = frozenset(
     | {"set_adapter", "set_adapters", "enable_adapters", "delete_adapter"}
     | {"recurse_remove_peft_layers"}
 )
-_UNCOUNTED = frozenset({"data", "numpy", "untyped_storage", "data_ptr", "to_dlpack"})
+UNCOUNTED = frozenset({"data", "numpy", "untyped_storage", "data_ptr", "to_dlpack"})
 # These load LoRAs and go through every weight, but only read `.data` or assign to it.
 _HARMLESS = frozenset(
     {"set_peft_model_state_dict", "_maybe_expand_transformer_param_shape_or_error_"}
@@ -27,11 +27,14 @@ _GO_BETWEENS = frozenset({"contextlib", "functools"})
 
 
 class Reader(enum.Enum):
+    HOTPLATE = enum.auto()
     LIBRARY = enum.auto()  # keeps nothing, and writes only as torch counts
     LOAD = enum.auto()  # `load_state_dict`, which copies into the weight
     SAVE = enum.auto()  # `state_dict`, for other code
     OTHER = enum.auto()
 
+
+TRUSTED = (Reader.LIBRARY, Reader.HOTPLATE)
 
 # By id, since hashing code is slow. Holding the code keeps the id from being used again.
 _known: dict[int, tuple[Reader | None, CodeType]] = {}
@@ -55,14 +58,14 @@ def _classify(frame: FrameType) -> Reader | None:
     code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
     reader = None
     if package == "hotplate":
-        reader = Reader.LIBRARY
+        reader = Reader.HOTPLATE
     elif package not in LIBRARIES | _GO_BETWEENS:
         return Reader.OTHER
     elif code in (LOAD_STATE, SAVE_STATE):
         reader = Reader.LOAD if code is LOAD_STATE else Reader.SAVE
     elif code.co_filename == RUN_MODULE.co_filename and code.co_name not in _CLOSED:
         reader = None  # `Module.to` only assigns to `.data`, which shows
-    elif _UNCOUNTED.intersection(code.co_names) and code.co_name not in _HARMLESS:
+    elif UNCOUNTED.intersection(code.co_names) and code.co_name not in _HARMLESS:
         reader = Reader.OTHER
     elif code.co_name in _CLOSED:
         reader = Reader.LIBRARY

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from hotplate.torch_private import WEIGHTS, stack_frame, version
-from hotplate.weights.readers import Reader, reader_of
+from hotplate.weights.readers import TRUSTED, Reader, reader_of
 
 _LIBRARY = Reader.LIBRARY
 
@@ -49,12 +49,12 @@ class WeightTable(dict[str, Any]):
         if loan := self._loans.get(name):
             source, lender, position = loan
             if source == id(held) and lender.thread == get_ident():
-                if reader is _LIBRARY and not lender.is_wary:
+                if reader in TRUSTED and not lender.is_wary:
                     return lender.weights[position]
                 return lender.shown(position, reader)
         if held is not None:
             self.fetches += 1
-            if reader is not _LIBRARY and (reader is not Reader.LOAD or version(held) < 0):
+            if reader not in TRUSTED and (reader is not Reader.LOAD or version(held) < 0):
                 self.expose(name)
         return held
 

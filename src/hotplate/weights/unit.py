@@ -339,8 +339,10 @@ class Unit:
     def is_bound(self) -> bool:
         return self._binding is not None
 
-    def bind(self, weights: list[torch.Tensor], runs_other_code: bool = True) -> None:
-        self._binding = Binding(self, weights, runs_other_code)
+    def bind(
+        self, weights: list[torch.Tensor], runs_other_code: bool = True, leaks_weights: bool = False
+    ) -> None:
+        self._binding = Binding(self, weights, runs_other_code, leaks_weights)
         self._binding.begin()
 
     def unbind(self) -> None:
