@@ -140,13 +140,13 @@ class Writing(torch.overrides.TorchFunctionMode):
 def test_a_write_by_code_that_a_layer_passes_its_weight_to(place, lora):
     plain, model = pair = [adapted(Stack(Shifted)) if lora else Stack(Shifted) for _ in range(2)]
     accelerated(model, **place)
-    for writer in (patched_function, replaced_method, lambda _: Writing()):
+    outputs = {}
 
-        def run_twice(each):
-            with writer(each):  # noqa: B023
-                outputs[each] = [each(MAPS).cpu() for _ in range(2)]
+    def run_twice(each):
+        with writer(each):
+            outputs[each] = [each(MAPS).cpu() for _ in range(2)]
 
-        outputs = {}
+    for writer in (patched_function, replaced_method, lambda _: Writing()):  # noqa: B007
         assert_takes_effect(run_twice, *pair, check)
         torch.testing.assert_close(outputs[model], outputs[plain])
         torch.testing.assert_close(model.state_dict(), plain.state_dict())
