@@ -131,7 +131,9 @@ class Manager:
         """The budget, or else the device's size: no other process can change either."""
         if self.device.is_host:
             return None
-        return self.budget or ((memory := self.device.memory()) and memory.total)
+        if self.budget is None and (memory := self.device.memory()):
+            return memory.total
+        return self.budget
 
     def beyond_budget(self, nbytes: int) -> int:
         """By how much a pass of `nbytes` exceeds `fixed_limit`, whatever the device has free.
