@@ -131,7 +131,9 @@ class _Scan:
         # Every model has these, and their code holds nothing else that could be patched.
         is_basic = cls.__module__ in ("torch", "torch._C", "torch.nn.modules.module")
         for name, value in members(cls):
-            if name in CONSTRUCTORS:
+            # Importing a device's plug-in adds methods named after it, which change no block.
+            is_for_a_backend = name_of(value).startswith("torch.utils.backend_registration.")
+            if name in CONSTRUCTORS or is_for_a_backend:
                 continue
             inner = unwrapped(value)
             if isinstance(value, _PRIMITIVES):
