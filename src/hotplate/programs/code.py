@@ -19,6 +19,7 @@ _CALL_DEPTH = 4
 _LIBRARIES = {"torch", "torchao", "triton", "numpy", "einops", "kernels", "hotplate"}
 _LIBRARIES |= {"diffusers", "transformers", "peft", "accelerate", "huggingface_hub"}
 _LIBRARIES |= {"xformers", "flash_attn", "sageattention"}
+_AS_PYTHON = ("typing_extensions", "pybind11_builtins")
 _PRIMITIVES = (type(None), bool, int, float, str)
 # Special members that hold no code, or that no forward pass runs.
 _IDLE = """
@@ -48,7 +49,7 @@ def package_of(value: Any) -> str:
 def release_of(value: Any) -> str | None:
     """The release of the library that defines `value`. None: it is foreign, as users' code is."""
     package = package_of(value)
-    if package in sys.stdlib_module_names or package == "typing_extensions":
+    if package in sys.stdlib_module_names or package in _AS_PYTHON:
         return "python"
     version = getattr(sys.modules.get(package), "__version__", None)
     return f"{package} {version}" if version and package in _LIBRARIES else None

@@ -149,7 +149,7 @@ class Scan:
             return "ours"
         if isinstance(value, np.number | np.bool_ | np.dtype):
             return repr(value)
-        if isinstance(value, enum.Enum) and code.release_of(kind):
+        if hasattr(kind, "__members__") and code.release_of(kind):  # an enum, perhaps a native one
             return repr(value)
         if callable(value) and (description := self._callable(value, path, depth)):
             return description
