@@ -17,13 +17,13 @@ from hotplate.pipeline.dry_run import blanks, dry_run
 from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.holder import Holder
 from hotplate.pipeline.rehearsal import Rehearsal, rehearse, requests_of
-from hotplate.pipeline.values import tensors_in
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.code import library_code
 from hotplate.programs.library import Library, Request, Submit, Tally
 from hotplate.programs.rewrites import holds_trials
 from hotplate.programs.workers import bytes_for_workers
 from hotplate.residency.manager import manager_for
+from hotplate.torch_private import tensors_in
 
 
 def build_for(

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hotplate.pipeline.values import on_device, tensors_in
+from hotplate.pipeline.values import on_device
+from hotplate.torch_private import tensors_in
 
 
 class Concession(enum.Enum):

@@ -15,9 +15,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
-from hotplate.pipeline.values import tensors_in
 from hotplate.programs import code, scan
-from hotplate.torch_private import CHILDREN, tree_leaves
+from hotplate.torch_private import CHILDREN, tensors_in, tree_leaves
 
 # Three float32 channels, doubled for guidance, and the copies made on the way.
 _BYTES_PER_PIXEL = 64

@@ -18,8 +18,9 @@ from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.passes import Pass
 from hotplate.pipeline.quantizing import calibrating
 from hotplate.pipeline.structure import REST
-from hotplate.pipeline.values import on_device, tensors_in
+from hotplate.pipeline.values import on_device
 from hotplate.programs.failures import is_out_of_memory
+from hotplate.torch_private import tensors_in
 from hotplate.weights.unit import Unit
 
 if TYPE_CHECKING:

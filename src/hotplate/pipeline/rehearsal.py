@@ -9,7 +9,6 @@ import functools
 import warnings
 import weakref
 from dataclasses import dataclass, field
-from numbers import Number
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch import nn
 from hotplate.pipeline import branches, conventions
 from hotplate.pipeline.compiled.blocks import Block
 from hotplate.pipeline.gates import Gate
-from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.arguments import Uncompilable, are_plain
 from hotplate.programs.block import Runner
 from hotplate.programs.call import Call
 from hotplate.programs.library import Request
@@ -42,8 +41,6 @@ from hotplate.weights.flatten import flatten, rebuild
 from hotplate.weights.layout import lay_out
 from hotplate.weights.unit import Unit
 
-_COPIED = (torch.Tensor, torch.Generator, torch.dtype, torch.device, type(None), Number, str)
-
 
 @dataclass
 class Rehearsal:
@@ -57,7 +54,7 @@ class Rehearsal:
 def rehearse(gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
     component, result = gate.component, Rehearsal()
     kwargs = {name: value for name, value in kwargs.items() if name != branches.KEYWORD}
-    if is_observed() or not all(map(_is_copied, tree_leaves((args, kwargs)))):
+    if is_observed() or not are_plain((args, kwargs)):  # they could be left holding fake tensors
         return result
     # The mode is entered only for random numbers. Other operations without a fake input stay real,
     # so masks can be read, and a table that the model caches for later calls holds real numbers.
@@ -116,11 +113,6 @@ def rehearse(gate: Gate, args: Any, kwargs: Any) -> Rehearsal:
             checkpoint.restore()
     result.peak_bytes = meter.peak
     return result
-
-
-def _is_copied(argument: Any) -> bool:
-    """The run could leave fake tensors in any other object, such as a cache of keys and values."""
-    return isinstance(argument, _COPIED)
 
 
 def requests_of(rehearsal: Rehearsal, gate: Gate, args: Any, kwargs: Any) -> list[Request]:

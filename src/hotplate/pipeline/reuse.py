@@ -19,8 +19,7 @@ from hotplate import forks
 from hotplate.errors import OptionError
 from hotplate.options import Options
 from hotplate.pipeline import branches, conventions
-from hotplate.pipeline.values import tensors_in
-from hotplate.torch_private import tree_flatten, tree_leaves, tree_unflatten
+from hotplate.torch_private import tensors_in, tree_flatten, tree_leaves, tree_unflatten
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component

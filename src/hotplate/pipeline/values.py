@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from hotplate.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+from hotplate.torch_private import (
+    tensors_in,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
+)
 
 
 def on_device(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -1,19 +1,26 @@
 """A call's arguments as a list of tensors and a hashable structure that holds all else."""
 
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any
 
 import torch
 
-from hotplate.torch_private import FakeTensor
+from hotplate.torch_private import FakeTensor, tree_leaves
 
 Structure = tuple[Any, ...]
 _VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 _TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+_PLAIN = (torch.Tensor, torch.Generator, torch.dtype, torch.device, type(None), Number, str)
 
 
 class Uncompilable(Exception):
     """The message says, for the report, why a block has to run eagerly."""
+
+
+def are_plain(value: Any) -> bool:
+    """Whether `value` holds no object that a call could change unseen, as a cache of keys is."""
+    return all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(value))
 
 
 def flatten(value: Any, tensors: list[torch.Tensor]) -> Structure:

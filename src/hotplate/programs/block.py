@@ -22,7 +22,7 @@ from hotplate.programs.rewrites.upsampling import folded
 from hotplate.programs.state import State
 from hotplate.programs.trial import Evidence, Native
 from hotplate.programs.verdicts import Rewrites
-from hotplate.torch_private import is_observed, numerics, tree_leaves
+from hotplate.torch_private import is_observed, numerics, tensors_in
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import conform, stacked
 
@@ -176,12 +176,12 @@ class Runner:
             containers = dict(enumerate(args)) | kwargs
             blanks: Any = defaultdict(list)
             _, changed = arguments.unflatten(interface["outputs"], blanks)
-            return _tensors_in((result, [containers[where] for where, _ in changed]))
+            return tensors_in((result, [containers[where] for where, _ in changed]))
 
         def run(native: Native, interface: dict[str, Any]) -> list[torch.Tensor]:
             packings = _packings(interface, call)
             outputs = native(self._inputs(leaves, given, strides, interface, packings))
-            return _tensors_in(arguments.unflatten(interface["outputs"], given + outputs))
+            return tensors_in(arguments.unflatten(interface["outputs"], given + outputs))
 
         return Evidence(given, eager, run)
 
@@ -212,10 +212,6 @@ class Runner:
         for first, *others in interface["stacks"]:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
         return list(weights.values())
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _packings(interface: dict[str, Any], call: Call) -> dict[int, list[Any]]:

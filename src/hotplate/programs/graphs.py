@@ -19,6 +19,7 @@ from hotplate.torch_private import (
     is_observed,
     library_numerics,
     numerics,
+    tensors_in,
     tree_leaves,
     tree_map_only,
 )
@@ -166,7 +167,7 @@ class Graphs:
             return replayed
         expected = forward(*args, **kwargs)
         graph.checked_in.append(call)
-        if difference := disagreement(_tensors(replayed), _tensors(expected)):
+        if difference := disagreement(tensors_in(replayed), tensors_in(expected)):
             self._graphs.pop(key, None)
             self._is_distrusted = True
             self.failure = f"a replay differed from an ordinary pass {difference}"
@@ -194,7 +195,7 @@ class Graphs:
         tensors: list[torch.Tensor],
     ) -> Any:
         kept = (w for table in weight_tables(module).values() for w in table.values())
-        effects = Effects([*tensors, *_tensors(list(kept))], self._device.torch_device)
+        effects = Effects([*tensors, *kept], self._device.torch_device)
         self._device.synchronize()
         start = perf_counter()
         result = forward(*args, **kwargs)
@@ -227,10 +228,6 @@ class Graphs:
         else:
             self.failure = ""
             self._graphs[key] = _Graph(replay, inputs, outputs)
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _obstacle(structure: Any, given: Any, tensors: list[torch.Tensor], result: Any) -> str:

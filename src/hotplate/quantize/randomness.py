@@ -9,7 +9,7 @@ from hotplate.torch_private import (
     TorchDispatchMode,
     argument_names,
     is_mutating,
-    tree_leaves,
+    tensors_in,
     tree_map_only,
 )
 
@@ -30,7 +30,7 @@ class OwnRandomness(TorchDispatchMode):
         if (seeded := _with_generator(func)) is None:
             return func(*args, **kwargs)
         self.has_drawn = True
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = tensors_in((args, kwargs))
         device = kwargs.get("device") or (tensors[0].device if tensors else "cpu")
         named = dict(zip(argument_names(func), args, strict=False)) | kwargs
         on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, named)

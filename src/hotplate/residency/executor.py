@@ -230,10 +230,6 @@ class Executor:
         return not self._outdated
 
     @property
-    def is_resident(self) -> bool:
-        return not self._ring and not self.offload
-
-    @property
     def is_settled(self) -> bool:
         """Whether a pass would copy nothing."""
         return self.plan is not None and not self._ring and not self._missing and not self._loading

@@ -7,6 +7,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often `tensor` has been written in place. Inference tensors keep no count."""
     try:
@@ -95,8 +99,9 @@ def written_by(operation: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
         return []
     declared = operation._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-    written = [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+    return tensors_in(
+        [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    )
 
 
 def is_mutating(operation: Any) -> bool:

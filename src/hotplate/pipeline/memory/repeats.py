@@ -9,17 +9,15 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from numbers import Number
 from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from hotplate.errors import BudgetError
-from hotplate.programs.arguments import refill
-from hotplate.torch_private import tree_leaves, version
+from hotplate.programs.arguments import are_plain, refill
+from hotplate.programs.effects import Effects
 
-_PLAIN = (torch.Tensor, torch.Generator, torch.dtype, torch.device, type(None), Number, str)
 _DRAWS = ("rand", "dropout", "normal", "bernoulli", "multinomial", "gumbel", "rrelu")
 
 
@@ -32,28 +30,17 @@ class Checkpoint:
 
     def __init__(self, args: Any, kwargs: Any, device: torch.device) -> None:
         given = (*args, *kwargs.values())
-        leaves = tree_leaves(given)
-        self.is_whole = all(isinstance(leaf, _PLAIN) for leaf in leaves)  # a cache object is not
+        self.is_whole = are_plain(given)
         self._containers = [(each, copy.copy(each)) for each in _containers(given)]
-        self._versions = [(leaf, version(leaf)) for leaf in leaves if torch.is_tensor(leaf)]
-        self._generators = [
-            (leaf.set_state, leaf.get_state())
-            for leaf in (torch.default_generator, *leaves)
-            if isinstance(leaf, torch.Generator)
-        ]
-        if device.type in ("cuda", "xpu", "mps"):
-            backend = torch.get_device_module(device)
-            set_state = functools.partial(backend.set_rng_state, device=device)
-            self._generators.append((set_state, backend.get_rng_state(device)))
+        self._effects = Effects(given, device)
 
     def restore(self) -> bool:
         """Put everything back, or return False if that cannot be done."""
-        if not self.is_whole or any(version(tensor) != old for tensor, old in self._versions):
+        if not self.is_whole or self._effects.has_written():
             return False
         for container, contents in self._containers:
             refill(container, contents)
-        for set_state, state in self._generators:
-            set_state(state)
+        self._effects.random_states.restore()
         return True
 
 

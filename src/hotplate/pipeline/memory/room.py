@@ -12,12 +12,12 @@ from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.memory import footprints
 from hotplate.pipeline.memory.estimator import Estimator
 from hotplate.pipeline.memory.repeats import Checkpoint, Rescue, Unrepeatable
-from hotplate.pipeline.values import tensors_in
 from hotplate.programs.failures import is_out_of_memory, is_surely_out_of_memory
 from hotplate.programs.rewrites import holds_trials
 from hotplate.programs.workers import bytes_for_workers
 from hotplate.residency.allocator import Memory
 from hotplate.residency.manager import Activations
+from hotplate.torch_private import tensors_in
 from hotplate.weights.unit import Unit
 
 _NOT_REPEATED = (
