@@ -243,6 +243,36 @@ def test_a_program_that_breaks_the_device_loses_in_the_next_process(
     assert len(warned) == 1 and "unusable" in warned[0]
 
 
+@pytest.mark.parametrize("fault", ["died", "unusable"])
+def test_a_graph_that_crashes_loses_in_the_next_process(machine, monkeypatch, fault):
+    capture, cache, remains = (
+        standin.Streaming.capture,
+        machine.cache,
+        machine.cache.parent / "left",
+    )
+    sticky = raising(RuntimeError("CUDA error: an illegal memory access was encountered"))
+
+    def crash():
+        if fault == "unusable":
+            return process.setattr(timing, "wait", sticky)
+        shutil.copytree(cache, remains)  # as a kill would leave it
+        raise SystemExit
+
+    with monkeypatch.context() as process:
+        process.setattr(standin.Streaming, "capture", lambda *args: (crash, capture(*args)[1]))
+        _, model = twins(Stack(), cache_dir=cache, device=standin.DEVICE)
+        with pytest.raises(SystemExit if fault == "died" else hotplate.HotplateError):
+            [model(rows()) for _ in range(4)]
+    library.library_for.cache_clear()
+    cache = remains if fault == "died" else cache
+    plain, model = twins(Stack(), cache_dir=cache, device=standin.DEVICE)
+    with pytest.warns(hotplate.HotplateWarning, match=f"without graphs: .*{fault}"):
+        for _ in range(4):
+            assert_same_output(plain, model)
+    report = hotplate.report(model)
+    assert (report.compiled_blocks, report.cuda_graphs) == (3, 0) and fault in report.notes[0]
+
+
 def test_a_rewrite_that_kills_its_process_loses_and_gets_another_trial(
     machine, tuning, monkeypatch
 ):

@@ -28,7 +28,7 @@ from hotplate.pipeline.quantizing import calibrating
 from hotplate.pipeline.quantizing.quantizer import Quantizer
 from hotplate.pipeline.reuse import Reuse
 from hotplate.pipeline.structure import REST, Structure, survey, unsupported_weight
-from hotplate.programs.graphs import Graphs
+from hotplate.programs.graphs import Capturer, Graphs
 from hotplate.programs.library import Library, Tally
 from hotplate.programs.tape import Recorder
 from hotplate.programs.watch import Watch
@@ -105,11 +105,14 @@ class Component:
             self.library = bundled.library(self.root, self.cache, driver, tunes)
         self.host = Host(self.cache, conventions.runs_in_every_step(self.root))
         inspector, notices = self.inspector, self.notices
-        self.graphs = Graphs(
-            Recorder(self.device) if driver.is_host else driver,
-            lambda: inspector.current().state,
-            lambda cause: notices.warn(f"runs without graphs: {cause}"),
-        )
+
+        def warn(cause: str) -> None:
+            notices.warn(f"runs without graphs: {cause}")
+
+        capturer: Capturer = Recorder(self.device) if driver.is_host else driver
+        if self.library and driver.captures:
+            capturer = self.library.watch(driver, self.label, warn)
+        self.graphs = Graphs(capturer, lambda: inspector.current().state, warn)
         with self.manager.lock:
             self.executor = Executor(driver)
             self.executor.on_move = self.graphs.clear

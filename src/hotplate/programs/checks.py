@@ -38,8 +38,8 @@ class Checks:
     def has_agreed(self, program: str) -> bool:
         return self._verdict(program) == ""
 
-    def objection(self, program: str) -> Objection | None:
-        """Why `program` must not run."""
+    def objection(self, program: str, kind: str = "program") -> Objection | None:
+        """Why `program` must not run. `kind` is what the reason calls it."""
         if verdict := self._verdict(program):
             return Objection(verdict)
         if self._deaths(program)[1] < time.time():
@@ -56,7 +56,7 @@ class Checks:
             return None
         day = time.strftime("%Y-%m-%d %H:%M", time.localtime(until))
         return Objection(
-            "an earlier process died during its program's first run; that is tried again after "
+            f"an earlier process died during its {kind}'s first run; that is tried again after "
             f"{day}, or once {self._file(program, 'started')} is deleted",
             until,
         )

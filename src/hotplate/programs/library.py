@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,8 +25,10 @@ from hotplate.errors import CacheError, HotplateError, HotplateWarning
 from hotplate.options import build_timeout, cache_limit
 from hotplate.programs.builds import Batch, Builds
 from hotplate.programs.call import Call
+from hotplate.programs.captures import WatchedCapturer
 from hotplate.programs.checks import Checks
 from hotplate.programs.failures import BuildFailed, reason_for
+from hotplate.programs.graphs import Capturer
 from hotplate.programs.guards import Guards
 from hotplate.programs.replica import pretending
 from hotplate.programs.state import State
@@ -38,9 +40,6 @@ from hotplate.programs.trial import Evidence, Inconclusive, Native, Reference
 from hotplate.programs.verdicts import Code, Judge, blame
 from hotplate.programs.workers import Workers
 from hotplate.torch_private import load_program
-
-if TYPE_CHECKING:
-    from hotplate.programs.graphs import Capturer
 
 # Builds in one process for calls that differ in nothing but Python numbers.
 MAX_VARIANTS = 4
@@ -104,7 +103,7 @@ class _Round:
 
 @functools.cache
 def library_for(
-    folder: Path, device: torch.device, shelf: Store | None = None, tuner: "Capturer | None" = None
+    folder: Path, device: torch.device, shelf: Store | None = None, tuner: Capturer | None = None
 ) -> "Library":
     return Library(Store(folder), device, shelf, tuner)
 
@@ -120,7 +119,7 @@ class Library:
         store: Store,
         device: torch.device,
         shelf: Store | None = None,
-        tuner: "Capturer | None" = None,
+        tuner: Capturer | None = None,
     ) -> None:
         """`shelf` holds a bundle's programs. They come first, and new ones go to `store`.
 
@@ -180,6 +179,12 @@ class Library:
                 if is_used and self.store.verify(entry):
                     found.append(entry)
         return found
+
+    def watch(self, device: Capturer, model: str, warn: Callable[[str], None]) -> Capturer:
+        """`device`, refusing to capture a kind of `model` whose graph has crashed here."""
+        return WatchedCapturer(
+            device, self._judge, digest("graph", target(self.device), model), warn
+        )
 
     # Loading
 

@@ -81,7 +81,7 @@ class Judge:
         """Why the program must not be used, or "". Running out of memory is raised."""
         shortages = self._shortages()
         try:
-            with self._watching([code]):
+            with self.watching([code.name]):
                 results = [result.cpu() for result in run()]
         except RuntimeError as error:
             if is_surely_out_of_memory(error) or self._shortages() > shortages:
@@ -90,11 +90,12 @@ class Judge:
         return self.checks.record(code.name, reference.fault(results))
 
     @contextlib.contextmanager
-    def _watching(self, suspects: Sequence[Code]) -> Iterator[None]:
+    def watching(self, suspects: Sequence[str], kind: str = "program") -> Iterator[None]:
+        """Blame `suspects` if the process dies inside, or the device becomes unusable."""
         timing.wait(self._device)  # an earlier fault is not theirs
         with contextlib.ExitStack() as markers:
-            for code in suspects:
-                markers.enter_context(self.checks.running(code.name))
+            for name in suspects:
+                markers.enter_context(self.checks.running(name))
             try:
                 yield
                 timing.wait(self._device)
@@ -102,12 +103,12 @@ class Judge:
                 # An error that is not sticky may still be reported once more.
                 if _responds(self._device) or _responds(self._device):
                     raise
-                fault = f"its program left {self._device} unusable ({summary(error)})"
-                for code in suspects:
-                    self.checks.record(code.name, fault)
+                fault = f"its {kind} left {self._device} unusable ({summary(error)})"
+                for name in suspects:
+                    self.checks.record(name, fault)
                 raise HotplateError(
-                    f"a program's first run left {self._device} unusable ({summary(error)}); "
-                    "restart this process, and the next will do without that program unless the "
+                    f"a {kind}'s first run left {self._device} unusable ({summary(error)}); "
+                    f"restart this process, and the next will do without that {kind} unless the "
                     "cache is read-only. compile=False runs none"
                 ) from error
 
@@ -162,7 +163,7 @@ class Judge:
             else:
                 sound.append((rival, code, run))
         kept, lost = {"folder": PLAIN}, entry.interface["lost"]
-        with self._watching([code for _, code, _ in sound]):
+        with self.watching([code.name for _, code, _ in sound]):
             runs = [run for _, _, run in sound]
             reasons = race(run_plain, runs, self._device, self._capturer) if runs else []
         for (rival, _, _), reason in zip(sound, reasons, strict=True):
@@ -181,7 +182,7 @@ class Judge:
             if is_out_of_memory(RuntimeError(fault)):
                 raise Inconclusive(fault)
             return fault
-        with self._watching([code]):
+        with self.watching([code.name]):
             results = zip(run(), strides, strict=True)
             is_alike = all(same_order(each.shape, each.stride(), plain) for each, plain in results)
         return "" if is_alike else "its result is laid out differently from the plain program's"
