@@ -69,6 +69,8 @@ def test_all_components_build_at_once_and_the_call_shows_no_sign_of_it(
     monkeypatch.setattr(ahead, "dry_run", lambda *_: rounds.append("a dry run"))
     warm = hotplate.accelerate(dit(), device=standin.DEVICE, cache_dir=tmp_path)
     assert np.array_equal(draw(warm)[0], outcomes[1][0]) and len(rounds) == 1
+    warm.vae.to(standin.DEVICE, torch.float64).to(torch.float32)  # as fp16 SDXL widens its VAE
+    assert np.array_equal(draw(warm)[0], outcomes[1][0]) and len(rounds) == 1
 
 
 @pytest.mark.parametrize("place", ["subclass", "class", "scheduler", "hook"])

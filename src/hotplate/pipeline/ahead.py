@@ -36,7 +36,9 @@ def build_for(
         return
     pipe = holder.pipe
     units = (unit for each in components.values() for unit in each.units.values())
-    name = digest(type(pipe).__name__, [(unit.nbytes, unit.places[:1]) for unit in units])
+    # A unit's own record lags behind a cast, as that of fp16 SDXL's VAE does after every call.
+    forms = [(len(u.places), [(t.dtype, t.shape) for t in u.payloads[:1]]) for u in units]
+    name = digest(type(pipe).__name__, forms)
     if not (cold := [library for library in libraries if library.is_new(name)]):
         return
     classes = (*pipe._plain_class.__mro__, *type(getattr(pipe, "scheduler", None)).__mro__)
