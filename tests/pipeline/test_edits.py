@@ -152,6 +152,15 @@ def test_a_kept_cast_neither_revives_an_alias_nor_misses_a_write():
         torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
+def test_a_kept_cast_returns_under_another_default_device():
+    model, casts = Stack().half(), Casts()
+    address = model.first.weight.data_ptr()
+    with torch.device("meta"):
+        for dtype in (torch.float32, torch.float16):
+            casts.cast(model, dtype, keep=True)
+    assert model.first.weight.data_ptr() == address
+
+
 def test_torchs_classes_and_autograd_are_left_alone():
     _, model = twins(Stack().requires_grad_())
     with torch.no_grad():

@@ -29,11 +29,10 @@ class WeakData:
 
     def __call__(self) -> torch.Tensor | None:
         storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
-        return (
-            None
-            if storage is None
-            else torch.empty(0, dtype=self._dtype).set_(storage, *self._geometry)
-        )
+        if storage is None:
+            return None
+        empty = torch.empty(0, dtype=self._dtype, device=storage.device)
+        return empty.set_(storage, *self._geometry)
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
