@@ -86,7 +86,7 @@ def uses(code: CodeType) -> Uses:
                 obstacle = f"sets the global {each.argval}"
             elif each.opname in ("STORE_ATTR", "DELETE_ATTR"):
                 stored.add(each.argval)
-            elif each.opname == "LOAD_CONST" and isinstance(each.argval, str):
+            elif each.opname in ("LOAD_CONST", "RETURN_CONST") and isinstance(each.argval, str):
                 borrowed.add(each.argval)  # it may go to `getattr`
             elif each.opname in _ATTRIBUTE_LOADS and not _follows_self(body, index):
                 borrowed |= set() if _METADATA & set(attributes[:1]) else {each.argval}
