@@ -104,12 +104,13 @@ def test_a_write_into_the_input_reaches_the_caller():
 
 
 def test_changes_and_autocast_take_effect_after_recording():
-    plain, fast = models = twins(Stack())
     for change in (
         lambda model: model.first.weight.data.mul_(2),
         lambda model: setattr(model.layers[1], "gain", 3.0),
         lambda model: model.first.register_forward_hook(lambda *call: -call[2]),
     ):
+        # Afresh, or recording would back off until a tape's first checks hid a missing guard.
+        plain, fast = models = twins(Stack())
         for _ in range(9):
             assert_same_output(plain, fast)
         with torch.autocast("cpu"):

@@ -85,8 +85,8 @@ MUTATIONS = {
     ),
     "guard-of-a-graph": Mutation(
         "programs/graphs.py",
-        "(self._state.watch.changed() or is_observed())",
-        "is_observed()",
+        "self._state is not self._read_state() or ",
+        "",
         "programs/test_tape.py::test_changes_and_autocast_take_effect_after_recording",
     ),
     "guard-of-a-merged-lora": Mutation(
