@@ -219,7 +219,7 @@ class Scan:
                 self.values[at] = "an input"
             elif type(attribute) in _LITERALS:
                 self.values[at] = repr(attribute)
-            elif code.release_of(attribute) is None:
+            elif isinstance(attribute, MethodType) or code.release_of(attribute) is None:
                 self.values[at] = OPAQUE + "unnamed"
                 describe = functools.partial(self._set, at, attribute, depth)
                 self._waiting.append((functools.partial(self.is_named, name), describe))
