@@ -67,6 +67,16 @@ class Options:
         return platformdirs.user_cache_path("hotplate")
 
 
+def records_folder(cache: Path) -> Path:
+    """Where checks and estimates go. A bundle that serves as the cache must stay as it is."""
+
+    def is_bundle(folder: Path) -> bool:
+        return os.access(folder / "manifest.json", os.F_OK)
+
+    folder = Options().cache_folder() if is_bundle(cache) else cache
+    return platformdirs.user_cache_path("hotplate") if is_bundle(folder) else folder
+
+
 def require_bool(value: object, name: str) -> None:
     """The text "false" would count as true."""
     if not isinstance(value, bool):

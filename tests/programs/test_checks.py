@@ -310,7 +310,9 @@ def test_an_entry_that_cannot_be_loaded_stays(machine, monkeypatch):
             patch.setattr(library, "load_program", refuse)
             patch.setattr(store, "is_noexec", lambda folder, answer=is_noexec: answer)
             assert_falls_back(outcome := machine.start(), cause)
-        assert outcome[0].programs_built == 0 and "HOTPLATE_CACHE" in outcome[1][0]
+        # Before torch 2.13 a program is loaded from a copy in the temporary folder.
+        remedy = "TMPDIR" if is_noexec and torch.__version__ < "2.13" else "HOTPLATE_CACHE"
+        assert outcome[0].programs_built == 0 and remedy in outcome[1][0]
     assert machine.start()[0].programs_loaded == 1
 
 

@@ -50,4 +50,5 @@ def _cut(pipe: Any, text: str, tokenizer: Any, limit: int) -> tuple[str, int]:
     preamble = getattr(pipe, "system_message", None) or getattr(pipe, "system_prompt", None) or ""
     ids = tokenizer.encode(f"{preamble} {text}".lstrip(), add_special_tokens=False, verbose=False)
     room = min(len(ids), limit - tokenizer.num_special_tokens_to_add())
-    return tokenizer.decode(ids[room:]).strip(), limit
+    # A copy of CLIP's tokenizer leaves in its marks for the ends of words.
+    return tokenizer.decode(ids[room:]).replace("</w>", " ").strip(), limit

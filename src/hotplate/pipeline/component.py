@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hotplate import forks, garbage
-from hotplate.options import Options
+from hotplate.options import Options, records_folder
 from hotplate.pipeline import bundled, conventions, entry, gates, methods
 from hotplate.pipeline.calls import Call, Ledger
 from hotplate.pipeline.casts import Casts
@@ -98,12 +98,13 @@ class Component:
         self.device = options.device
         self.manager = manager_for(self.device)
         driver = self.manager.device
-        self.cache = options.cache_folder()
+        cache = options.cache_folder()
+        self.records = records_folder(cache)
         self.library: Library | None = None
         if options.compile and driver.compiles:
             tunes = options.compile == "max"
-            self.library = bundled.library(self.root, self.cache, driver, tunes)
-        self.host = Host(self.cache, conventions.runs_in_every_step(self.root))
+            self.library = bundled.library(self.root, cache, driver, tunes)
+        self.host = Host(cache, conventions.runs_in_every_step(self.root))
         inspector, notices = self.inspector, self.notices
 
         def warn(cause: str) -> None:

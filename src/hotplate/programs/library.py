@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from hotplate import forks
 from hotplate.digests import digest
 from hotplate.errors import CacheError, HotplateError, HotplateWarning
-from hotplate.options import build_timeout, cache_limit
+from hotplate.options import build_timeout, cache_limit, records_folder
 from hotplate.programs.builds import Batch, Builds
 from hotplate.programs.call import Call
 from hotplate.programs.captures import WatchedCapturer
@@ -129,7 +129,7 @@ class Library:
         self.store, self.device, self._shelf = store, device, shelf
         self._stores = [shelf, store] if shelf else [store]
         self._has_tuner = tuner is not None
-        self._checks = Checks(store.folder / "checks" / machine(device))
+        self._checks = Checks(records_folder(store.folder) / "checks" / machine(device))
         self._judge = Judge(self._checks, device, lambda at: load_program(at, device), tuner)
         # The keys that make do with their plain program, and why each rewrite is missing.
         self._untuned: dict[str, dict[str, str]] = {}

@@ -29,7 +29,7 @@ class Estimator:
         model = fingerprint.of(component.root, state, component.executor)
         kinds, sizes = keys.of_call(component.device, self._args, self._kwargs)
         key = digest(model, gate.name, gate.method, tiling.settings_of(gate.module), kinds)
-        known = footprints.of(key, component.cache if fingerprint.is_complete else None)
+        known = footprints.of(key, component.records if fingerprint.is_complete else None)
         if known.order:
             component.orders.learn(gate, [component.units[name] for name in known.order])
         return known, sizes
