@@ -9,6 +9,7 @@ from helpers import Stack, rows
 
 import hotplate
 from hotplate.quantize import calibration_file, formats
+from hotplate.weights import binding
 
 
 def test_ranges_are_measured_stored_and_optional(monkeypatch, tmp_path):
@@ -16,9 +17,12 @@ def test_ranges_are_measured_stored_and_optional(monkeypatch, tmp_path):
 
     def run():
         model, seen = Stack(depth=1), []
-        model.layers[0].register_forward_pre_hook(
-            lambda m, _: seen.append(m.up.weight.typical.item())
-        )
+
+        def note(layer, args):
+            with binding.capturing():  # or a hook gets the float weight
+                seen.append(layer.up.weight.typical.item())
+
+        model.layers[0].register_forward_pre_hook(note)
         wanted = hotplate.Quantize("fp8", quality_level=0, cache_dir=tmp_path)
         output = hotplate.accelerate(model, quantize=wanted, compile=False)(rows())
         (calibration,) = hotplate.report(model).calibration.values()

@@ -262,6 +262,7 @@ class Component:
         for module in (*self.structure.modules.values(), *self.adapters.layers.values()):
             if gates.owner_of(module) is self:
                 gates.remove(module)
+        self.inspector.reset({})
         vars(self).clear()
 
     def _leave(self) -> None:

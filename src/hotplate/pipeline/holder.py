@@ -107,7 +107,7 @@ class Holder:
     @forks.contextmanager
     def calling(self, own_bytes: int = 0) -> Iterator[tuple[Call, dict[str, Component]]]:
         """Around a call. `own_bytes` is what the pipeline's own code may allocate on the device."""
-        sharers = [holder for component in self._components for holder in component.holders]
+        sharers = [holder for each in self._components if each.is_alive for holder in each.holders]
         with contextlib.ExitStack() as held:
             # Always in one order: a shared component is about to move from its device to ours.
             for device in sorted({self.device, *(holder.device for holder in sharers)}, key=str):
