@@ -218,6 +218,32 @@ def test_code_with_effects_runs_exactly_as_often(setup, read, where, script, tmp
     torch.testing.assert_close(outputs[1], outputs[0])
 
 
+@pytest.mark.parametrize(
+    ("read", "eager_at_first"),
+    [
+        ("{'n7': 3}.get(f'n{x.shape[1]}', 1)", 0),
+        ("3 if isinstance(n := x.size(1), int) and n == 7 else 1", 0),
+        ("try: return {7: 3}[x.shape[1]]\n    except: return 1", 2),
+        ("try: return 3 if x.max() > 20 else 1\n    except (OSError, Exception): return 1", 2),
+        ("try: return int(x.max() > 20) + 1\n    except OSError: pass\n    except: return 1", 2),
+    ],
+)
+def test_code_that_takes_another_path_in_a_trace(read, eager_at_first):
+    space = {"__name__": __name__}
+    exec(f"def gain(x):\n    {read if 'return' in read else f'return {read}'}", space)
+    gain = space["gain"]
+
+    class Block(Layer):
+        def forward(self, x):
+            return super().forward(x) * gain(x)
+
+    plain, model = twins(Stack(Block, depth=2))
+    assert_same_output(plain, model)
+    assert len(hotplate.report(model).eager_blocks) == eager_at_first
+    assert_same_output(plain, model, 100 * rows(2, 7, 16))
+    assert len(hotplate.report(model).eager_blocks) == 2
+
+
 def test_methods_and_attributes_that_no_code_names_cost_nothing():
     class Loading(Layer):
         def __init__(self, width):

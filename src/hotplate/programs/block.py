@@ -1,5 +1,6 @@
 """Running one block through whichever program its guards choose."""
 
+import dataclasses
 import enum
 import functools
 from collections import defaultdict
@@ -20,7 +21,7 @@ from hotplate.programs.replica import replicate, weight_tables
 from hotplate.programs.rewrites.onednn import forget_packed, packed
 from hotplate.programs.rewrites.upsampling import folded
 from hotplate.programs.state import State
-from hotplate.programs.trial import Evidence, Native
+from hotplate.programs.trial import Evidence, Native, Reference
 from hotplate.programs.verdicts import Rewrites
 from hotplate.torch_private import is_observed, numerics, tensors_in
 from hotplate.weights.flatten import flatten
@@ -132,6 +133,9 @@ class Runner:
             while program.settle:
                 evidence = self._evidence(request.call, program.interface, leaves, tensors)
                 program = program.settle(request, evidence) or obtain(request)
+            if program.run and state.has_foreign_use_of_sizes():
+                evidence = self._evidence(request.call, program.interface, leaves, tensors)
+                program = _checked(program, evidence)
             packings = _packings(program.interface, request.call) if program.run else {}
             choice = Choice(program, strides, packings)
             if len(self._choices) >= _REMEMBERED_CALLS:
@@ -212,6 +216,19 @@ class Runner:
         for first, *others in interface["stacks"]:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
         return list(weights.values())
+
+
+def _checked(program: Program, evidence: Evidence) -> Program:
+    """Compare at this call's sizes, since no guard covers a use such as `f"{size}"`."""
+    assert program.run is not None
+    reference = Reference(evidence, program.interface["tolerance"])
+    try:
+        fault = reference.fault(evidence.run(program.run, program.interface))
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        fault = reason_for(error, "running its program")
+    return dataclasses.replace(program, run=None, reason=fault) if fault else program
 
 
 def _packings(interface: dict[str, Any], call: Call) -> dict[int, list[Any]]:

@@ -19,6 +19,8 @@ _METADATA = {"dtype", "device", "shape", "ndim"}
 _PLAIN_DUNDERS = {*vars(operator), "__call__", "__class__", "__init__", "__post_init__"}
 _PLAIN_DUNDERS |= {"__qualname__", "__module__", "__version__", "__len__", "__iter__"}
 _PLAIN_DUNDERS -= {"__builtins__", "__spec__", "__loader__"}
+# A trace raises these where real tensors raise nothing.
+_TRACING_ERRORS = {"BaseException", "Exception", "RuntimeError", "TypeError"}
 
 
 class Reference(NamedTuple):
@@ -63,6 +65,8 @@ def uses(code: CodeType) -> Uses:
     special = (n for n in summary(code)[1] if n[:2] == n[-2:] == "__" and n not in _PLAIN_DUNDERS)
     obstacle = next((f"uses {name}" for name in special), "")
     for body in bodies:
+        if _catches_tracing_errors(body):
+            obstacle = "uses a broad except"
         for variable, reference in _imports(body):
             outside.append((variable, reference))
             obstacle = obstacle if variable else f"imports {reference.name} in an unusual way"
@@ -98,6 +102,23 @@ def _bodies(code: CodeType) -> Iterator[list[dis.Instruction]]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _bodies(constant)
+
+
+def _catches_tracing_errors(body: Sequence[dis.Instruction]) -> bool:
+    clauses = set()  # where each `except` begins: first in its handler, or where a mismatch jumps
+    for index, each in enumerate(body):
+        if each.opname == "PUSH_EXC_INFO":
+            clauses.add(body[index + 1].offset)
+        elif each.opname == "CHECK_EXC_MATCH":
+            clauses.add(body[index + 1].argval)
+            loads = itertools.takewhile(_names_a_class, reversed(body[:index]))
+            if any(load.argval in _TRACING_ERRORS for load in loads):
+                return True
+    return any(each.opname == "POP_TOP" and each.offset in clauses for each in body)  # a bare one
+
+
+def _names_a_class(instruction: dis.Instruction) -> bool:
+    return instruction.opname in {*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS, "BUILD_TUPLE"}
 
 
 def _attributes_after(body: Sequence[dis.Instruction], index: int) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, MODULE_BO
 # Ours, or plumbing that runs outside the block's own forward.
 WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook"})
 _SKIPPED = MODULE_BOOKKEEPING | WRAPPERS | {"__getstate__", "_hotplate"}
+_SIZES = {"shape", "size", "numel", "nelement", "len"}
 
 Swept = dict[str, str]  # a module's name -> one of its attributes
 
@@ -91,6 +92,9 @@ class State:
         """Whether someone has put an attribute on a tensor, which a trace's stand-in would lack."""
         names = self.scan.foreign_names
         return bool(names) and not all(names.isdisjoint(vars(tensor)) for tensor in tensors)
+
+    def has_foreign_use_of_sizes(self) -> bool:
+        return not _SIZES.isdisjoint(self.scan.foreign_names)
 
     def refuse_opaque(self, reads: dict[str, str]) -> None:
         if obstacle := self.obstacle():
