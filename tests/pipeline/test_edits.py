@@ -359,6 +359,21 @@ def test_a_pipeline_hashes_only_what_is_held_and_only_when_it_may_have_changed(
     assert hashes_in_a_call() == 0 and not hotplate.report(pipe).notes
 
 
+def test_a_patched_scheduler_writes_into_a_weight_that_it_holds(monkeypatch):
+    plain, pipe = pipelines("flux", device=standin.DEVICE, compile=False)
+    weights = {id(each.scheduler): each.transformer.proj_out.weight for each in (plain, pipe)}
+    step = type(plain.scheduler).step
+
+    def writing_step(scheduler, *args, **kwargs):
+        weights[id(scheduler)].data.mul_(-3)
+        return step(scheduler, *args, **kwargs)
+
+    def patch(_):
+        monkeypatch.setattr(type(plain.scheduler), "step", writing_step)
+
+    assert_takes_effect(patch, plain, pipe, **SMALL | {"steps": 3})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", standin.DEVICE], ids=str)
 def test_hotplate_itself_holds_no_weight_as_a_user_would(device, tmp_path):

@@ -7,7 +7,7 @@ run inside the model.
 from typing import TYPE_CHECKING, Any
 
 from hotplate.pipeline.calls import Call
-from hotplate.programs.code import release_of
+from hotplate.programs.code import library_code, release_of
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
@@ -44,8 +44,10 @@ def is_stock(pipe: Any, components: dict[str, "Component"]) -> bool:
         *getattr(vars(pipe).get("scheduler"), "__dict__", {}).values(),
     )
     others = (value for value in attributes if id(value) not in map(id, parts))
+    between_steps = (*type(pipe).__mro__, *type(vars(pipe).get("scheduler")).__mro__)
     return (
         all(release_of(type(each)) for each in (pipe, *parts))
+        and not any(release_of(cls) is None or library_code(cls).patches for cls in between_steps)
         and not any(map(callable, others))  # such as a replaced `progress_bar` or `step`
         and all(each.inspector.current().is_stock for each in components.values())
     )
