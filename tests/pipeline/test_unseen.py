@@ -6,6 +6,7 @@ import tiny
 import torch
 from helpers import Convolutional, Stack, assert_same_output, rows, twins
 from torch import nn
+from torch.nn.utils import parametrize
 
 import hotplate
 
@@ -92,6 +93,58 @@ def test_a_hook_that_views_its_output_in_a_later_pass(device):
     for _ in range(4):
         assert_same_output(plain, model, rows(2, 4, 3, 16))
     torch.testing.assert_close(sums[model], sums[plain], atol=1e-3, rtol=1e-4)
+
+
+def zero_a_corner(maps):
+    maps.flatten(1)[:, :20] = 0
+
+
+def center_a_copy(maps):
+    pixels = maps.permute(0, 2, 3, 1).reshape(-1, maps.shape[1])
+    pixels -= pixels.mean(0)
+
+
+@devices
+@pytest.mark.parametrize("write", [zero_a_corner, center_a_copy])
+@pytest.mark.parametrize("name", ["layers.1", "layers.1.up"])
+def test_a_hooks_reshape_copies_when_it_would_without_us(name, write, device):
+    plain, model = twins(Stack(Convolutional), device=device)
+    for each in (plain, model):
+        module = each.get_submodule(name)
+        module.register_forward_pre_hook(lambda _, args: write(args[0]))
+        module.register_forward_hook(lambda _, args, output: write(output))
+    for _ in range(2):
+        assert_same_output(plain, model, rows(2, 4, 3, 16))
+    assert hotplate.report(model).notes == []
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
+def test_writes_into_arguments_that_were_moved_to_the_device(mode):
+    class Storing(Stack):
+        def forward(self, x, store):
+            store["maps"].append(x.mean().detach().cpu())
+            store["total"].add_(1)
+            store["last"] = len(store["maps"])
+            return super().forward(x)
+
+    model = hotplate.accelerate(Storing().requires_grad_(), device=standin.DEVICE)
+    maps, total = [], torch.zeros(())
+    store = {"maps": maps, "total": total}
+    for _ in range(3):
+        with mode():
+            model(rows(), store)
+    assert store["maps"] is maps and store["total"] is total
+    assert (maps, total, store["last"]) == ([rows().mean()] * 3, 3, 3)
+
+
+def test_a_parametrized_weight_stays_on_the_host():
+    plain, model = twins(Stack(), device=standin.DEVICE)
+    for each in (plain, model):
+        parametrize.register_parametrization(each.layers[1].up, "weight", nn.Tanh())
+    assert_same_output(plain, model)
+    for each in (plain, model):
+        parametrize.remove_parametrizations(each.layers[1].up, "weight")
+    assert_same_output(plain, model)
 
 
 @devices

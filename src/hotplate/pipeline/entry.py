@@ -9,6 +9,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 
 from hotplate.errors import BudgetError
 from hotplate.pipeline import bundled, conventions, held
@@ -18,7 +19,7 @@ from hotplate.pipeline.gates import Gate
 from hotplate.pipeline.passes import Pass
 from hotplate.pipeline.quantizing import calibrating
 from hotplate.pipeline.structure import REST
-from hotplate.pipeline.values import on_device
+from hotplate.pipeline.values import lent_to
 from hotplate.programs.failures import is_out_of_memory
 from hotplate.torch_private import tensors_in
 from hotplate.weights.unit import Unit
@@ -41,6 +42,9 @@ def enter(component: "Component", gate: Gate, args: Any, kwargs: Any) -> Any:
     bundled.check(component.root)
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return _run_plain(gate, args, kwargs, "it is being exported")
+    if isinstance(gate.module, ParametrizationList):  # `layer.weight`, which belongs on the host
+        with component.manager.lock:
+            return _run_plain(gate, args, kwargs, "")
     reuse = component.reuse if gate.is_step and not torch.is_grad_enabled() else None
     try:
         if reuse and reuse.thread == threading.get_ident():
@@ -164,7 +168,8 @@ def _run_on_copies(units: list[Unit], gate: Gate, args: Any, kwargs: Any) -> Any
         for unit in units:
             unit.refresh()
             unit.bind([source.to(device) for source in unit.sources])
-        return _run_plain(gate, *on_device(device, args, kwargs), _AUTOGRAD)
+        with lent_to(device, args, kwargs) as moved:
+            return _run_plain(gate, moved[0], moved[1], _AUTOGRAD)
     finally:
         for unit in units:
             unit.unbind()

@@ -12,12 +12,16 @@ from accelerate.hooks import ModelHook
 from torch import nn
 
 from hotplate.errors import HotplateError
+from hotplate.pipeline.concessions import Concession
+from hotplate.pipeline.values import restore_layout
 from hotplate.programs.replica import refuse_pretence
 from hotplate.torch_private import CALL_SLOT, FORWARD_HOOKS, call_with_hooks, uncompiled
 
 if TYPE_CHECKING:
     from hotplate.pipeline.component import Component
     from hotplate.pipeline.passes import Pass
+
+_PRE_HOOKS, _HOOKS = FORWARD_HOOKS
 
 
 class Patch:
@@ -97,7 +101,29 @@ class Gate(Patch):
         module = self.module
         block = self.component.blocks.get(self.name) if self.method == "forward" else None
         run = block if block and block.module is module else self.run
+        if self._shows_maps_to_hooks(module):
+            return self._in_plain_layout(run, module, args, kwargs)
         return run(module, *args, **kwargs)
+
+    def _shows_maps_to_hooks(self, module: nn.Module) -> bool:
+        attributes, component = vars(module), self.component
+        if not (attributes[_PRE_HOOKS] or attributes[_HOOKS]) or component.current is None:
+            return False
+        return Concession.LAYOUT in component.possible_concessions
+
+    def _in_plain_layout(self, run: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """The layout decides whether a hook's `reshape` copies, and so where its writes go."""
+        current = self.component.current
+        assert current is not None
+        callers = (current.args, current.kwargs)
+        if self.method == "__call__":
+            if "forward" not in vars(module):  # the only way between a result and its hooks
+                install(module, Gate(self.component, self.name, module, "forward"))
+            restore_layout((args, kwargs), but=callers)
+        result = run(module, *args, **kwargs)
+        if self.method == "forward":
+            restore_layout(result, but=callers)
+        return result
 
 
 class Bypass(Gate):

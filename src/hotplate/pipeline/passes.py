@@ -18,7 +18,7 @@ from hotplate.pipeline.memory.estimator import Estimator
 from hotplate.pipeline.memory.repeats import Unrepeatable
 from hotplate.pipeline.memory.room import Room
 from hotplate.pipeline.rehearsal import requests_of
-from hotplate.pipeline.values import contiguous, on_device
+from hotplate.pipeline.values import contiguous, lent_to
 from hotplate.programs.library import Program, Request, Tally
 
 
@@ -81,8 +81,11 @@ class Pass:
         component, gate = self.component, self.gate
         try:
             component.current = self
-            with self.executor.running_a_pass(), _without_autocast_cache():
-                args, kwargs = on_device(component.device, self.args, self.kwargs)
+            with (
+                self.executor.running_a_pass(),
+                _without_autocast_cache(),
+                lent_to(component.device, self.args, self.kwargs) as (args, kwargs),
+            ):
                 for block in component.scaled_blocks:  # a graph would not call them
                     block.follow_scales()
                 graphs = component.graphs_for(gate)
