@@ -91,7 +91,7 @@ class Server(Endpoint):
         return match
 
     def wait_until_ready(self):
-        self._wait_for("ready on")
+        self._wait_for("hotplate: ready on")
         return self
 
     def __enter__(self):

@@ -114,6 +114,12 @@ OPAQUE = {
     "deque": ("g = collections.deque([1])", "g[0]", "g[0] = 3"),
     "log level": ("log = logging.Logger('', 1)", "log.level", "log.setLevel(3)"),
     "cache": ("g = 1; f = functools.cache(lambda: g)", "f()", "f(); g = 3; f.cache_clear()"),
+    "proxy": (
+        "class S:\n __slots__ = ('gain', 'unset')\n def __getattr__(self, name): raise KeyError\n"
+        "s = S(); s.gain = 1",
+        "s.gain",
+        "s.gain = 3",
+    ),
     "list in itself": ("g = [1]; g.append(g)", "g[0]", "g[0] = 3"),
 }
 

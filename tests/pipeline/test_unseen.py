@@ -163,6 +163,18 @@ def test_a_hooks_own_error_is_raised_once(wording, device):
     assert len(seen) == 1 and not hotplate.report(model).notes
 
 
+class Masking(Convolutional):
+    def forward(self, x):
+        y = super().forward(x)
+        y.flatten(1)[:, :7] = 0
+        return y
+
+
+@devices
+def test_a_write_through_a_reshaping_reaches_the_feature_map(device):
+    assert_same_output(*twins(Stack(Masking), device=device), rows(2, 4, 3, 16))
+
+
 class Counting(Stack):
     def __init__(self, count):
         super().__init__()

@@ -253,6 +253,8 @@ class Component:
             return
         inspection, layers = self.inspector.current(), self.adapters.all_layers
         obstacle = inspection.obstacle_to_merging(layers) if layers else ""
+        if inspection.depends_on_layout and Concession.LAYOUT in self.possible_concessions:
+            self.concede(self.concessions | {Concession.LAYOUT})
         if obstacle != self.adapters.obstacle:
             self.adapters.obstacle = obstacle
             self._survey()

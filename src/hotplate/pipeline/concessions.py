@@ -15,7 +15,7 @@ class Concession(enum.Enum):
 
     LAYOUT = (
         "view size is not compatible",
-        "keeps its convolutions' layout, since its code calls .view on their output",
+        "keeps its convolutions' layout, since its code works on views of their output",
     )
     WHOLE = (
         "to be on the same device",

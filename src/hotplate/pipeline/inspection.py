@@ -9,11 +9,11 @@ from torch import nn
 
 from hotplate import garbage
 from hotplate.pipeline import conventions
-from hotplate.programs import code
+from hotplate.programs import bytecode, code
 from hotplate.programs.replica import named_modules
 from hotplate.programs.scan import Scan
 from hotplate.programs.state import WRAPPERS, State, Swept, has_own_forward
-from hotplate.torch_private import FORWARD_HOOKS, is_observed
+from hotplate.torch_private import CALL_SLOT, FORWARD_HOOKS, is_observed
 from hotplate.weights.readers import UNCOUNTED
 
 _ADAPTER_CONTROL = re.compile("lora|adapters$|(set|add|load)_adapter", re.IGNORECASE)
@@ -22,7 +22,8 @@ _WALKS = {"apply", "children", "modules", "parameters", "state_dict", "get_submo
 _WALKS |= {f"named_{name}" for name in _WALKS}
 _ALIASING = UNCOUNTED | {"storage", "from_dlpack", "asarray"}
 # The paths of patches that layers call with their weights.
-_TAKES_WEIGHTS = re.compile(r"torch\.(?!.*attention)|.*[.:]_conv_forward")
+_TAKES_WEIGHTS = re.compile(r"torch\.(?!.*attention|rand)|.*[.:]_conv_forward")
+_MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "rearrange"}
 _HARMLESS = {*dir(torch.Tensor), "in_features", "out_features", "training", "__call__"}
 
 
@@ -49,6 +50,11 @@ class Inspection:
             name in each.foreign_names or each.is_named_by_a_library(f"@{name}")
             for each in (scan, own)
             for name in ("enable_grad", "set_grad_enabled")
+        )
+        # The layout decides whether those copy, and so where a write into their result goes.
+        self.depends_on_layout = any(
+            bytecode.IN_PLACE in each.borrowed and not _MAY_COPY.isdisjoint(each.foreign_names)
+            for each in ([scan, own] if any(map(_is_watched_without_a_gate, modules)) else [own])
         )
         self._is_opaque = own.has_foreign_code and bool(self.state.opaque_attribute())
         self._reaches_adapters: bool | None = None
@@ -86,19 +92,25 @@ class Inspection:
         if self._forward_is_foreign and scan.is_named_by_a_library("scale_lora_layers"):
             return "the model's forward is replaced, and may give them another scale"
         classes = {base for cls in set(map(type, layers)) for base in cls.__mro__}
-        patched = (c for c in classes if code.release_of(c) and code.library_code(c).patches)
-        if scan.is_patched or any(patched):
-            return "a library's code has been patched"
+        bases = {base for cls in {type(each.base_layer) for each in layers} for base in cls.__mro__}
+        if any(code.release_of(c) and code.library_code(c).patches for c in classes | bases):
+            return "the code of their layers has been patched"
         if self._reaches_adapters is None:
             attributes = {name for cls in classes for name in vars(cls)} | set(dir(layers[0]))
             self._reaches_adapters = bool(
                 scan.borrowed & attributes - _HARMLESS
                 or scan.foreign_names & _WALKS
-                or any(map(_ADAPTER_CONTROL.search, scan.foreign_names))
+                or any(map(_ADAPTER_CONTROL.search, (*scan.foreign_names, *scan.assumed)))
             )
         if self._reaches_adapters or self._leaks_weights or self.is_unpredictable:
             return "custom code in the model may reach into their layers"
         return ""
+
+
+def _is_watched_without_a_gate(module: nn.Module) -> bool:
+    """A gate, which only layers with weights have, restores the layout for hooks alone."""
+    is_hooked = any(vars(module)[kind] for kind in FORWARD_HOOKS)
+    return not has_own_forward(module) or (is_hooked and CALL_SLOT not in vars(module))
 
 
 class Inspector:

@@ -14,6 +14,7 @@ _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_FAST_LOAD_FAST")
 OWN_CLASS = "<class>"  # among the borrowed attributes, where an instance's class may be called
+IN_PLACE = "<write>"  # likewise, where a tensor may be written in place
 _METADATA = {"dtype", "device", "shape", "ndim"}
 # Any other special attribute, such as `__globals__`, leads around the scan.
 _PLAIN_DUNDERS = {*vars(operator), "__call__", "__class__", "__init__", "__post_init__"}
@@ -75,6 +76,8 @@ def uses(code: CodeType) -> Uses:
             attributes = _attributes_after(body, index)
             if not attributes and _gives_a_class(body, index):
                 borrowed.add(OWN_CLASS)
+            if _may_write(each):
+                borrowed.add(IN_PLACE)
             if each.opname in _GLOBAL_LOADS:
                 references.append(Reference("global", each.argval, attributes))
             elif each.opname.startswith(_LOCAL_LOADS):
@@ -125,6 +128,13 @@ def _attributes_after(body: Sequence[dis.Instruction], index: int) -> tuple[str,
     following = (body[position] for position in range(index + 1, len(body)))
     loads = itertools.takewhile(lambda each: each.opname in _ATTRIBUTE_LOADS, following)
     return tuple(each.argval for each in loads)
+
+
+def _may_write(each: dis.Instruction) -> bool:
+    if each.opname in _ATTRIBUTE_LOADS:
+        return each.argval.endswith("_") and not each.argval.endswith("__")
+    is_augmented = each.opname == "BINARY_OP" and each.argrepr.endswith("=")
+    return is_augmented or each.opname in ("STORE_SUBSCR", "STORE_SLICE")
 
 
 def _gives_a_class(body: Sequence[dis.Instruction], index: int) -> bool:

@@ -55,6 +55,7 @@ _LOG_METHODS = {"debug", "info", "warning", "warning_once", "error"}
 _MAX_DEPTH = 32
 _MAX_ITEMS = 4096  # each is compared again at every step
 _MAX_ITEMS_IN_ALL = 50_000
+_MAX_ASSUMED = 5000  # a closure may lead to a whole application, and to all of its libraries
 _LONGEST_TEXT = 24
 
 Entries = Iterable[tuple[Mapping[Any, Any], Any]]
@@ -81,7 +82,6 @@ class Scan:
         self.watch = Watch()
         self.paths: dict[int, str] = {}
         self.instances: list[Any] = []
-        self.is_patched = False  # whether foreign code has been put into a library
         self.foreign_names: set[str] = set()  # all that foreign code may look up
         self.borrowed: set[str] = set()  # those that it takes from something other than `self`
         self.stored: set[str] = set()
@@ -131,8 +131,13 @@ class Scan:
     # Values
 
     def describe(self, value: Any, path: str, depth: int = 0) -> str:
+        try:
+            return self._describe(value, path, depth + 1)
+        except Exception:  # a proxy or a mock may raise whatever it is asked
+            return OPAQUE + type(value).__name__
+
+    def _describe(self, value: Any, path: str, depth: int) -> str:
         kind: Any = type(value)
-        depth += 1
         if kind in _LITERALS:
             return repr(value)
         if kind is str:  # guards are written to disk, where a long text has no business
@@ -143,7 +148,8 @@ class Scan:
             return f"<{self.paths[id(value)]}>"
         if isinstance(value, torch.Tensor | PurePath):
             return PASSIVE + kind.__name__
-        if depth > _MAX_DEPTH or isinstance(value, ModuleType):
+        is_too_much = depth > _MAX_DEPTH or len(self.assumed) > _MAX_ASSUMED
+        if is_too_much or isinstance(value, ModuleType):
             return OPAQUE + code.name_of(value)
         if hasattr(kind, "is_transparent"):
             return "ours"
@@ -190,7 +196,9 @@ class Scan:
         return f"{kind.__name__}({', '.join(parts)})"
 
     def _attributes(self, value: Any, ignored: str | None = None) -> dict[str, Any]:
-        attributes = getattr(value, "__dict__", None)
+        kind: Any = type(value)
+        # Past `__getattr__`, which may have effects.
+        attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else None
         if ignored:
             self.watch.table_but(vars(value), [ignored])
         elif attributes is not None:
@@ -198,10 +206,13 @@ class Scan:
             if not isinstance(value, nn.Module):
                 self.watch.collection(attributes)
         found = dict(attributes or ())
-        kind: Any = type(value)
         for name in _slots(kind):
+            try:
+                found[name] = object.__getattribute__(value, name)
+            except AttributeError:
+                if hasattr(kind, "__getattr__"):
+                    raise
             self.watch.attribute(value, name)
-            found |= {name: getattr(value, name)} if hasattr(value, name) else {}
         return found
 
     def instance(
@@ -250,10 +261,11 @@ class Scan:
                 return OPAQUE + f"a cache around {code.name_of(inner)}"
             return self._library_function(value, path, depth)
         if isinstance(inner, FunctionType):
+            outer = value if isinstance(value, FunctionType) else inner
             if not is_pure(inner):
                 self._library_function(inner, path, depth)  # to see whether it holds foreign code
                 return OPAQUE + code.name_of(inner)
-            return self._library_function(inner, path, depth)
+            return self._library_function(outer, path, depth)
         if isinstance(value, _NATIVE_CALLABLES) or code.package_of(value) == "torch":
             owner = getattr(value, "__self__", None)
             if isinstance(owner, _CONTAINERS):  # such as `SETTINGS.get`
@@ -269,8 +281,6 @@ class Scan:
             self.parts.append(found.digest)
             self._names.append(found.names)
             for name, patch in found.patches.items():
-                is_wrapped = isinstance(root, FunctionType)
-                self.is_patched |= not is_wrapped and not isinstance(patch, functools.partial)
                 is_partial = isinstance(patch, functools.partialmethod)
                 patch = (patch.func, patch.args, patch.keywords) if is_partial else patch
                 self.assume(f"{name}#{len(self.assumed)}", patch)
