@@ -19,11 +19,14 @@ logging.getLogger("torch.__trace").disabled = True  # pytest would capture every
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_gpu_smoke.py")  # the first to use a GPU
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if (quick := item.get_closest_marker("quick")) and item.callspec.id not in quick.args:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

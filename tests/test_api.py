@@ -37,6 +37,7 @@ def test_what_cannot_be_accelerated_or_reported():
         hotplate.report(Stack())
 
 
+@pytest.mark.slow
 def test_accelerating_again_changes_only_what_is_named(tmp_path):
     plain, pipe = pipelines("sd15", compile=False, cache_dir=tmp_path)
     assert hotplate.accelerate(pipe) is pipe
@@ -46,6 +47,7 @@ def test_accelerating_again_changes_only_what_is_named(tmp_path):
     assert hotplate.report(pipe).eager_blocks == {} and any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_report_counts_for_its_own_pipeline(tmp_path):
     _, first = pipelines("flux", cache_dir=tmp_path)
     second = hotplate.accelerate(type(first)(**first.components))

@@ -58,6 +58,7 @@ def programs(report):
     return report.programs_built + report.programs_loaded
 
 
+@pytest.mark.slow
 def test_checkpoints_take_turns_and_share_their_programs(run, capsys):
     plains = [tiny.pipeline("sdxl", seed) for seed in range(3)]
     folders = [saved(plain, f"sdxl-{seed}") for seed, plain in enumerate(plains)]
@@ -94,6 +95,7 @@ def test_a_worker_needs_no_checkpoint_no_cache_and_no_compiler(run, monkeypatch)
     assert all(folder.name == "checks" for folder in Path("empty-cache").glob("*"))
 
 
+@pytest.mark.slow
 def test_torchao_weights_stream_through_compiled_blocks(run):
     plain, budget = tiny.pipeline("qwen"), 1 << 20
     with torch.random.fork_rng(devices=[]):  # deep enough to outgrow a budget that suits the VAE
@@ -114,6 +116,7 @@ def test_torchao_weights_stream_through_compiled_blocks(run):
     assert report.peak_device_bytes <= budget < report.plan["transformer"].weight_bytes
 
 
+@pytest.mark.slow
 def test_the_second_offloaded_call_stays_on_its_device(run, monkeypatch):
     monkeypatch.delitem(DRIVERS, standin.TYPE)  # a device that hotplate has never heard of
     folder = saved(tiny.pipeline("sdxl"), "sdxl")
@@ -129,6 +132,7 @@ def test_the_second_offloaded_call_stays_on_its_device(run, monkeypatch):
     assert device.copied_bytes > 2 * report.plan["unet"].weight_bytes
 
 
+@pytest.mark.slow
 def test_another_size_calibrates_and_builds_nothing(run, monkeypatch, capsys):
     monkeypatch.setattr("hotplate.pipeline.quantizing.quantizer._BACKWARD_PASSES", 4)
     # Under 128 pixels the deepest feature map is too small for some layers to get a program.

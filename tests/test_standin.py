@@ -32,6 +32,7 @@ def poisoned(tensor):
     return bool(tensor.isnan().all())
 
 
+@pytest.mark.quick("flux")
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_pipelines_equal_the_cpu(family):
     pipe = tiny.pipeline(family)

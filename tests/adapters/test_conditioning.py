@@ -31,6 +31,7 @@ def programs(pipe):
     return report.programs_built + report.programs_loaded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adopted", [True, False])
 def test_several_controlnets_at_any_scale_and_range(adopted):
     base = pipelines("sd15", device=DEVICE if adopted else "cpu")
@@ -66,6 +67,7 @@ def test_a_t2i_adapter_with_deep_features_shared():
     assert programs(pipe) == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adopted", [True, False])
 def test_derived_pipelines_share_loras_and_the_budget(adopted, tmp_path):
     base = pipelines("sdxl", device=DEVICE)
@@ -80,6 +82,7 @@ def test_derived_pipelines_share_loras_and_the_budget(adopted, tmp_path):
     assert hotplate.report(base[1]).streamed_bytes_per_step > 0
 
 
+@pytest.mark.quick("cpu")
 @pytest.mark.parametrize("device", ["cpu", DEVICE])
 def test_an_ip_adapters_scale_builds_nothing(device):
     plain, pipe = pipes = pipelines("sd15", device=device)
@@ -108,6 +111,7 @@ def test_an_ip_adapters_scale_builds_nothing(device):
     assert_same_image(plain, pipe, **SMALL)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
 @pytest.mark.parametrize("device", ["cpu", DEVICE])
 def test_scales_reach_a_graph_after_a_change_that_was_undone(device):

@@ -34,6 +34,7 @@ def are_equal(first, second):
     return len(first) == len(second) and all(map(torch.equal, first, second))
 
 
+@pytest.mark.quick("flux-options2", "sd3-options3")
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -79,6 +80,7 @@ def test_every_method_means_what_it_means_in_diffusers(family, options, tmp_path
     assert not report.eager_blocks or options == {"compile": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen", "wan"])
 def test_adapters_from_before_accelerate_are_merged(family, tmp_path):
     pipes = [tiny.pipeline(family) for _ in range(2)]
@@ -90,6 +92,7 @@ def test_adapters_from_before_accelerate_are_merged(family, tmp_path):
     assert not hotplate.report(pipes[1]).eager_blocks
 
 
+@pytest.mark.slow
 def test_weights_for_single_blocks_and_a_change_in_mid_call(tmp_path):
     pipes = pipelines("sd15", device=DEVICE)
     load(pipes, tmp_path, "a", family="sd15")
@@ -134,6 +137,7 @@ def test_cycles_in_bf16_leave_no_residue(tmp_path):
     assert torch.equal(tiny.generate(pipe, **call), first) and not torch.equal(first, adapted)
 
 
+@pytest.mark.slow
 def test_a_fused_lora_survives_unloading_and_is_saved(tmp_path):
     plain, pipe = pipes = pipelines("sd15", device=DEVICE)
     before = assert_same_image(*pipes, **SMALL)
@@ -170,6 +174,7 @@ def test_edited_and_hotswapped_factors_take_effect(tmp_path):
     assert_takes_effect(lambda p: p.load_lora_weights(other, "a", hotswap=True), *pipes, **SMALL)
 
 
+@pytest.mark.slow
 def test_a_hooked_adapter_runs_unmerged_and_says_so(tmp_path):
     pipes = pipelines("flux")
     load(pipes, tmp_path, "a", family="flux")
@@ -213,6 +218,7 @@ def test_gradients_reach_the_factors_and_copies_are_plain(tmp_path):
     torch.testing.assert_close(found[2], found[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "int4", "torchao"])
 def test_a_weak_lora_keeps_its_strength_on_quantized_weights(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "has_int8_instructions", lambda: False)  # rounds weights alone

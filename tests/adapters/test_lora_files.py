@@ -53,6 +53,7 @@ def write_kohya(plain, file, dora):
     return file
 
 
+@pytest.mark.quick("True-cpu")
 @pytest.mark.parametrize(("dora", "device"), [(False, "cpu"), (True, "cpu"), (True, DEVICE)])
 def test_kohya_files_keep_each_layers_alpha_and_dora_scale(dora, device, tmp_path):
     plain, pipe = pipelines("sd15", device=device)
@@ -63,6 +64,7 @@ def test_kohya_files_keep_each_layers_alpha_and_dora_scale(dora, device, tmp_pat
     assert_same_image(plain, pipe, **SMALL)
 
 
+@pytest.mark.slow
 def test_dora_and_convolutions_on_quantized_weights(tmp_path):
     plain, pipe = pipelines(
         "sd15", compile=False, quantize=hotplate.Quantize("int8", 0, prompts="a")

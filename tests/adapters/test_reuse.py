@@ -14,6 +14,7 @@ import hotplate
 SMALL = {"height": 32, "width": 32}
 
 
+@pytest.mark.quick("sd15-0-0-up_blocks.1-cpu")
 @pytest.mark.parametrize(
     ("family", "layer", "block", "feeder", "device"),
     [
@@ -39,6 +40,7 @@ def test_deep_cache_equals_its_definition(family, layer, block, feeder, device):
     assert device == "cpu" or model.replays > 6
 
 
+@pytest.mark.slow
 def test_deep_cache_with_a_controlnet_and_guidance_that_stops_halfway():
     base = tiny.pipeline("sd15")
     kind = diffusers.StableDiffusionControlNetPipeline
@@ -124,6 +126,7 @@ def test_a_lone_model_has_no_steps():
         hotplate.accelerate(tiny.pipeline("sd15").unet, cache_interval=2)
 
 
+@pytest.mark.slow
 def test_checkpoints_and_loras_in_rotation_with_deep_cache(tmp_path):
     """Room for about one UNet, three checkpoints, and another LoRA for each request."""
     call = SMALL | {"steps": 4}

@@ -24,6 +24,7 @@ def command(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_after_build_nothing_is_left_to_build(command, tmp_path, new_machine):
     plain, folder = tiny.pipeline("flux"), tmp_path / "bundle"
     plain.save_pretrained(tmp_path / "model")
@@ -44,6 +45,7 @@ def test_after_build_nothing_is_left_to_build(command, tmp_path, new_machine):
     assert [folder.name for folder in cache.iterdir()] == ["checks"]
 
 
+@pytest.mark.slow
 def test_generate_keeps_the_options_of_a_bundle(command, small, tmp_path, new_machine):
     int4 = hotplate.Quantize("int4", quality_level=0)
     pipe = hotplate.accelerate(small.pipeline(), quantize=int4, compile=False)
@@ -63,6 +65,7 @@ def test_generate_keeps_the_options_of_a_bundle(command, small, tmp_path, new_ma
         assert status != 0 and message in said
 
 
+@pytest.mark.slow
 def test_the_loras_of_a_bundle_stay_on_beside_those_that_a_server_loads(command, tmp_path):
     from hotplate.serve.adapters import Adapters
     from hotplate.serve.loras import LoraFolder

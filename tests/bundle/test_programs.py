@@ -24,6 +24,7 @@ def test_a_bundle_holds_its_own_programs_and_no_others(small, tmp_path):
     assert held == hotplate.report(first).programs_built < Store(tmp_path / "cache").usage()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_temporary_folder", [True, False])
 def test_missing_programs_go_to_the_cache(
     has_temporary_folder, bundle, small, new_machine, monkeypatch, tmp_path

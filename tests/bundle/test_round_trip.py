@@ -44,6 +44,7 @@ def round_trip(tmp_path, new_machine):
     return run
 
 
+@pytest.mark.quick("flux")
 @pytest.mark.parametrize("family", ["sdxl", "flux"])
 def test_a_compiled_pipeline(family, round_trip):
     options = {"cache_interval": 2} if family == "sdxl" else {}
@@ -52,6 +53,7 @@ def test_a_compiled_pipeline(family, round_trip):
     assert not hotplate.report(loaded).eager_blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd3", "qwen", "wan"])
 def test_other_families_with_mixed_dtypes_ties_and_hidden_buffers(family, round_trip):
     dtype = torch.bfloat16 if family == "wan" else torch.float32
@@ -66,6 +68,7 @@ def test_other_families_with_mixed_dtypes_ties_and_hidden_buffers(family, round_
                 torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_loras_keep_their_names_scales_and_state(round_trip, tmp_path):
     from peft import LoraConfig
 
@@ -102,6 +105,7 @@ def test_loras_keep_their_names_scales_and_state(round_trip, tmp_path):
         assert_same_image(plain, loaded, **SMALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
 def test_controlnets(count, round_trip):
     base = tiny.pipeline("sd15")
@@ -114,6 +118,7 @@ def test_controlnets(count, round_trip):
     round_trip(pipe, image=[image] * count if count > 1 else image)
 
 
+@pytest.mark.slow
 def test_an_ip_adapter_freeu_tiling_and_another_scheduler(round_trip):
     pipe, noise = hotplate.accelerate(tiny.pipeline("sd15")), tiny._noise
     pipe.load_ip_adapter(tiny.ip_adapter(pipe.unet), "", "", image_encoder_folder=None)
@@ -128,6 +133,7 @@ def test_an_ip_adapter_freeu_tiling_and_another_scheduler(round_trip):
     assert loaded.vae.decoder.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["Int8WeightOnly", "Int8DynamicActivationInt8Weight"])
 def test_torchao_weights(config, round_trip):
     from torchao import quantization
@@ -180,6 +186,7 @@ def test_a_quantized_bundle(round_trip, tmp_path, monkeypatch):
     assert hotplate.report(loaded).plan["transformer"].streamed_blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "saved_in_8_bits"), [("int8", True), ("int8", False), ("fp8", True)]
 )
@@ -206,6 +213,7 @@ def test_weights_run_where_8_bit_abilities_differ(
         loaded.to("cpu")
 
 
+@pytest.mark.slow
 def test_lone_models_work_in_a_plain_pipeline(tmp_path):
     reference, host = tiny.pipeline("sd15"), tiny.pipeline("sd15")
     host.unet, host.vae = tiny.pipeline("sd15", seed=1).unet, tiny.pipeline("sd15", seed=1).vae
@@ -245,6 +253,7 @@ def test_fused_projections_and_a_safety_checker_in_half_precision(round_trip):
     assert loaded.feature_extractor.to_dict() == cropper.to_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_copy", [False, True])
 def test_a_quantized_model_in_a_pipeline_that_does_not_quantize(is_copy, tmp_path):
     pipe = hotplate.load(Path(__file__).with_name("version_1"), compile=False)

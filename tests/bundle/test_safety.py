@@ -214,6 +214,7 @@ def test_a_configuration_that_does_not_fit_the_weights_is_refused(config, messag
         hotplate.load(bundle[0])
 
 
+@pytest.mark.slow
 def test_loads_in_many_threads_leave_torch_as_it_was(bundle, small):
     def patched():
         return torch.nn.Module.register_parameter, torch.nn.init.kaiming_uniform_

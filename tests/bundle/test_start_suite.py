@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from hotplate.cli import main
 
 
+@pytest.mark.slow
 def test_every_figure_of_a_bundle_is_measured(small, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     small.pipeline().save_pretrained(tmp_path / "model")

@@ -51,6 +51,7 @@ def model(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_every_suite_runs_and_its_ratios_follow_from_its_figures(model, tmp_path, capsys):
     flags = ["--device", "cpu", "--no-compile", "--suites", "speed", "swap", "stream"]
     flags += ["--contenders", "plain", "hotplate", "group-offload", "--memory", "3MiB"]
@@ -88,6 +89,7 @@ def test_every_suite_runs_and_its_ratios_follow_from_its_figures(model, tmp_path
         assert f"({absent['reason']})" in printed
 
 
+@pytest.mark.slow
 def test_a_terminated_run_stops_its_worker_and_keeps_its_rows(model, tmp_path):
     file = tmp_path / "bench.json"
     command = [sys.executable, "-m", "hotplate", "bench", "--model", model, "--json", file]
@@ -106,6 +108,7 @@ def test_a_terminated_run_stops_its_worker_and_keeps_its_rows(model, tmp_path):
     assert [row["contender"] for row in results["suites"]["swap"]["rows"]] == ["plain"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -240,6 +243,7 @@ def test_offloading_and_swapping_run_on_cuda(model, tmp_path):
     assert rows["stream"]["group-offload", None]["figures"]["error"] < 0.05
 
 
+@pytest.mark.slow
 def test_the_suites_of_images_adapters_and_reuse(model, tmp_path):
     flags = ["--device", "cpu", "--no-compile", "--samples", "1", "--cache-interval", "2"]
     flags += ["--suites", "image", "profile", "lora", "conditioning", "reuse"]

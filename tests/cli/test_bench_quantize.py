@@ -37,6 +37,7 @@ def bench(hotplate_command, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_pipelines_figures_are_those_that_a_user_would_measure(bench, saved_ddpm):
     flags = ("--no-compile", "--draws", 2, "--rank-correlation", 2, "--quality-level", 4)
     rows, targets, printed = bench(saved_ddpm, *flags)
@@ -87,6 +88,7 @@ def test_an_encoder_is_judged_on_other_inputs(kind, bench, tmp_path):
     assert "calibrated on one sample" in printed
 
 
+@pytest.mark.slow
 def test_a_lone_denoiser_is_timed_beside_torchao(bench, monkeypatch):
     def small_flux(settings):
         with torch.device("meta"):
@@ -115,6 +117,7 @@ def test_a_whole_image_is_timed_in_bf16_without_a_vae(bench, saved_ddpm):
     assert [figures["image_s"] > 0 for figures in rows.values()] == [True, True]
 
 
+@pytest.mark.slow
 def test_scale_holds_each_operation_to_the_growth_of_its_job(bench, monkeypatch):
     monkeypatch.setattr("hotplate.bench.meters.WARM_UP_STEPS", 1)
     monkeypatch.setattr("hotplate.bench.suites.scale._TIMES", 2)

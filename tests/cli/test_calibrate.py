@@ -31,6 +31,7 @@ def read_json(name):
     return json.loads(Path(name).read_text(), parse_constant=pytest.fail)
 
 
+@pytest.mark.slow
 def test_generate_and_python_use_what_calibrate_stored(
     hotplate_command, saved_pipeline, monkeypatch
 ):
@@ -63,6 +64,7 @@ def test_it_needs_no_compiler(hotplate_command, saved_ddpm, monkeypatch):
     assert hotplate_command("calibrate", "--model", saved_ddpm, *INT8).status == 0
 
 
+@pytest.mark.slow
 def test_a_compiled_run_uses_it_too(hotplate_command, saved_ddpm, monkeypatch):
     hotplate_command("calibrate", "--model", saved_ddpm, *INT8)
     forbid_calibrating(monkeypatch)
@@ -121,6 +123,7 @@ def test_a_flag_of_quantization_needs_a_format(flags, hotplate_command):
     assert outcome.failed_with(flags[0], "without --quantize")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "part"),
     [

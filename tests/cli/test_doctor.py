@@ -44,6 +44,7 @@ def test_each_fault_comes_with_its_remedy(hotplate_command, tmp_path, monkeypatc
     assert outcome.out.endswith("to fix: cache, C++ compiler\n")
 
 
+@pytest.mark.slow
 @pytest.mark.native
 def test_a_compiler_that_cannot_build_is_found_out(hotplate_command, monkeypatch):
     monkeypatch.setenv("CXX", "true")

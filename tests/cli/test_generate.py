@@ -49,6 +49,7 @@ def same(actual, expected):
     return actual.shape == expected.shape and np.abs(actual - expected).mean() < 0.05
 
 
+@pytest.mark.quick("flux")
 @pytest.mark.parametrize("family", ["sd15", "sdxl", "sd3", "flux", "qwen"])
 def test_an_image_equals_that_of_plain_diffusers(family, generate):
     outcome = generate(family, "--seed", 7, "--output", "fox.png")
@@ -72,6 +73,7 @@ def test_the_printed_seed_repeats_a_random_image(generate):
     assert same(read("a.png"), plain("sd15", int(seeds[0])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags", "arguments"),
     [
@@ -101,6 +103,7 @@ def test_the_suffix_chooses_the_format(name, kind, generate):
         assert (image.format, image.size) == (kind, (48, 32))
 
 
+@pytest.mark.quick("None")
 @pytest.mark.parametrize("name", [None, "fox.webm", "fox.gif"])
 def test_a_video_model_writes_a_video(name, generate):
     output = ["--output", name] if name else []
@@ -125,6 +128,7 @@ def test_one_frame_of_a_video_model_is_an_image(generate):
     assert same(read("output.png"), plain("wan", 1, num_frames=1)[0])
 
 
+@pytest.mark.slow
 def test_the_trained_model_needs_no_prompt_and_prints_no_noise(tmp_path):
     command = [sys.executable, "-m", "hotplate", "generate", "--model", TRAINED, "--no-compile"]
     command += ["--device", "cpu", "--steps", "3", "--seed", "0", "--output", tmp_path / "a.png"]
@@ -135,6 +139,7 @@ def test_the_trained_model_needs_no_prompt_and_prints_no_noise(tmp_path):
     assert {line.partition(":")[0] for line in done.stderr.strip().splitlines()} == {"generating"}
 
 
+@pytest.mark.slow
 def test_a_pipeline_without_a_vae_runs_in_bf16(hotplate_command):
     flags = ("--steps", 1, "--dtype", "bf16", "--no-compile")
     assert hotplate_command("generate", "--model", TRAINED, *flags).status == 0

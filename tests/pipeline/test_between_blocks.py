@@ -101,6 +101,7 @@ class Remembering(AttnProcessor2_0):
         return super().__call__(attn, hidden_states, **kwargs)
 
 
+@pytest.mark.slow
 def test_a_processor_writes_into_the_callers_own_arguments():
     memories = []
     for unet in twins(tiny.pipeline("sd15").unet):
@@ -112,6 +113,7 @@ def test_a_processor_writes_into_the_callers_own_arguments():
     assert len(memories[1]["calls"]) == len(memories[0]["calls"]) > 0
 
 
+@pytest.mark.slow
 def test_autocast_ends_with_its_block():
     plain, fast = twins(tiny.pipeline("sd15").unet)
     inputs = torch.randn(2, 4, 8, 8), torch.tensor(1), torch.randn(2, 7, tiny.WIDTH)

@@ -292,6 +292,7 @@ PIPELINE_CHANGES = {
 }
 
 
+@pytest.mark.quick("vae-cpu", "scheduler-cpu", "weights-privateuseone:0")
 @pytest.mark.parametrize("device", ["cpu", standin.DEVICE], ids=str)
 @pytest.mark.parametrize("change", PIPELINE_CHANGES.values(), ids=PIPELINE_CHANGES)
 def test_change_to_a_pipeline(change, device):
@@ -299,6 +300,7 @@ def test_change_to_a_pipeline(change, device):
     assert_takes_effect(change, plain, pipe, prompt="<fox>", height=80, steps=2)
 
 
+@pytest.mark.slow
 def test_fused_projections():
     plain, pipe = pipelines("sdxl", device=standin.DEVICE)
     tiny.generate(pipe)
@@ -309,6 +311,7 @@ def test_fused_projections():
     assert hotplate.report(pipe).eager_blocks == {}
 
 
+@pytest.mark.slow
 def test_patched_attention_function(monkeypatch):
     plain, pipe = pipelines("flux")
     attention = F.scaled_dot_product_attention
@@ -320,6 +323,7 @@ def test_patched_attention_function(monkeypatch):
     assert_takes_effect(change, plain, pipe)
 
 
+@pytest.mark.slow
 def test_attention_backend_gets_its_own_programs(tmp_path):
     plain, pipe = pipelines("flux", cache_dir=tmp_path)
     tiny.generate(pipe)
@@ -350,6 +354,7 @@ class Recorder(AttnProcessor2_0):
         return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask)
 
 
+@pytest.mark.slow
 def test_processor_that_records_sees_every_call_and_nothing_else():
     plain, pipe = pipelines("sd15")
     recorders = Recorder(), Recorder()
@@ -408,6 +413,7 @@ COMPILES = {
 NEVER = {"backend": never_compiles, "fullgraph": True}
 
 
+@pytest.mark.quick("wrapper-before", "blocks-after")
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("compile_", COMPILES.values(), ids=COMPILES)
 def test_torch_compile_is_taken_over(compile_, when):
@@ -445,6 +451,7 @@ def test_classes_and_signatures_are_unchanged():
         assert inspect.signature(part(pipe)) == inspect.signature(part(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))])
 def test_copies_are_plain_and_independent(clone):
     plain, pipe = pipelines("sd15", memory="2MiB")
@@ -455,6 +462,7 @@ def test_copies_are_plain_and_independent(clone):
     assert np.array_equal(tiny.generate(twin), tiny.generate(plain))
 
 
+@pytest.mark.slow
 def test_saving(tmp_path):
     plain, pipe = pipelines("flux", device=standin.DEVICE)
     tiny.generate(pipe)
@@ -466,6 +474,7 @@ def test_saving(tmp_path):
     assert bias.tell() < 4096
 
 
+@pytest.mark.slow
 def test_parts_can_be_called_directly():
     plain, pipe = pipelines("sd15", device=standin.DEVICE)
     block = lambda p: p.unet.mid_block.attentions[0].transformer_blocks[0]  # noqa: E731
@@ -482,6 +491,7 @@ def test_parts_can_be_called_directly():
             torch.testing.assert_close(call(pipe).cpu(), call(plain), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_derived_pipeline_is_right_without_accelerate():
     plain, pipe = pipelines("sdxl", device=standin.DEVICE)
     derive = diffusers.StableDiffusionXLImg2ImgPipeline.from_pipe
@@ -557,6 +567,7 @@ def test_a_hook_that_edits_weights(options, in_place):
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 def test_attention_slicing_does_not_build_for_each_batch():
     plain, pipe = pipelines("sd15")
     pipe.enable_attention_slicing()

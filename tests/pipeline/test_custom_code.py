@@ -353,6 +353,7 @@ def test_a_models_config():
     assert_takes_effect(change, plain, pipe, steps=4)
 
 
+@pytest.mark.slow
 def test_the_settings_of_registered_attention_functions(monkeypatch):
     gain = [1.0]
     backends = attention_dispatch._AttentionBackendRegistry._backends

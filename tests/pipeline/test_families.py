@@ -37,17 +37,20 @@ def check_family(family):
     assert hotplate.report(other).programs_built == 0
 
 
+@pytest.mark.quick("sd15", "flux")
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_traced_graphs(family):
     check_family(family)
 
 
+@pytest.mark.slow
 @pytest.mark.native
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_native_programs(family):
     check_family(family)
 
 
+@pytest.mark.slow
 def test_odd_latent_sizes_build_nothing():
     plain, pipe = pipelines("sd15")
     tiny.generate(pipe)
@@ -57,6 +60,7 @@ def test_odd_latent_sizes_build_nothing():
     assert hotplate.report(pipe).programs_built == built
 
 
+@pytest.mark.slow
 def test_prompt_lengths_build_nothing():
     plain, pipe = pipelines("qwen")
     tiny.generate(pipe, steps=1)
@@ -66,6 +70,7 @@ def test_prompt_lengths_build_nothing():
     assert hotplate.report(pipe).programs_built == built
 
 
+@pytest.mark.slow
 def test_longer_videos():
     plain, pipe = pipelines("wan")
     for frames in (1, 13):
@@ -83,18 +88,21 @@ def check_16_bits(family, dtype):
     assert hotplate.report(pipe).eager_blocks == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["sdxl", "sd3", "wan"])
 def test_16_bits_traced(family, dtype):
     check_16_bits(family, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.native
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bits_native(dtype):
     check_16_bits("flux", dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.native
 def test_trained_model():
     def generate(pipe, batch):

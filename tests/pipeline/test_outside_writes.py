@@ -136,6 +136,7 @@ class Writing(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.quick("stand-in-True")
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_write_by_code_that_a_layer_passes_its_weight_to(place, lora):
     plain, model = pair = [adapted(Stack(Shifted)) if lora else Stack(Shifted) for _ in range(2)]

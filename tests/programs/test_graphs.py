@@ -11,6 +11,7 @@ import hotplate
 from hotplate.programs.graphs import MAX_GRAPHS
 
 
+@pytest.mark.quick("flux")
 @pytest.mark.parametrize("family", ["sdxl", "flux"])
 def test_replays_equal_the_first_call(family):
     _, pipe = pipelines(family, device=DEVICE)

@@ -102,6 +102,7 @@ def compile_for(monkeypatch, tmp_path):
     return start
 
 
+@pytest.mark.quick("90-codes2")
 @pytest.mark.parametrize(("capability", "codes"), [(80, torch.int8), (89, FLOAT8), (90, FLOAT8)])
 def test_every_kernel_compiles(compile_for, capability, codes):
     built = compile_for(capability)

@@ -70,6 +70,7 @@ def kernels_in(candidate):
     )
 
 
+@pytest.mark.quick("flux", "resnet")
 @pytest.mark.parametrize("name", BLOCKS)
 def test_float_blocks_are_fused_and_equal_diffusers(name):
     rewritten = Rewritten(block_of(name), arguments_of(name, (1, 3, 2)))
@@ -85,6 +86,7 @@ def test_float_blocks_are_fused_and_equal_diffusers(name):
             rewritten.check(candidate, arguments_of(name, sizes), 1e-5)
 
 
+@pytest.mark.quick("fp8-0.04-flux")
 @pytest.mark.parametrize("name", [*TRANSFORMERS, "resnet"])
 @pytest.mark.parametrize(("format", "tolerance"), [("fp8", 0.04), ("int8", 0.005)])
 def test_8_bit_blocks_round_in_kernels(name, format, tolerance):
@@ -99,6 +101,7 @@ def test_8_bit_blocks_round_in_kernels(name, format, tolerance):
     rewritten.check(fused, arguments, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_16_bit_blocks_get_product_epilogues(name):
     arguments = arguments_of(name, (2, 2, 2), torch.float16)
@@ -110,6 +113,7 @@ def test_16_bit_blocks_get_product_epilogues(name):
     rewritten.check(rewritten.candidates[-1], arguments, 0.004)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "format"),
     [
@@ -168,6 +172,7 @@ def test_attention_to_a_single_token_gets_a_program_of_its_own():
     assert guards.accept_sizes([1, 3, 2, 8]) and not guards.accept_sizes([2, 3, 1, 8])
 
 
+@pytest.mark.slow
 def test_kernels_are_fused_around_a_backend_that_the_user_chose():
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         rewritten = Rewritten(block_of("qwen"), arguments_of("qwen", (2, 2, 3)))
@@ -176,6 +181,7 @@ def test_kernels_are_fused_around_a_backend_that_the_user_chose():
     rewritten.check(rewritten.candidates[-1], arguments_of("qwen", (1, 3, 2)), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_mask_is_aligned_at_any_length():
     rewritten = Rewritten(block_of("qwen"), arguments_of("qwen", (2, 4, 4)))
     module, sizes, _ = rewritten.traced.job.lowered()

@@ -153,6 +153,7 @@ def test_a_warm_cache_may_be_read_only(tmp_path, make_read_only):
         assert_same_output(plain, model, rows(2, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.native
 def test_three_processes_one_killed_then_a_warm_start_and_a_cut_library(tmp_path):
     victim, *others = [python(STACK, tmp_path) for _ in range(3)]
@@ -174,6 +175,7 @@ def test_three_processes_one_killed_then_a_warm_start_and_a_cut_library(tmp_path
     assert output_of(python(STACK, tmp_path)) == "1 0 0"
 
 
+@pytest.mark.slow
 @pytest.mark.native
 def test_a_second_process_with_another_checkpoint_builds_nothing(tmp_path):
     tiny.generate(hotplate.accelerate(tiny.pipeline("flux")))

@@ -241,6 +241,7 @@ def test_matrices_that_stack_are_laid_out_side_by_side():
     assert stack.data_ptr() == buffer.data_ptr()
 
 
+@pytest.mark.slow
 @pytest.mark.native
 def test_native_programs_go_through_a_trial(device):
     assert [device.start("cpu"), device.start("cpu")] == [(1, 0), (0, 1)]

@@ -51,6 +51,7 @@ def calibration(target):
     return found
 
 
+@pytest.mark.quick("flux")
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_first_image_is_quantized_and_later_ones_equal_it(quantized, family):
     expected = tiny.generate(tiny.pipeline(family), **SMALL)
@@ -69,6 +70,7 @@ def test_the_first_image_is_quantized_and_later_ones_equal_it(quantized, family)
     assert calibration(again).seconds is None
 
 
+@pytest.mark.slow
 def test_a_later_process_gives_the_same_image_without_calibrating(quantized, tmp_path):
     image = tiny.generate(quantized("sd15"), **SMALL)
     script = """
@@ -86,6 +88,7 @@ def test_a_later_process_gives_the_same_image_without_calibrating(quantized, tmp
     assert np.array_equal(np.load(tmp_path / "image.npy"), image)
 
 
+@pytest.mark.slow
 def test_calibration_takes_nothing_but_the_size_from_the_call(quantized, tmp_path):
     plain = quantized(cache_dir=tmp_path / "plain")
     tiny.generate(plain, **SMALL)
@@ -117,6 +120,7 @@ def test_a_lora_acts_on_quantized_layers_and_needs_no_calibration(quantized, tmp
     assert np.array_equal(tiny.generate(pipe, **SMALL), before)
 
 
+@pytest.mark.slow
 def test_required_conditioning_comes_from_the_call(quantized):
     base = tiny.pipeline("sd15")
     pipe = diffusers.StableDiffusionControlNetImg2ImgPipeline.from_pipe(
@@ -130,6 +134,7 @@ def test_required_conditioning_comes_from_the_call(quantized):
     assert set(hotplate.report(pipe).calibration) == {"unet", "controlnet"}
 
 
+@pytest.mark.slow
 def test_two_checkpoints_never_share_a_calibration(quantized):
     pipe, other = quantized(), quantized(seed=1)
     files = []
@@ -155,6 +160,7 @@ def test_the_users_weights_are_untouched_and_float_comes_back(quantized):
     assert hotplate.report(pipe).quantized == {}
 
 
+@pytest.mark.slow
 def test_levels(quantized):
     found = []
     for level in (0, 3, 5, 7):
@@ -165,6 +171,7 @@ def test_levels(quantized):
     assert found[-1].error <= found[-1].bound and 0 < found[-1].saved_bytes < found[0].saved_bytes
 
 
+@pytest.mark.slow
 def test_a_bf16_models_own_rounding_does_not_keep_it_in_float(quantized):
     counts = []
     for dtype in (torch.float32, torch.bfloat16):
@@ -184,6 +191,7 @@ def test_rounding_a_few_rows_at_a_time_gives_the_same_weight(format):
             assert torch.equal(getattr(pieces, part).float(), getattr(whole, part).float())
 
 
+@pytest.mark.slow
 def test_patterns_and_text_encoders(quantized):
     pipe = quantized(quality_level=0, include=["text_encoder_2", "attn.to_*"], exclude="to_k")
     tiny.generate(pipe, **SMALL)
@@ -193,6 +201,7 @@ def test_patterns_and_text_encoders(quantized):
     assert not [n for n in names if n.endswith("to_k") or ".ff." in n or "text_encoder." in n]
 
 
+@pytest.mark.slow
 def test_programs_are_bounded_and_shared(quantized, tmp_path):
     options = {"compile": True, "cache_dir": tmp_path / "programs"}
     eager = tiny.generate(quantized(quality_level=5), **SMALL)
@@ -213,6 +222,7 @@ def test_programs_are_bounded_and_shared(quantized, tmp_path):
     assert calibration(tuned).seconds and hotplate.report(tuned).programs_built == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["int4", "int8"])
 def test_formats_that_are_only_stored_say_so(quantized, monkeypatch, format):
     monkeypatch.setattr(formats, "has_int8_instructions", lambda: False)
@@ -222,6 +232,7 @@ def test_formats_that_are_only_stored_say_so(quantized, monkeypatch, format):
     )
 
 
+@pytest.mark.slow
 def test_calibrating_and_running_under_a_budget(quantized, tmp_path):
     resident = quantized(cache_dir=tmp_path / "resident", exclude="ff")
     expected = tiny.generate(resident, **SMALL)
@@ -255,6 +266,7 @@ def test_quantized_weights_on_an_accelerator(quantized, monkeypatch):
     assert standin.model.allocated <= 130 << 10
 
 
+@pytest.mark.quick("int8")
 @pytest.mark.native
 @pytest.mark.parametrize("format", ["int8", "int4"])
 def test_native_programs(quantized, format):
@@ -284,6 +296,7 @@ def test_the_estimate_agrees_with_the_exact_method(quantized):
     assert measured.density == pytest.approx(2 * 128 * 64 * 32 / (128 * 64 + 64 * 32 + 128 * 32))
 
 
+@pytest.mark.slow
 def test_defaults_on_the_trained_model(quantized):
     def generate(pipe):
         pipe.set_progress_bar_config(disable=True)
@@ -367,6 +380,7 @@ def chosen(pipe):
     return set(hotplate.report(pipe).quantized)
 
 
+@pytest.mark.slow
 def test_a_derived_pipeline_is_quantized_from_its_first_image(quantized):
     pipe = quantized("sd15")
     derived = diffusers.StableDiffusionPipeline.from_pipe(pipe)
@@ -374,6 +388,7 @@ def test_a_derived_pipeline_is_quantized_from_its_first_image(quantized):
     assert chosen(pipe) and np.array_equal(tiny.generate(pipe, **SMALL), first)
 
 
+@pytest.mark.slow
 def test_autocast_does_not_reach_calibration(quantized, tmp_path):
     plain, pipe = (
         quantized(quality_level=4, cache_dir=tmp_path / "plain"),
@@ -385,6 +400,7 @@ def test_autocast_does_not_reach_calibration(quantized, tmp_path):
     assert calibration(pipe).layers == calibration(plain).layers
 
 
+@pytest.mark.slow
 def test_a_callers_embeddings_are_not_inherited(quantized):
     bare = tiny.pipeline("flux")
     bare.text_encoder_2 = None
@@ -402,6 +418,7 @@ def image_to_image(quantized):
     return quantized(pipe), {"prompt": "a", "num_inference_steps": 4, "output_type": "np"}
 
 
+@pytest.mark.slow
 def test_conditioning_that_depends_on_other_arguments(quantized):
     pipe, call = image_to_image(quantized)
     images = pipe(image=torch.rand(2, 3, 32, 32), num_images_per_prompt=2, **call).images
@@ -416,6 +433,7 @@ def test_input_that_is_not_finite_stores_nothing(quantized, tmp_path):
     assert model(rows()).isfinite().all() and chosen(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["transformer", "text_encoder"])
 def test_a_model_that_is_cast_layer_by_layer_is_left_alone(quantized, name):
     pipe = tiny.pipeline("flux")

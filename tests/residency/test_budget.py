@@ -36,6 +36,7 @@ def suggestion(error):
     return re.search(r"at least memory='(.*?)'", str(error.value))[1]
 
 
+@pytest.mark.quick("flux-cpu-compiled", "flux-privateuseone:0-compiled")
 @pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "eager"])
 @pytest.mark.parametrize("device", ["cpu", DEVICE], ids=str)
 @pytest.mark.parametrize("family", ["sdxl", "flux", "sd3"])
@@ -55,6 +56,7 @@ def test_streamed_output_is_bit_identical(family, device, compiled):
     assert "blocks streamed" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.native
 def test_streamed_native_programs_are_bit_identical():
     pipe = hotplate.accelerate(tiny.pipeline("sdxl"))
@@ -66,6 +68,7 @@ def test_streamed_native_programs_are_bit_identical():
     assert report.programs_built == 0 and 0 < report.peak_device_bytes <= 3 << 20
 
 
+@pytest.mark.quick("flux")
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_smallest_budget_that_a_message_names_works(family):
     call = {"prompt": ["a", "b c"], "height": 96, "width": 96}
@@ -82,6 +85,7 @@ def test_the_smallest_budget_that_a_message_names_works(family):
         tiny.generate(pipe, **call)
 
 
+@pytest.mark.slow
 def test_on_a_cpu_too_small_a_budget_is_refused_at_once():
     plain, pipe = tiny.pipeline("flux"), tiny.pipeline("flux")
     with pytest.raises(hotplate.BudgetError) as error:
@@ -137,6 +141,7 @@ def test_the_users_own_tensors_count_against_the_budget():
     assert ballast.nbytes < model.peak <= 1 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["between components", "inside a step"])
 def test_another_process_takes_memory(when):
     model.capacity = 64 << 20
@@ -207,6 +212,7 @@ def test_refused_pinning_only_slows_copies():
     assert "could not be page-locked" in hotplate.report(fast).notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_the_call_after_a_failure_in_a_middle_block_is_right(error):
     def fail(*_):
@@ -220,6 +226,7 @@ def test_the_call_after_a_failure_in_a_middle_block_is_right(error):
     assert np.array_equal(tiny.generate(pipe, height=32, width=32), expected)
 
 
+@pytest.mark.quick("24KiB")
 @pytest.mark.parametrize("memory", [None, "24KiB"])
 def test_an_interrupt_at_any_line_leaves_the_next_call_right(memory):
     plain, fast = twins(Stack(Convolutional, depth=12), device=DEVICE, memory=memory)
@@ -257,6 +264,7 @@ def test_an_interrupt_at_any_line_leaves_the_next_call_right(memory):
             assert all(a is b for a, b in zip(fast.parameters(), sources, strict=True)), line
 
 
+@pytest.mark.slow
 def test_threads_get_what_they_would_get_one_by_one():
     options = {"device": DEVICE, "memory": "8MiB"}
     pipes = [hotplate.accelerate(tiny.pipeline("sdxl", seed), **options) for seed in range(2)]
@@ -309,6 +317,7 @@ def with_controlnet(**options):
     return hotplate.accelerate(pipe, device=DEVICE, compile=False, **options)
 
 
+@pytest.mark.slow
 def test_a_controlnet_and_its_unet_share_the_budget():
     pipe, uploads = with_controlnet(memory="8MiB"), []
     callback = lambda pipe, step, t, tensors: uploads.append(model.uploaded_bytes) or tensors  # noqa: E731
@@ -318,6 +327,7 @@ def test_a_controlnet_and_its_unet_share_the_budget():
     assert model.peak <= 8 << 20
 
 
+@pytest.mark.slow
 def test_images_that_a_pipeline_prepares_fit_in_the_budget():
     filler = hotplate.accelerate(Stack(width=256, depth=60), device=DEVICE, compile=False)
     pipe = with_controlnet(memory="64MiB")
@@ -366,6 +376,7 @@ def test_a_call_waits_for_the_device_that_has_its_shared_components(monkeypatch)
     assert homes == [DEVICE] and np.array_equal(images[0], expected)
 
 
+@pytest.mark.slow
 def test_pipelines_on_two_devices_share_a_component_across_threads():
     pipes = sharing_components_on_two_devices()
     generate = lambda job: tiny.generate(pipes[job % 2], steps=1, height=32, width=32)  # noqa: E731

@@ -62,6 +62,7 @@ def test_blocks_that_stay_are_laid_out_once_and_until_they_leave(packings, block
     assert all(each() is None for each in packings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "100MiB"])
 @pytest.mark.native
 def test_onednn_converts_no_kept_weight_at_any_size(memory, capfd):
@@ -86,6 +87,7 @@ def test_pages_leave_with_their_blocks():
     assert present_bytes(model.parameters()) == 0
 
 
+@pytest.mark.quick("a spare core")
 @pytest.mark.parametrize("cores", [1, 2], ids=["no spare core", "a spare core"])
 def test_a_lora_is_merged_into_copies_and_never_into_the_file(cores, tmp_path, monkeypatch):
     monkeypatch.setattr("hotplate.residency.device.usable_cores", lambda: cores)

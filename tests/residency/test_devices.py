@@ -24,6 +24,7 @@ def plain_device(monkeypatch):
     model.refuse_dtype_views = True
 
 
+@pytest.mark.quick("None")
 @pytest.mark.parametrize("memory", [None, "4MiB"])
 def test_a_device_with_no_compiler_and_no_streams(plain_device, memory):
     plain, pipe = pipelines("sdxl", device=DEVICE, memory=memory)
@@ -36,6 +37,7 @@ def test_a_device_with_no_compiler_and_no_streams(plain_device, memory):
     assert memory is None or model.peak <= 4 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
 def test_a_device_that_reports_no_memory_is_learned_by_running_out(plain_device):
     model.capacity = 6 << 20
@@ -46,6 +48,7 @@ def test_a_device_that_reports_no_memory_is_learned_by_running_out(plain_device)
     assert model.failed_allocations == failures > 0
 
 
+@pytest.mark.slow
 def test_the_device_given_once_holds():
     plain, pipe = pipelines("sdxl", device=str(SECOND).upper())
     for each in (plain, pipe):
@@ -74,6 +77,7 @@ OFFLOADS = {
 }
 
 
+@pytest.mark.quick("model")
 @pytest.mark.parametrize("offload", OFFLOADS.values(), ids=OFFLOADS)
 def test_existing_hooks_are_taken_over(offload):
     plain, pipe = tiny.pipeline("flux"), tiny.pipeline("flux")
@@ -92,6 +96,7 @@ def test_groups_that_were_offloaded_to_disk_are_read_back(tmp_path):
     assert_same_image(plain, hotplate.accelerate(pipe))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("derived", [False, True], ids=["same", "derived"])
 @pytest.mark.parametrize("kind", OFFLOADS)
 def test_offloading_afterwards_frees_the_device(kind, derived):
@@ -109,6 +114,7 @@ def test_offloading_afterwards_frees_the_device(kind, derived):
     assert (report.device, report.eager_blocks) == (str(DEVICE), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [False, True])
 def test_offloading_one_model_afterwards(function):
     plain, pipe = pipelines("flux", device=DEVICE)
@@ -190,6 +196,7 @@ def check_quantized(kind, **options):
     return pipe, resident
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", QUANTIZERS)
 def test_torchao_weights_are_pinned_streamed_parked_and_compiled(kind):
     pipe, resident = check_quantized(kind, device=DEVICE)
@@ -202,6 +209,7 @@ def test_torchao_weights_are_pinned_streamed_parked_and_compiled(kind):
     assert model.peak <= 3 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.native
 @pytest.mark.parametrize("kind", QUANTIZERS)
 def test_quantized_qwen_under_a_budget_compiled_and_called_twice(kind):
@@ -215,6 +223,7 @@ def test_quantized_qwen_under_a_budget_compiled_and_called_twice(kind):
     assert hotplate.report(pipe).eager_blocks == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", QUANTIZERS)
 def test_a_quantized_model_streams(kind):
     def build(seed):
@@ -230,6 +239,7 @@ def test_a_quantized_model_streams(kind):
     assert_same_output(plain, fast, torch.ones(2, 64))
 
 
+@pytest.mark.slow
 def test_quantizing_afterwards():
     plain, pipe = pipelines("flux", device=DEVICE)
     tiny.generate(pipe)
@@ -240,6 +250,7 @@ def test_quantizing_afterwards():
     assert hotplate.report(pipe).eager_blocks == {}
 
 
+@pytest.mark.slow
 def test_a_model_loaded_with_torchao_config(tmp_path):
     tiny.pipeline("flux").transformer.save_pretrained(tmp_path)
     plain, pipe = tiny.pipeline("flux"), tiny.pipeline("flux")
@@ -255,6 +266,7 @@ def test_a_model_loaded_with_torchao_config(tmp_path):
     assert hotplate.report(pipe).eager_blocks == {}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
 def test_a_shortage_on_such_a_device_is_not_for_ever(plain_device, monkeypatch):
     plain, pipe = pipelines("sdxl", device=DEVICE)

@@ -41,6 +41,7 @@ def seeded(module):
     return module(rows()).cpu(), torch.get_rng_state()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "eager"])
 def test_hooks_fire_once(compiled):
     plain, fast = twins(Stack(), device=DEVICE, compile=compiled)
@@ -68,6 +69,7 @@ class Restless(Layer):
         return super().forward(nn.functional.dropout(x.mul_(0.5))) + self.calls
 
 
+@pytest.mark.slow
 def test_custom_code_counts_writes_and_draws_once():
     plain, fast = twins(Stack(Restless, depth=2), device=DEVICE, memory="14KiB")
     assert_survives_failures(plain, fast, seeded)
@@ -132,6 +134,7 @@ def fail_in_blocks(monkeypatch, error, times):
     monkeypatch.setattr(Executor, "acquire", failing)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hooked", [False, True], ids=["stock", "hooked"])
 @pytest.mark.parametrize("error", ["CUDNN_STATUS_INTERNAL_ERROR", "CUBLAS_STATUS_NOT_INITIALIZED"])
 def test_a_librarys_internal_error_may_be_a_shortage(error, hooked, monkeypatch):
@@ -175,6 +178,7 @@ def whole_and_tiled(plain):
     return whole, tiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "1MiB", "400KiB"])
 def test_only_the_budget_decides_on_tiles(memory):
     plain, fast = twins(without_attention(), device=DEVICE, compile=False, memory=memory)

@@ -25,6 +25,7 @@ def compiled(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_the_loop_as_people_write_it(compiled):
     pairs = [pipelines("sdxl", seed, device=DEVICE, compile=compiled) for seed in range(3)]
     expected = [tiny.generate(plain, steps=2) for plain, _ in pairs]
@@ -67,6 +68,7 @@ def test_weights_may_be_edited_as_soon_as_a_call_returns():
     assert model.finished_uploads == model.uploads > 0
 
 
+@pytest.mark.slow
 def test_a_shared_component_is_stored_once_and_survives_parking():
     plain, first = pipelines("sdxl", device=DEVICE, compile=False)
     other_plain, second = tiny.pipeline("sdxl", 1), tiny.pipeline("sdxl", 1)
@@ -85,6 +87,7 @@ def test_a_shared_component_is_stored_once_and_survives_parking():
     assert on_device(first) == 0
 
 
+@pytest.mark.slow
 def test_weights_on_the_device_are_used_in_place_until_they_must_leave():
     plain, pipe = tiny.pipeline("sdxl"), tiny.pipeline("sdxl").to(DEVICE)
     hotplate.accelerate(pipe)
@@ -96,6 +99,7 @@ def test_weights_on_the_device_are_used_in_place_until_they_must_leave():
     torch.testing.assert_close(pipe.unet.state_dict(), plain.unet.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_parameters_alias_the_pinned_pack():
     _, pipe = pipelines("flux", device=DEVICE)
     before = list(pipe.transformer.parameters())
@@ -139,6 +143,7 @@ def test_a_part_that_two_models_share(shared):
     torch.testing.assert_close(fast[0](rows()).cpu(), plain[1](rows()))
 
 
+@pytest.mark.slow
 def test_upcasting_the_vae_of_fp16_sdxl_copies_once():
     plain = tiny.pipeline("sdxl", dtype=torch.float16)
     pipe = tiny.pipeline("sdxl", dtype=torch.float16)
@@ -166,6 +171,7 @@ def test_dropping_a_pipeline_frees_it_without_a_collection():
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"device": DEVICE}, {"memory": "11KiB"}], ids=["device", "file"]
 )

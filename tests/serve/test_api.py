@@ -258,6 +258,7 @@ def test_a_server_with_a_key_from_its_start_to_sigterm(files, tmp_path):
         assert "Traceback" not in server.log() and "sesame" not in server.log()
 
 
+@pytest.mark.slow
 def test_an_idle_server_stops_whichever_thread_gets_the_signal(files, tmp_path):
     with Server(tmp_path, f"--model=a={files / 'a'}", "--no-compile", "--no-warm-up") as server:
         server.wait_until_ready()

@@ -28,6 +28,7 @@ def measured(files, tmp_path, monkeypatch):
     return measure
 
 
+@pytest.mark.slow
 def test_serve(measured):
     rows = [measured(serve, contender, requests=4) for contender in ("plain", "hotplate")]
     plain, ours = (row.figures for row in rows)
@@ -38,12 +39,14 @@ def test_serve(measured):
     assert to_plain == plain["mixed_image_s"] / ours["mixed_image_s"]
 
 
+@pytest.mark.slow
 def test_soak(measured):
     figures = measured(soak, "hotplate", requests=12).figures
     assert figures["lost"] == 0
     assert figures["worst_image_db"] > 50 > figures["nearest_other_image_db"]
 
 
+@pytest.mark.slow
 def test_every_feature_at_once_draws_one_image_through_each_interface(measured, monkeypatch):
     monkeypatch.setattr(interfaces, "_SIZES", {"large": (1, 1.25)})  # a command takes seconds
     row = measured(interfaces, "hotplate-all", 2 << 20, height=32, width=64, cache_interval=2)

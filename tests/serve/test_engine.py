@@ -71,6 +71,7 @@ def rig(config_of, files):
     return start
 
 
+@pytest.mark.quick("sd15")
 @pytest.mark.parametrize("family", ["sd15", "sdxl", "sd3", "flux", "qwen"])
 def test_a_batch_gives_each_request_its_own_image(rig, tmp_path, family):
     tiny.pipeline(family).save_pretrained(tmp_path)
@@ -254,6 +255,7 @@ def test_small_files_that_decode_to_large_pictures_share_a_limit(rig):
     assert running.engine._pictures._held == 0
 
 
+@pytest.mark.slow
 def test_loaded_loras_are_bounded_and_the_folder_is_read_afresh(rig, tmp_path):
     running = rig(lora_dir=tmp_path, limits={"loras": 2}, max_wait=0, max_batch=1)
     plain = tiny.pipeline("sdxl")
@@ -302,6 +304,7 @@ def test_a_lora_that_would_rewrite_the_model_is_refused(rig, files, tmp_path):
     assert all(error.status == 400 and "control LoRA" in error.message for error in refused)
 
 
+@pytest.mark.slow
 def test_after_warming_up_no_request_builds_a_program(rig, files):
     running = rig({"a": files / "a", "b": files / "b"}, compile=True, warm_up=True)
 
@@ -333,6 +336,7 @@ def test_step_reuse_reaches_edits_too(rig):
     assert_shows(edited["data"][0], wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "scales"), [(2.6, "000000"), (2.6, "011120"), (1.5, "000000")])
 def test_the_next_checkpoint_is_copied_in_while_one_runs(rig, files, room, scales):
     size = hotplate.report(hotplate.accelerate(tiny.pipeline("sdxl"), compile=False)).weight_bytes

@@ -175,6 +175,14 @@ def plain_image(pipe, lora, reuse):
         return tiny.generate(pipe, **CALL)
 
 
+@pytest.mark.quick(
+    "sd3-fp32-torchao int8-cpu-reuse",
+    "qwen-fp16-float-cpu-lora",
+    "wan-bf16-torchao float8-cpu",
+    "sd3-fp32-int8-cpu-budget-reuse",
+    "flux-fp32-torchao int8-cpu-compile-budget-lora",
+    "sd15-fp32-float-accelerator-compile-budget",
+)
 @pytest.mark.filterwarnings("ignore:.*(one image of a batch|in tiles):hotplate.HotplateWarning")
 @pytest.mark.parametrize("case", [*CASES, *NATIVE], ids=str)
 def test_features_work_together(case, tmp_path, monkeypatch):

@@ -225,6 +225,7 @@ def device(request, monkeypatch):
         yield request.param
 
 
+@pytest.mark.slow
 def test_any_sequence_gives_a_fresh_pipelines_image(device, tmp_path):
     quick = settings(
         max_examples=int(os.environ.get("HOTPLATE_TEST_SEQUENCES", 3)),
@@ -235,6 +236,7 @@ def test_any_sequence_gives_a_fresh_pipelines_image(device, tmp_path):
     run_state_machine_as_test(machine_on(device, tmp_path), settings=quick)
 
 
+@pytest.mark.quick("cpu")
 def test_every_rule_on_top_of_the_others(device, tmp_path):
     """A few random sequences leave rules out, and seldom apply many to one pipeline."""
     machine = machine_on(device, tmp_path)()
