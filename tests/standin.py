@@ -401,7 +401,8 @@ class _Upload:
     def wait(self) -> None:
         _refuse_in_capture("waiting for an upload")
         pending = self.block.model._pending
-        with _lock, torch.inference_mode():
+        # The hardware copies, so no mode sees it, and no interrupt in a mode's code can drop it.
+        with _lock, torch.inference_mode(), torch._C.DisableTorchFunction():
             while self in pending:
                 first = pending.popleft()
                 first.into.copy_(first.source)
