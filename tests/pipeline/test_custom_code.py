@@ -10,6 +10,7 @@ import functools
 import itertools
 import logging
 import os
+import re
 import sys
 import threading
 import types
@@ -28,6 +29,7 @@ from torch import nn
 
 import hotplate
 from hotplate.programs import library
+from hotplate.programs.scan import Scan, is_opaque
 from hotplate.programs.state import State
 
 pytestmark = pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
@@ -368,6 +370,13 @@ def test_the_settings_of_registered_attention_functions(monkeypatch):
     assert_takes_effect(lambda _: gain.__setitem__(0, 3.0), *pipelines("flux"), steps=1)
 
 
+def test_a_regular_expression_is_a_setting_like_any_other():
+    scan, long = Scan(), "a" * 300
+    patterns = [re.compile(long), re.compile(long + "b"), re.compile(long, re.IGNORECASE)]
+    descriptions = {scan.describe(pattern, "") for pattern in patterns}
+    assert len(descriptions) == 3 and not any(map(is_opaque, descriptions))
+
+
 @pytest.mark.slow
 def test_no_stock_model_has_anything_opaque_or_foreign():
     models = {}
@@ -380,7 +389,8 @@ def test_no_stock_model_has_anything_opaque_or_foreign():
             except Exception:  # it has no default for some setting
                 continue
     for family in tiny.FAMILIES:
-        parts = tiny.pipeline(family).components.items()
+        # With a dtype it is loaded from files, which leaves transformers' renaming rules on it.
+        parts = tiny.pipeline(family, dtype=torch.bfloat16).components.items()
         models |= {f"{family}.{n}": m for n, m in parts if isinstance(m, nn.Module)}
     found = {}
     for name, model in models.items():

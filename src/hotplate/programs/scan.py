@@ -12,6 +12,7 @@ import enum
 import functools
 import importlib.util
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
@@ -142,6 +143,8 @@ class Scan:
             return repr(value)
         if kind is str:  # guards are written to disk, where a long text has no business
             return repr(value) if len(value) <= _LONGEST_TEXT else f"text{digest(value)}"
+        if kind is re.Pattern:  # which never changes, and whose `repr` is cut short
+            return f"pattern{digest(repr(value.pattern), value.flags)}"
         if isinstance(value, type):
             return self._class_as_value(value, path, is_called=True)
         if id(value) in self.paths:
