@@ -57,10 +57,15 @@ def in_child(run):
         pass
 
 
+def is_refused(use, message):
+    with pytest.raises(hotplate.HotplateError, match=f"{message}.*'spawn'"):
+        use()
+
+
 @contextlib.contextmanager
 def thread(run):
     (other := threading.Thread(target=run, daemon=True)).start()
-    yield
+    yield other
     other.join(PATIENCE)
     assert not other.is_alive()
 
@@ -179,10 +184,13 @@ def test_another_thread_is_calibrating(tmp_path, monkeypatch):
         return forward(*args)
 
     monkeypatch.setattr(Layer, "forward", waiting)
-    with thread(lambda: models[1](rows())):
+    with thread(lambda: models[1](rows())) as other:
         assert inside.wait(PATIENCE)
         with child(lambda: torch.testing.assert_close(models[1](rows()), expected)):
+            # Beside any accelerator, even the stand-in, torch refuses this child a backward pass.
+            in_child(lambda: is_refused(lambda: models[1](rows()), "calibrate before the fork"))
             forked.set()
+            other.join(PATIENCE)  # so the child takes up what this thread has stored
 
 
 def test_a_thread_that_the_fork_waits_for_may_need_another_librarys_lock(monkeypatch):
@@ -213,10 +221,6 @@ def test_a_child_deletes_no_folder_of_its_parents():
 
 
 def test_a_child_that_cannot_have_its_own_is_told_so(monkeypatch):
-    def is_refused(use, message):
-        with pytest.raises(hotplate.HotplateError, match=f"{message}.*'spawn'"):
-            use()
-
     gpu = forks.Lock("cuda")
     in_child(lambda: is_refused(gpu.acquire, "had begun to use cuda"))
 

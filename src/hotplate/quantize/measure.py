@@ -213,9 +213,11 @@ class Bench:
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
+                remedy = "calibrate with torch's own attention, and switch to another afterwards"
+                if "fork-based" in str(error):  # the parent has started autograd's threads
+                    remedy = "calibrate before the fork, or start processes with the 'spawn' method"
                 raise HotplateError(
-                    f"calibration needs a backward pass, which failed ({error}); calibrate with "
-                    "torch's own attention, and switch to another afterwards"
+                    f"calibration needs a backward pass, which failed ({error}); {remedy}"
                 ) from error
         return squares, _energy([output.detach().float() for output in outputs]).cpu()
 
