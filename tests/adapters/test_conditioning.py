@@ -50,6 +50,7 @@ def test_several_controlnets_at_any_scale_and_range(adopted):
     assert programs(counted) == first and pipe.unet is base[1].unet
 
 
+@pytest.mark.slow
 def test_a_t2i_adapter_with_deep_features_shared():
     def adapter(pipe):
         model = d.T2IAdapter(channels=[32, 64, 64], num_res_blocks=1)

@@ -93,6 +93,7 @@ def test_kohyas_flux_layout_splits_dora_scales_with_the_projections(tmp_path):
     assert torch.equal(torch.cat([file._magnitudes[name] for name in names]), scale.flatten())
 
 
+@pytest.mark.slow
 def test_pefts_own_dora_with_another_lora_equals_diffusers(tmp_path):
     pipes = pipelines("flux")
     file = tiny.write_lora(pipes[0], tmp_path / "lora.safetensors")

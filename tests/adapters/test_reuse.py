@@ -84,6 +84,7 @@ def test_skipped_blocks_are_not_streamed():
 
 
 @pytest.mark.parametrize("family", ["flux", "qwen"])
+@pytest.mark.quick("flux")
 def test_a_transformer_gets_diffusers_taylorseer(family):
     plain, pipe = pipelines(family, cache_interval=3)
     exact = tiny.generate(plain, steps=9, **SMALL)

@@ -145,6 +145,7 @@ def test_torchao_weights(config, round_trip):
     assert isinstance(loaded.transformer.proj_out.weight, quantization.Int8Tensor)
 
 
+@pytest.mark.slow
 def test_a_quantized_bundle(round_trip, tmp_path, monkeypatch):
     pipe = hotplate.accelerate(tiny.pipeline("flux"), quantize=INT8)
     image = tiny.generate(pipe, **SMALL)

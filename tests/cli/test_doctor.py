@@ -21,6 +21,7 @@ def row(outcome, name):
 
 @pytest.mark.native
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_healthy_machine_builds_a_real_program(device, hotplate_command, tmp_path, monkeypatch):
     monkeypatch.setenv("HOTPLATE_CACHE_LIMIT", "2GiB")
     outcome = hotplate_command("doctor", "--device", device, "--cache-dir", tmp_path / "cache")

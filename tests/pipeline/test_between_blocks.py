@@ -46,6 +46,7 @@ def test_a_layer_between_blocks_that_runs_eagerly_is_in_the_report():
 
 
 @pytest.mark.parametrize("device", ["cpu", DEVICE])
+@pytest.mark.quick("cpu")
 def test_every_step_follows_the_prompt_and_the_weights(device):
     plain, fast = models = twins(tiny.pipeline("sd15").unet, device=device)
     prompt = torch.randn(2, 7, tiny.WIDTH).to(device)

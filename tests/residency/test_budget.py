@@ -118,6 +118,7 @@ def test_the_vae_is_tiled_only_when_nothing_else_helps():
     assert hotplate.report(pipe).notes == []
 
 
+@pytest.mark.slow
 def test_by_default_a_model_that_is_too_large_just_runs():
     model.capacity = 6 << 20
     pipe = hotplate.accelerate(tiny.pipeline("sdxl"), device=DEVICE)

@@ -87,7 +87,7 @@ def test_pages_leave_with_their_blocks():
     assert present_bytes(model.parameters()) == 0
 
 
-@pytest.mark.quick("a spare core")
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", [1, 2], ids=["no spare core", "a spare core"])
 def test_a_lora_is_merged_into_copies_and_never_into_the_file(cores, tmp_path, monkeypatch):
     monkeypatch.setattr("hotplate.residency.device.usable_cores", lambda: cores)

@@ -181,7 +181,7 @@ def plain_image(pipe, lora, reuse):
     "wan-bf16-torchao float8-cpu",
     "sd3-fp32-int8-cpu-budget-reuse",
     "flux-fp32-torchao int8-cpu-compile-budget-lora",
-    "sd15-fp32-float-accelerator-compile-budget",
+    "flux-fp16-float-accelerator",
 )
 @pytest.mark.filterwarnings("ignore:.*(one image of a batch|in tiles):hotplate.HotplateWarning")
 @pytest.mark.parametrize("case", [*CASES, *NATIVE], ids=str)

@@ -236,7 +236,7 @@ def test_any_sequence_gives_a_fresh_pipelines_image(device, tmp_path):
     run_state_machine_as_test(machine_on(device, tmp_path), settings=quick)
 
 
-@pytest.mark.quick("cpu")
+@pytest.mark.slow
 def test_every_rule_on_top_of_the_others(device, tmp_path):
     """A few random sequences leave rules out, and seldom apply many to one pipeline."""
     machine = machine_on(device, tmp_path)()

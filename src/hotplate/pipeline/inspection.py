@@ -93,7 +93,9 @@ class Inspection:
             return "the model's forward is replaced, and may give them another scale"
         classes = {base for cls in set(map(type, layers)) for base in cls.__mro__}
         bases = {base for cls in {type(each.base_layer) for each in layers} for base in cls.__mro__}
-        if any(code.release_of(c) and code.library_code(c).patches for c in classes | bases):
+        patches = (code.library_code(c).patches for c in classes | bases if code.release_of(c))
+        # `leaks_weights` minds those of torch's functions that layers call.
+        if any(not name.startswith("torch.") for each in patches for name in each):
             return "the code of their layers has been patched"
         if self._reaches_adapters is None:
             attributes = {name for cls in classes for name in vars(cls)} | set(dir(layers[0]))
