@@ -227,7 +227,7 @@ def test_the_call_after_a_failure_in_a_middle_block_is_right(error):
     assert np.array_equal(tiny.generate(pipe, height=32, width=32), expected)
 
 
-@pytest.mark.quick("24KiB")
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "24KiB"])
 def test_an_interrupt_at_any_line_leaves_the_next_call_right(memory):
     plain, fast = twins(Stack(Convolutional, depth=12), device=DEVICE, memory=memory)

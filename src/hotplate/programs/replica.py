@@ -50,15 +50,14 @@ def named_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def named_modules(root: nn.Module) -> dict[str, nn.Module]:
     """As `root.named_modules()`, but of the modules that run."""
+    # Not by an inner function: its cycle would keep the model alive until a collection.
     names: dict[nn.Module, str] = {}
-
-    def visit(path: str, module: nn.Module) -> None:
+    pending = [("", root)]
+    while pending:
+        path, module = pending.pop()
         if module not in names:
             names[module] = path
-            for name, child in named_children(module):
-                visit(f"{path}.{name}".lstrip("."), child)
-
-    visit("", root)
+            pending += [(f"{path}.{n}".lstrip("."), c) for n, c in reversed(named_children(module))]
     return {path: module for module, path in names.items()}
 
 
