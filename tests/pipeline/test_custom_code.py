@@ -349,6 +349,15 @@ def test_patches_to_torch(owner, name, replacement, monkeypatch):
     assert torch.equal(assert_same_output(plain, model), before)
 
 
+def test_what_libraries_add_to_torchs_classes_changes_no_key(monkeypatch):
+    block = Layer(4)
+    tiny.pipeline("flux")  # transformers has added a method by now
+    with_them = State(block).code
+    monkeypatch.delattr(nn.Module, "smart_apply", raising=False)
+    monkeypatch.setattr(nn.Module, "is_tagged", False, raising=False)
+    assert State(block).code == with_them
+
+
 def test_a_models_config():
     plain, pipe = pipelines("sd15")
     change = lambda p: setattr(p.unet.config, "center_input_sample", True)  # noqa: E731

@@ -132,12 +132,10 @@ class _Scan:
         # Every model has these, and their code holds nothing else that could be patched.
         is_basic = cls.__module__ in ("torch", "torch._C", "torch.nn.modules.module")
         for name, value in members(cls):
-            # Importing a device's plug-in adds methods named after it, which change no block.
-            is_for_a_backend = name_of(value).startswith("torch.utils.backend_registration.")
-            if name in CONSTRUCTORS or is_for_a_backend:
+            if name in CONSTRUCTORS:
                 continue
             inner = unwrapped(value)
-            if isinstance(value, _PRIMITIVES):
+            if isinstance(value, _PRIMITIVES) and not is_basic:
                 self.parts.append((name, value))
             elif isinstance(value, functools.partialmethod | functools.partial | MethodType) or (
                 release_of(inner) is None and (callable(value) or hasattr(value, "__get__"))
@@ -145,7 +143,12 @@ class _Scan:
                 self.patches[f"{cls.__qualname__}.{name}"] = value
             elif not callable(value):
                 self.data[name] = value
-            elif is_basic or not isinstance(inner, FunctionType):
+            elif is_basic:
+                # Libraries add to these as they run, and a key must not depend on what has run.
+                is_for_a_backend = name_of(value).startswith("torch.utils.backend_registration.")
+                if getattr(value, "__name__", name) != name and not is_for_a_backend:
+                    self.parts.append((name, name_of(value)))
+            elif not isinstance(inner, FunctionType):
                 self.parts.append((name, name_of(value)))
             else:
                 if name in ("forward", "__call__"):  # IPython's autoreload replaces code in place
