@@ -180,7 +180,9 @@ def test_another_thread_is_calibrating(tmp_path, monkeypatch):
 
     def waiting(*args):
         inside.set()
-        assert os.getpid() != parent or forked.wait(PATIENCE)
+        # No `assert`: pytest's would lead the scan to other tests' code that enables gradients.
+        if os.getpid() == parent:
+            forked.wait(PATIENCE)
         return forward(*args)
 
     def calibrate_or_be_refused():
