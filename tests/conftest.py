@@ -8,9 +8,9 @@ import standin
 import torch
 from hypothesis import settings
 
-from hotplate.pipeline.memory import footprints
-from hotplate.programs import library
+from hotplate.programs import program_cache
 from hotplate.residency import device, manager
+from hotplate.runtime.activations import estimates
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -56,15 +56,15 @@ def runtime(request, monkeypatch, caches):
     native = any(request.node.get_closest_marker(mark) for mark in ("native", "gpu"))
     monkeypatch.setenv("HOTPLATE_CACHE", caches["native" if native else "interpreted"])
     if not native:
-        monkeypatch.setattr(library, "Workers", interpreter.Workers)
-        monkeypatch.setattr(library, "load_program", interpreter.load_program)
+        monkeypatch.setattr(program_cache, "CompilePool", interpreter.CompilePool)
+        monkeypatch.setattr(program_cache, "load_program", interpreter.load_program)
         monkeypatch.setattr(standin.Streaming, "compiles", True)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr("hotplate.api.best_device", lambda: torch.device("cpu"))
     monkeypatch.setitem(device.DRIVERS, standin.TYPE, standin.Streaming)
     monkeypatch.setattr(manager, "_managers", {})
-    monkeypatch.setattr(footprints, "_known", {})
-    library.library_for.cache_clear()
+    monkeypatch.setattr(estimates, "_known", {})
+    program_cache.program_cache_for.cache_clear()
     standin.reset()
     yield
     if request.node.path.name != "test_standin.py":

@@ -16,7 +16,7 @@ from hotplate.weights.layout import conform, dense_strides
 FILE = PROGRAM_FILES / "graph.pickle"
 
 
-class Workers:
+class CompilePool:
     def __init__(self, device, cache):
         pass
 

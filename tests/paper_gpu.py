@@ -29,7 +29,7 @@ from torch.utils._triton import has_triton
 from triton.backends.compiler import GPUTarget
 
 from hotplate.cli import smoke
-from hotplate.programs.block import Runner
+from hotplate.programs.block import BlockRunner
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.replica import pretending, weight_tables
 from hotplate.programs.rewrites import backends
@@ -244,7 +244,7 @@ def block_of(name, format):
 def call_of(name, block, *sizes):
     with FAKES:
         args = BLOCKS[name][1](lambda *shape: torch.empty(shape, **ON_THE_GPU), *sizes)
-    runner = Runner(block, GPU, channels_last=True)
+    runner = BlockRunner(block, GPU, channels_last=True)
     return runner.call(runner.describe(weight_tables(block), args, {}, ())[0])
 
 

@@ -20,7 +20,7 @@ CALL = {"height": 128, "width": 256}  # stands for 1024 by 1024
 _SIZES = {
     "hotplate.residency.manager._DRIVER_HEADROOM": 256 << 20,
     "hotplate.residency.executor._LOOKAHEAD_BYTES": 1 << 30,
-    "hotplate.pipeline.structure.LARGE_LAYER_BYTES": 64 << 20,
+    "hotplate.runtime.partition.LARGE_LAYER_BYTES": 64 << 20,
 }
 
 

@@ -17,8 +17,8 @@ from PIL import Image
 from torchao import quantization
 
 import hotplate
-from hotplate.bundle import shelf
-from hotplate.programs import library
+from hotplate.bundle import bundled_cache
+from hotplate.programs import program_cache
 from hotplate.residency.device import DRIVERS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -83,9 +83,9 @@ def test_a_worker_needs_no_checkpoint_no_cache_and_no_compiler(run, monkeypatch)
 
     shutil.rmtree("sdxl")
     monkeypatch.setenv("HOTPLATE_CACHE", "empty-cache")
-    monkeypatch.setattr(shelf, "_shelves", {})
-    monkeypatch.setattr(library, "Workers", lambda *_: pytest.fail("the worker compiles"))
-    library.library_for.cache_clear()
+    monkeypatch.setattr(bundled_cache, "_shelves", {})
+    monkeypatch.setattr(program_cache, "CompilePool", lambda *_: pytest.fail("the worker compiles"))
+    program_cache.program_cache_for.cache_clear()
     worker = run("build_once.py", "work", "bundle", *prompts, "--steps", 3)
 
     for index, image in enumerate(tiny.generate(plain, prompts)):
@@ -134,7 +134,7 @@ def test_the_second_offloaded_call_stays_on_its_device(run, monkeypatch):
 
 @pytest.mark.slow
 def test_another_size_calibrates_and_builds_nothing(run, monkeypatch, capsys):
-    monkeypatch.setattr("hotplate.pipeline.quantizing.quantizer._BACKWARD_PASSES", 4)
+    monkeypatch.setattr("hotplate.hf.quantizing.quantizer._BACKWARD_PASSES", 4)
     # Under 128 pixels the deepest feature map is too small for some layers to get a program.
     plain, sizes = tiny.pipeline("sdxl"), ("--warm-up", 128, 128, "--size", 160, 128)
     script = run("quantize_any_size.py", "--model", saved(plain, "sdxl"), *sizes, "--steps", 3)

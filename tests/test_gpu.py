@@ -93,7 +93,7 @@ def test_a_graph_outlives_another_and_its_workspace():
 
 
 def test_one_worker_builds_programs_that_share_a_kernel(monkeypatch, tmp_path):
-    monkeypatch.setattr("hotplate.programs.workers.usable_cores", lambda: 1)
+    monkeypatch.setattr("hotplate.programs.compile_pool.usable_cores", lambda: 1)
     model = Stack()
     model.layers[1].gain = 0.5
     plain, model = twins(model, cache_dir=tmp_path)

@@ -8,7 +8,7 @@ from helpers import distance
 from kernel_cases import CASES, FLOAT8, Maker, assert_same
 
 import hotplate
-from hotplate.programs import block, library
+from hotplate.programs import block, program_cache
 from hotplate.programs.kernels import activation, epilogue, group_norm, heads, norm
 from hotplate.programs.kernels.operands import Product
 from hotplate.quantize import formats
@@ -83,13 +83,15 @@ def test_beyond_two_to_the_31_elements(name):
 def test_rewrites_build_and_agree_and_lose_on_speed_alone(monkeypatch, caches, family, eight_bits):
     # In the shared cache these winners would reach the tests of the plain programs.
     monkeypatch.setenv("HOTPLATE_CACHE", f"{caches['native']}-max")
-    runners, run = set(), block.Runner.run
-    monkeypatch.setattr(block.Runner, "run", lambda self, *a: runners.add(self) or run(self, *a))
+    runners, run = set(), block.BlockRunner.run
+    monkeypatch.setattr(
+        block.BlockRunner, "run", lambda self, *a: runners.add(self) or run(self, *a)
+    )
     format = "fp8" if formats.has_products("fp8", torch.device("cuda")) else "int8"
     wanted = hotplate.Quantize(format, quality_level=0) if eight_bits else None
 
     def generate(**options):
-        library.library_for.cache_clear()
+        program_cache.program_cache_for.cache_clear()
         pipe = tiny.pipeline(family, dtype=torch.bfloat16)
         return tiny.generate(hotplate.accelerate(pipe, quantize=wanted, **options), ["a", "b c"])
 

@@ -7,20 +7,21 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from hotplate.errors import HotplateError
+from hotplate.hf.offload_hooks import offloading_of
+from hotplate.hf.pipeline import adopt_class
+from hotplate.hf.pipeline_state import PipelineState, adopt_model, models_of, pipeline_state_of
+from hotplate.hf.quantizing import calibrating
 from hotplate.options import Options
-from hotplate.pipeline import bundled, reuse
-from hotplate.pipeline.calls import Ledger
-from hotplate.pipeline.component import component_of
-from hotplate.pipeline.holder import Holder, adopt_model, holder_of, models_of
-from hotplate.pipeline.memory.offload_hooks import offloading_of
-from hotplate.pipeline.quantizing import calibrating
-from hotplate.pipeline.reporting import report_on
-from hotplate.pipeline.structure import least_bytes
-from hotplate.pipeline.subclass import adopt_class
-from hotplate.programs.library import library_for
+from hotplate.programs.program_cache import program_cache_for
 from hotplate.reports import Report
 from hotplate.residency.device import best_device, resolve_device
 from hotplate.residency.manager import Manager, manager_for
+from hotplate.runtime import bundled
+from hotplate.runtime.calls import Stats
+from hotplate.runtime.partition import least_bytes
+from hotplate.runtime.reporting import report_on
+from hotplate.runtime.runner import runner_of
+from hotplate.step_cache import interval
 from hotplate.torch_private import uncompiled
 
 Target = TypeVar("Target")
@@ -57,7 +58,7 @@ def accelerate(target: Target, /, **options: Any) -> Target:
         if isinstance(target, nn.Module):
             components = [adopt_model("", model, chosen, afresh=True) for model in models.values()]
         else:
-            holder = holder_of(target) or Holder(target, chosen)
+            holder = pipeline_state_of(target) or PipelineState(target, chosen)
             holder.options = chosen
             adopt_class(target)
             # What diffusers needs for its own offloading would install the hooks again.
@@ -74,8 +75,8 @@ def report(target: Any, /) -> Report:
     """Say what has been built and loaded, what runs eagerly and why, and where the weights are."""
     target = uncompiled(target)
     models = checked_models(target, "report")
-    components = {name: c for name, model in models.items() if (c := component_of(model))}
-    holder = None if isinstance(target, nn.Module) else holder_of(target)
+    components = {name: c for name, model in models.items() if (c := runner_of(model))}
+    holder = None if isinstance(target, nn.Module) else pipeline_state_of(target)
     if holder is None and not components:
         raise HotplateError(
             f"this {type(target).__name__} has not been accelerated; call hotplate.accelerate first"
@@ -84,7 +85,7 @@ def report(target: Any, /) -> Report:
     with manager.lock:
         if holder:
             return report_on(holder.adopt(), holder.ledger, manager)
-        ledger = Ledger()
+        ledger = Stats()
         for component in components.values():
             ledger.credit(component.ledger)
             ledger.note_peak(component.ledger.peak_device_bytes)
@@ -102,9 +103,9 @@ def checked_models(target: Any, function: str) -> dict[str, nn.Module]:
 
 def _earlier_options(target: Any, models: dict[str, nn.Module]) -> Options:
     """A pipeline that is made of accelerated components starts from their options."""
-    if not isinstance(target, nn.Module) and (holder := holder_of(target)):
+    if not isinstance(target, nn.Module) and (holder := pipeline_state_of(target)):
         return holder.options
-    components = filter(None, map(component_of, models.values()))
+    components = filter(None, map(runner_of, models.values()))
     options = next((component.options for component in components), Options())
     # Steps are a pipeline's, whose own options keep this.
     return options.updated(cache_interval=1) if isinstance(target, nn.Module) else options
@@ -122,7 +123,7 @@ def _default_device(models: dict[str, nn.Module]) -> torch.device:
 
 def _least_bytes(model: nn.Module, manager: Manager) -> int:
     """Only a model that runs on this device already knows what its LoRAs add."""
-    component = component_of(model)
+    component = runner_of(model)
     if (
         not component
         or component.manager is not manager
@@ -143,7 +144,7 @@ def _check(
                 f"{name or type(model).__name__} has weights on the meta device, which hold no "
                 "data; load its weights first"
             )
-    reuse.check(options, models)
+    interval.check(options, models)
     if options.quantize:
         if not any(bundled.has_settled(options.quantize, model) for model in models.values()):
             calibrating.check(options.quantize, models, manager.device.torch_device)
@@ -155,4 +156,4 @@ def _check(
     # A bundle has to start anywhere, so what it cannot build runs eagerly.
     is_bundled = any(map(bundled.origin_of, models.values()))
     if options.compile and manager.device.compiles and not is_bundled:
-        library_for(options.cache_folder(), manager.device.torch_device).check()
+        program_cache_for(options.cache_folder(), manager.device.torch_device).check()

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import hotplate
-from hotplate.bundle import files, manifest, shelf
-from hotplate.programs import library
+from hotplate.bundle import bundled_cache, files, manifest
+from hotplate.programs import program_cache
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def new_machine(monkeypatch, tmp_path_factory):
     def move():
         cache = tmp_path_factory.mktemp("empty-cache")
         monkeypatch.setenv("HOTPLATE_CACHE", str(cache))
-        monkeypatch.setattr(shelf, "_shelves", {})
-        library.library_for.cache_clear()
+        monkeypatch.setattr(bundled_cache, "_shelves", {})
+        program_cache.program_cache_for.cache_clear()
         return cache
 
     return move

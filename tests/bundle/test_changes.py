@@ -16,7 +16,7 @@ from tokenizers import normalizers
 import hotplate
 from hotplate.bundle import attributes, helpers, manifest, weight_file
 from hotplate.bundle.comparison import are_alike
-from hotplate.pipeline.quantizing import calibrating
+from hotplate.hf.quantizing import calibrating
 
 SMALL = {"height": 32, "width": 32, "steps": 2}
 

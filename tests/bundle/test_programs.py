@@ -11,8 +11,8 @@ from helpers import Stack, output_of, python, rows
 
 import hotplate
 from hotplate.bundle import files, manifest
-from hotplate.programs import library
-from hotplate.programs.store import Store
+from hotplate.programs import program_cache
+from hotplate.programs.disk_cache import DiskCache
 
 
 def test_a_bundle_holds_its_own_programs_and_no_others(small, tmp_path):
@@ -20,8 +20,8 @@ def test_a_bundle_holds_its_own_programs_and_no_others(small, tmp_path):
     hotplate.accelerate(Stack(), **options)(rows())
     first, second = (hotplate.accelerate(small.pipeline(seed), **options) for seed in range(2))
     small.draw(first), small.draw(second)
-    held = Store(hotplate.save(second, tmp_path / "bundle")).usage()[0]
-    assert held == hotplate.report(first).programs_built < Store(tmp_path / "cache").usage()[0]
+    held = DiskCache(hotplate.save(second, tmp_path / "bundle")).usage()[0]
+    assert held == hotplate.report(first).programs_built < DiskCache(tmp_path / "cache").usage()[0]
 
 
 @pytest.mark.slow
@@ -34,11 +34,11 @@ def test_missing_programs_go_to_the_cache(
     if not has_temporary_folder:
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     pipe = hotplate.load(folder)
-    assert torch.equal(small.draw(pipe), image) and Store(cache).usage() == (0, 0)
+    assert torch.equal(small.draw(pipe), image) and DiskCache(cache).usage() == (0, 0)
     assert any(each.name != "checks" for each in cache.iterdir()) != has_temporary_folder
     with torch.autocast("cpu"):
         small.draw(pipe)
-    assert hotplate.report(pipe).programs_built == Store(cache).usage()[0] > 0
+    assert hotplate.report(pipe).programs_built == DiskCache(cache).usage()[0] > 0
     assert files.listing(folder) == before
 
 
@@ -46,7 +46,7 @@ def test_on_another_target_programs_are_rebuilt_or_run_eagerly(
     bundle, small, new_machine, monkeypatch
 ):
     folder, image = bundle
-    monkeypatch.setattr(library, "target", lambda device: "another")
+    monkeypatch.setattr(program_cache, "target", lambda device: "another")
     pipe = hotplate.load(folder)
     torch.testing.assert_close(small.draw(pipe), image)
     assert hotplate.report(pipe).programs_loaded == 0 < hotplate.report(pipe).programs_built
@@ -55,15 +55,15 @@ def test_on_another_target_programs_are_rebuilt_or_run_eagerly(
         raise hotplate.ToolchainError("there is no compiler")
 
     new_machine()
-    for name in ("Workers", "build_environment"):
-        monkeypatch.setattr(library, name, no_compiler)
+    for name in ("CompilePool", "build_environment"):
+        monkeypatch.setattr(program_cache, name, no_compiler)
     with pytest.warns(hotplate.HotplateWarning, match="runs eagerly: there is no compiler"):
         eager = small.draw(hotplate.load(folder))
     torch.testing.assert_close(eager, image, rtol=0, atol=1e-3)
 
 
 def test_programs_from_the_hub_run_only_when_trusted(bundle, small, tmp_path, monkeypatch):
-    from hotplate.loading import load_pipeline
+    from hotplate.hf.loading import load_pipeline
 
     folder, image = bundle
     repository, commit = tmp_path / "hub/models--someone--bundle", "a" * 40
@@ -90,7 +90,7 @@ def test_programs_from_the_hub_run_only_when_trusted(bundle, small, tmp_path, mo
     assert torch.equal(small.draw(pipe), image)
     assert hotplate.report(pipe).programs_loaded == 0 < hotplate.report(pipe).programs_built
     again = hotplate.save(hotplate.load(folder, trust_programs=True), tmp_path / "again")
-    assert Store(again).usage()[0] > 0
+    assert DiskCache(again).usage()[0] > 0
     with pytest.raises(hotplate.BundleError, match="not downloaded"):
         hotplate.load("someone/other")
 

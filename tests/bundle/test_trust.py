@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hotplate
-from hotplate.bundle import files, manifest, shelf, signatures
-from hotplate.pipeline import bundled
+from hotplate.bundle import bundled_cache, files, manifest, signatures
+from hotplate.runtime import bundled
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def another_user(monkeypatch, tmp_path):
 
 def is_trusted(folder, **options):
     pipe = hotplate.load(folder, **options)
-    store = bundled.origin_of(pipe.unet).shelf
+    store = bundled.origin_of(pipe.unet).bundled_cache
     has_shelf = bool(store and store.every_entry())
     assert any("trust_programs" in note for note in hotplate.report(pipe).notes) != has_shelf
     return has_shelf
@@ -61,14 +61,14 @@ def test_good_checksums_are_no_signature(change, bundle, reseal):
 
 
 def test_programs_that_cannot_be_copied_are_those_that_were_checked(bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "_private_copy", lambda *_: None)
+    monkeypatch.setattr(bundled_cache, "_private_copy", lambda *_: None)
     first = min(bundle[0].glob("programs/*/*/*"))
-    store = bundled.origin_of(hotplate.load(bundle[0]).unet).shelf
+    store = bundled.origin_of(hotplate.load(bundle[0]).unet).bundled_cache
     entries = store.every_entry()
     assert entries and all(map(store.verify, entries))
     (entry,) = (each for each in entries if each.folder == first)
     staged = shutil.move(first, tmp_path / "staged")
-    writer = shelf.Store(bundle[0])
+    writer = bundled_cache.DiskCache(bundle[0])
     later = writer.publish(staged, *first.parts[-3:-1], entry.guards, entry.interface, entry.kind)
     assert writer.verify(later) and not store.verify(later)
 

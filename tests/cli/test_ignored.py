@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from safety import with_safety_checker
 
 from hotplate import OptionError
-from hotplate.loading import call_arguments, dropped_text, guidance
+from hotplate.hf.loading import call_arguments, dropped_text, guidance
 
 SMALL = ("--prompt", "a fox", "--steps", 2, "--height", 32, "--width", 48, "--no-compile")
 pipeline = functools.cache(tiny.pipeline)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import hotplate
 from hotplate import HotplateError, HotplateWarning
-from hotplate.loading import call_arguments, default_dtype, load_pipeline
+from hotplate.hf.loading import call_arguments, default_dtype, load_pipeline
 
 # From diffusers' names to those of the original Stable Diffusion, for the sizes of `tiny`.
 UNET_NAMES = {
@@ -393,7 +393,7 @@ def test_the_default_dtype_is_one_that_the_device_is_fast_in(
 def test_a_bundle_can_be_read_while_diffusers_is_imported():
     script = """
         import sys
-        from hotplate import loading
+        from hotplate.hf import loading
         print({"diffusers", "transformers"} & sys.modules.keys())
     """
     assert output_of(python(script, PYTHONPATH=hotplate.__path__[0] + "/..")) == "set()"

@@ -9,7 +9,7 @@ import pytest
 import standin
 
 from hotplate.cli import smoke, smoke_process
-from hotplate.programs import library
+from hotplate.programs import program_cache
 
 NAMES = ["build", "run", "stream", "capture", "swap"]
 TESTS = str(Path(standin.__file__).parent)
@@ -40,7 +40,7 @@ def test_a_program_that_gives_wrong_numbers_is_found_out(checks, monkeypatch):
         run = interpreter.load_program(folder, device)
         return lambda inputs: [output + 1 for output in run(inputs)]
 
-    monkeypatch.setattr(library, "load_program", load_wrongly)
+    monkeypatch.setattr(program_cache, "load_program", load_wrongly)
     with pytest.raises(smoke.CheckFailed, match="disagrees"):
         checks().build()
 
@@ -89,7 +89,7 @@ def test_a_crash_an_error_and_a_hang_in_the_real_process(tmp_path, monkeypatch):
         sys.path.insert(0, {TESTS!r})
         import interpreter, standin
         from hotplate.cli import smoke
-        from hotplate.programs import library
+        from hotplate.programs import program_cache
         from hotplate.residency.device import DRIVERS
 
         def fail(self):

@@ -17,7 +17,7 @@ from helpers import Layer, Stack, assert_same_output, rows, twins
 from torch import nn
 
 import hotplate
-from hotplate.programs import checks, library, rewrites, store, timing, trial
+from hotplate.programs import autotune, checks, disk_cache, program_cache, rewrites, timing
 
 
 class Sharing(Layer):
@@ -37,14 +37,14 @@ class Machine:
     def __init__(self, monkeypatch, cache):
         self.cache, self.spoil, self.comparisons, self.runs = cache, None, 0, 0
         self.applies = lambda job: True
-        reference = trial.Reference.__init__
+        reference = autotune.Reference.__init__
 
         def counted(*args):
             self.comparisons += 1
             reference(*args)
 
-        monkeypatch.setattr(trial.Reference, "__init__", counted)
-        monkeypatch.setattr(library, "load_program", self.load)
+        monkeypatch.setattr(autotune.Reference, "__init__", counted)
+        monkeypatch.setattr(program_cache, "load_program", self.load)
 
     def load(self, folder, device):
         run = interpreter.load_program(folder, device)
@@ -58,7 +58,7 @@ class Machine:
 
     def start(self, layer=Layer, **options):
         """As a new process would. Return the report, and the text of each warning."""
-        library.library_for.cache_clear()
+        program_cache.program_cache_for.cache_clear()
         self.runs = self.comparisons = 0
         self.plain, self.model = twins(Stack(layer), cache_dir=self.cache, **options)
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -86,7 +86,7 @@ def machine(monkeypatch, tmp_path):
 @pytest.fixture
 def tuning(machine, monkeypatch):
     """The options of a start with rewrites, which always win and which alone are spoiled."""
-    monkeypatch.setattr(rewrites, "TRIAL_DEVICES", {"cpu"})
+    monkeypatch.setattr(rewrites, "AUTOTUNED_DEVICES", {"cpu"})
     monkeypatch.setattr(timing, "seconds", lambda runs, device: [1.0, 0.5])
     machine.applies = lambda job: any(form.shape == (64, 16) for form in job.inputs.weights)
     return {"layer": Sharing, "compile": "max"}
@@ -120,7 +120,7 @@ def assert_compiled(outcome):
 
 def test_a_program_is_compared_once_on_each_machine(machine, monkeypatch):
     for name, comparisons in [("one", 1), ("one", 0), ("another", 1)]:
-        monkeypatch.setattr(library, "machine", lambda device, name=name: name)
+        monkeypatch.setattr(program_cache, "machine", lambda device, name=name: name)
         assert_compiled(machine.start())
         assert machine.comparisons == comparisons
 
@@ -187,9 +187,9 @@ class Sharp(Layer):
 def test_a_block_that_magnifies_rounding_raises_no_false_alarm():
     block, x = Stack(Sharp).layers[0].bfloat16(), rows(4, 64, 16).bfloat16() / 4
     exact = [Stack(Sharp).layers[0].bfloat16().float()(x.float()).bfloat16()]
-    assert trial.disagreement(exact, [block(x)], [x])
-    evidence = trial.Evidence([x], lambda given: [block(*given)], None)
-    reference = trial.Reference(evidence, 0.04)
+    assert autotune.disagreement(exact, [block(x)], [x])
+    evidence = autotune.Evidence([x], lambda given: [block(*given)], None)
+    reference = autotune.Reference(evidence, 0.04)
     assert reference.fault(exact) == ""
     assert reference.fault([x + (exact[0] - x).roll(1, -1)])
 
@@ -263,7 +263,7 @@ def test_a_graph_that_crashes_loses_in_the_next_process(machine, monkeypatch, fa
         _, model = twins(Stack(), cache_dir=cache, device=standin.DEVICE)
         with pytest.raises(SystemExit if fault == "died" else hotplate.HotplateError):
             [model(rows()) for _ in range(4)]
-    library.library_for.cache_clear()
+    program_cache.program_cache_for.cache_clear()
     cache = remains if fault == "died" else cache
     plain, model = twins(Stack(), cache_dir=cache, device=standin.DEVICE)
     with pytest.warns(hotplate.HotplateWarning, match=f"without graphs: .*{fault}"):
@@ -291,7 +291,7 @@ def test_a_winner_that_is_wrong_on_another_machine_gives_way_to_the_plain_progra
     machine, tuning, monkeypatch, spoil
 ):
     assert machine.start(**tuning)[0].rewrites
-    monkeypatch.setattr(library, "machine", lambda device: "another")
+    monkeypatch.setattr(program_cache, "machine", lambda device: "another")
     machine.spoil = spoil
     for options, built in [({"layer": Sharing}, 1), (tuning, 0)]:
         report, warned = machine.start(**options)
@@ -307,8 +307,8 @@ def test_an_entry_that_cannot_be_loaded_stays(machine, monkeypatch):
     machine.start()
     for is_noexec, cause in [(True, "mounted noexec"), (False, "(failed to map segment)")]:
         with monkeypatch.context() as patch:
-            patch.setattr(library, "load_program", refuse)
-            patch.setattr(store, "is_noexec", lambda folder, answer=is_noexec: answer)
+            patch.setattr(program_cache, "load_program", refuse)
+            patch.setattr(disk_cache, "is_noexec", lambda folder, answer=is_noexec: answer)
             assert_falls_back(outcome := machine.start(), cause)
         # Before torch 2.13 a program is loaded from a copy in the temporary folder.
         remedy = "TMPDIR" if is_noexec and torch.__version__ < "2.13" else "HOTPLATE_CACHE"
@@ -317,7 +317,7 @@ def test_an_entry_that_cannot_be_loaded_stays(machine, monkeypatch):
 
 
 def test_nothing_is_built_into_a_noexec_cache(machine, monkeypatch):
-    monkeypatch.setattr(store, "is_noexec", lambda folder: True)
+    monkeypatch.setattr(disk_cache, "is_noexec", lambda folder: True)
     assert_falls_back(outcome := machine.start(), "mounted noexec")
     assert outcome[0].programs_built == 0
 
@@ -347,7 +347,7 @@ def test_what_another_toolchain_built_is_built_again_if_it_does_not_load(machine
             raise RuntimeError("version `GLIBCXX_3.4.32' not found")
         return machine.load(folder, device)
 
-    monkeypatch.setattr(library, "load_program", load)
-    monkeypatch.setattr(library, "fingerprint", lambda device: "older")
+    monkeypatch.setattr(program_cache, "load_program", load)
+    monkeypatch.setattr(program_cache, "fingerprint", lambda device: "older")
     assert [machine.start()[0].programs_built for _ in range(2)] == [1, 0]
     assert foreign.is_dir() and hotplate.report(machine.model).compiled_blocks == 3

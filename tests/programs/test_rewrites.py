@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from hotplate.programs import rewrites, timing
 from hotplate.programs.agreement import disagreement
 from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.block import Runner
+from hotplate.programs.block import BlockRunner
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.kernels import group_norm
 from hotplate.programs.rewrites import attention, backends, integers
@@ -31,7 +31,7 @@ KERNELS = ("normalize", "join_heads", "activate", "project", "normalize_groups")
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(rewrites, "TRIAL_DEVICES", {"cpu"})
+    monkeypatch.setattr(rewrites, "AUTOTUNED_DEVICES", {"cpu"})
     monkeypatch.setattr(timing, "seconds", lambda runs, device: [1.0] * len(runs))
     monkeypatch.setattr(group_norm, "_PROGRAMS", 2)
     interpreter.interpret_triton(monkeypatch)
@@ -40,7 +40,7 @@ def as_on_a_gpu(monkeypatch):
 
 class Rewritten:
     def __init__(self, block, arguments):
-        self.block, self.runner = block, Runner(block, CPU, channels_last=True)
+        self.block, self.runner = block, BlockRunner(block, CPU, channels_last=True)
         self.runner.state(lambda hook: True)
         self.traced = trace(block, self.describe(arguments)[0])
         self.candidates = self.traced.candidates

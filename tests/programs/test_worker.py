@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from hotplate.programs import worker
-from hotplate.programs.job import Argument, Inputs, Job
+from hotplate.programs.job import Argument, CompileJob, Inputs
 
 
 @pytest.fixture
 def job():
     image = Argument(torch.float32, ("n[0]", 4, "n[2]", "n[3]"), channels_last=True)
     inputs = Inputs(torch.device("cpu"), [], [image], {"n[0]": 2, "n[2]": 1024, "n[3]": 600})
-    return Job.of(torch.fx.symbolic_trace(lambda x: [x + 1]), inputs)
+    return CompileJob.of(torch.fx.symbolic_trace(lambda x: [x + 1]), inputs)
 
 
 def compile_within(monkeypatch, pixels):

@@ -17,8 +17,8 @@ from torchao import quantization
 
 import hotplate
 from hotplate import Quantize
-from hotplate.pipeline.quantizing import calibrating, sampling
-from hotplate.pipeline.quantizing.loan import Loan
+from hotplate.hf.quantizing import calibrating, sampling
+from hotplate.hf.quantizing.loan import Loan
 from hotplate.quantize import calibration_file, formats
 from hotplate.quantize.sources import Sources
 from hotplate.quantize.tensor import QuantizedWeight
@@ -33,7 +33,7 @@ def quick(monkeypatch, request):
     if "trained" not in request.node.name:
         monkeypatch.setattr(sampling, "PROMPTS", sampling.PROMPTS[:1])
         monkeypatch.setattr(sampling, "STEPS", 4)
-        monkeypatch.setattr("hotplate.pipeline.quantizing.quantizer._BACKWARD_PASSES", 4)
+        monkeypatch.setattr("hotplate.hf.quantizing.quantizer._BACKWARD_PASSES", 4)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from hosts import Ram, map_from_a_file
 from torch import nn
 
 import hotplate
-from hotplate.pipeline.quantizing import quantizer, sampling
+from hotplate.hf.quantizing import quantizer, sampling
 from hotplate.residency.executor import Executor
 
 WIDTH, DEPTH = 128, 8

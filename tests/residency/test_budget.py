@@ -28,7 +28,7 @@ from helpers import (
 from standin import DEVICE, model
 
 import hotplate
-from hotplate.pipeline import holder
+from hotplate.hf import pipeline_state
 from hotplate.weights import host
 
 
@@ -361,17 +361,17 @@ def test_a_call_waits_for_the_device_that_has_its_shared_components(monkeypatch)
     expected, images = tiny.generate(second, **call), []
     other = threading.Thread(target=lambda: images.append(tiny.generate(second, **call)))
     other.daemon = True
-    homes, boundary = [], holder.boundary
+    homes, boundary = [], pipeline_state.boundary
 
     def start_the_other(*args):
         """The first call has just moved its components, and has not begun to use them."""
-        monkeypatch.setattr(holder, "boundary", boundary)
+        monkeypatch.setattr(pipeline_state, "boundary", boundary)
         other.start()
         other.join(1)
         homes.append(vars(first.vae)["_hotplate"].device)
         return boundary(*args)
 
-    monkeypatch.setattr(holder, "boundary", start_the_other)
+    monkeypatch.setattr(pipeline_state, "boundary", start_the_other)
     tiny.generate(first, **call)
     other.join(60)
     assert homes == [DEVICE] and np.array_equal(images[0], expected)
@@ -403,7 +403,7 @@ def test_the_file_does_not_grow_with_replaced_weights():
         for weight in fast.parameters():
             weight.data = weight.data + 1e-3
         fast(rows(1, 512))
-    (file,) = {unit.pack.region.mapping for unit in vars(fast)["_hotplate"].units.values()}
+    (file,) = {group.pack.region.mapping for group in vars(fast)["_hotplate"].groups.values()}
     used = os.fstat(vars(fast)["_hotplate"].host._spill._file.descriptor).st_blocks * 512
     assert used < 1.5 * hotplate.report(fast).weight_bytes < len(file)
 

@@ -8,8 +8,8 @@ from helpers import Layer, Stack, assert_same_output, output_of, python, rows, t
 from standin import DEVICE, TYPE, model
 
 import hotplate
-from hotplate.pipeline.memory import estimator, footprints
-from hotplate.pipeline.rehearsal import Rehearsal
+from hotplate.runtime.activations import estimates, estimator
+from hotplate.runtime.fake_run import FakeRun
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def fake_runs(monkeypatch, tmp_path):
 
 def started(module, memory="1MiB"):
     """As in a new process."""
-    footprints._known.clear()
+    estimates._known.clear()
     return hotplate.accelerate(module, device=DEVICE, compile=False, memory=memory)
 
 
@@ -43,7 +43,7 @@ def test_a_later_process_makes_no_fake_run(fake_runs):
 def test_another_checkpoint_in_another_process_makes_no_fake_run(family, tmp_path):
     script = """
         import sys, standin, tiny, hotplate
-        from hotplate.pipeline.memory import estimator
+        from hotplate.runtime.activations import estimator
         from hotplate.residency.device import DRIVERS
         DRIVERS[standin.TYPE] = standin.Streaming
         runs, rehearse = [], estimator.rehearse
@@ -158,7 +158,7 @@ def test_a_damaged_or_unwritable_store_costs_a_fake_run(damage, fake_runs, tmp_p
 
 
 def test_a_fake_run_that_gives_nothing_is_replaced_by_a_measurement(monkeypatch, tmp_path):
-    monkeypatch.setattr(estimator, "rehearse", lambda *_: Rehearsal())
+    monkeypatch.setattr(estimator, "rehearse", lambda *_: FakeRun())
     options = {"device": DEVICE, "compile": False, "memory": "700KiB", "cache_dir": tmp_path}
     plain, fast = twins(Stack(width=64, depth=8), **options)
     streamed = []

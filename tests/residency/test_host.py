@@ -40,7 +40,7 @@ def place(model):
 
 
 def is_pinned(model):
-    return all(unit.pack.pinned for unit in vars(model)["_hotplate"].executor.order)
+    return all(group.pack.pinned for group in vars(model)["_hotplate"].executor.order)
 
 
 def test_blocks_of_every_step_take_ram_from_an_encoder(monkeypatch):

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from hotplate.residency.executor import Executor
 from hotplate.residency.plan import plan, smallest_budget
 from hotplate.weights.binding import capturing
+from hotplate.weights.group import WeightGroup
 from hotplate.weights.host import Host
-from hotplate.weights.recipe import Recipe
+from hotplate.weights.layout import WeightLayout
 from hotplate.weights.tables import Slot, WeightTable
-from hotplate.weights.unit import Unit
 
 
 @st.composite
@@ -60,18 +60,20 @@ def test_every_block_is_there_when_needed_whatever_the_real_order(tmp_path_facto
     sizes, budget = [256 * size for size in problem[0]], 256 * problem[1]
     tables = [WeightTable({"w": torch.full((n // 4,), float(i))}) for i, n in enumerate(sizes)]
     host = Host(tmp_path_factory.getbasetemp())
-    rest, *units = [Unit("", [], host)] + [Unit("", [Slot(t, "w")], host) for t in tables]
+    rest, *groups = [WeightGroup("", [], host)] + [
+        WeightGroup("", [Slot(t, "w")], host) for t in tables
+    ]
     executor = Executor(standin.Streaming(standin.DEVICE))
-    executor.adopt([rest, *units], rest, Recipe())
-    executor.follow(plan(sizes, budget), units)
+    executor.adopt([rest, *groups], rest, WeightLayout())
+    executor.follow(plan(sizes, budget), groups)
     executor.begin()
-    predicted = list(range(len(units)))
+    predicted = list(range(len(groups)))
     for index in predicted + data.draw(st.lists(st.sampled_from(predicted), max_size=30)):
-        executor.acquire(units[index])
+        executor.acquire(groups[index])
         with capturing():  # shows the copy itself, and no mirror of it
             assert tables[index]["w"].device == standin.DEVICE
             assert tables[index]["w"].cpu().eq(index).all()
-        executor.release(units[index])
+        executor.release(groups[index])
     assert standin.model.peak <= budget
     executor.park()
     assert (standin.model.allocated, standin.model.faults) == (0, [])

@@ -14,7 +14,7 @@ from standin import DEVICE, model
 from torch import nn
 
 import hotplate
-from hotplate.programs import library
+from hotplate.programs import program_cache
 from hotplate.residency.executor import Executor
 
 pytestmark = pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
@@ -126,10 +126,10 @@ def test_a_pass_that_can_neither_go_on_nor_be_repeated_says_so():
 def fail_in_blocks(monkeypatch, error, times):
     acquire, turns = Executor.acquire, itertools.count()
 
-    def failing(executor, unit):
-        if unit is not executor.rest and next(turns) < times:
+    def failing(executor, group):
+        if group is not executor.rest and next(turns) < times:
             raise RuntimeError(error)
-        acquire(executor, unit)
+        acquire(executor, group)
 
     monkeypatch.setattr(Executor, "acquire", failing)
 
@@ -151,13 +151,13 @@ def test_a_librarys_internal_error_may_be_a_shortage(error, hooked, monkeypatch)
 
 
 def test_build_workers_get_room_and_give_it_back(monkeypatch, tmp_path):
-    class Workers(interpreter.Workers):
+    class CompilePool(interpreter.CompilePool):
         def submit(self, *args, **kwargs):
             offered.append(model.available)
             return super().submit(*args, **kwargs)
 
     offered, model.capacity = [], 900 << 10
-    monkeypatch.setattr(library, "Workers", Workers)
+    monkeypatch.setattr(program_cache, "CompilePool", CompilePool)
     model.cache_allocations(1024)
     plain, fast = twins(Stack(width=64, depth=12), device=DEVICE, cache_dir=tmp_path)
     for _ in range(2):

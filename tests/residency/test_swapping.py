@@ -110,7 +110,7 @@ def test_parameters_alias_the_pinned_pack():
 
 
 def test_tied_embeddings_stay_tied(monkeypatch):
-    monkeypatch.setattr("hotplate.pipeline.structure.LARGE_LAYER_BYTES", 1024)
+    monkeypatch.setattr("hotplate.runtime.partition.LARGE_LAYER_BYTES", 1024)
     plain, pipe = pipelines("flux", device=DEVICE)
     assert_same_image(plain, pipe)
     t5 = pipe.text_encoder_2

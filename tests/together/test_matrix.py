@@ -18,8 +18,8 @@ from torch import nn
 from torchao import quantization as ao
 
 import hotplate
+from hotplate.hf.quantizing import sampling
 from hotplate.options import DTYPES
-from hotplate.pipeline.quantizing import sampling
 from hotplate.quantize import formats
 from hotplate.quantize.tensor import QuantizedWeight
 
@@ -91,7 +91,7 @@ NATIVE = [pytest.param(Case("flux", "fp32", "int8", "cpu", *[True] * 4), marks=p
 def every_product(monkeypatch):
     """Quick calibration, and the 8-bit products of a CPU with VNNI and of any NVIDIA GPU."""
     monkeypatch.setattr(sampling, "STEPS", 2)
-    monkeypatch.setattr("hotplate.pipeline.quantizing.quantizer._BACKWARD_PASSES", 1)
+    monkeypatch.setattr("hotplate.hf.quantizing.quantizer._BACKWARD_PASSES", 1)
     monkeypatch.setattr(
         formats,
         "has_products",

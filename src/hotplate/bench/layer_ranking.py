@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from hotplate.bench import workload
-from hotplate.pipeline.calls import boundary
-from hotplate.pipeline.component import component_of
-from hotplate.pipeline.holder import holder_of
-from hotplate.pipeline.quantizing import calibrating, sampling
-from hotplate.pipeline.quantizing.loan import Loan
+from hotplate.hf.pipeline_state import pipeline_state_of
+from hotplate.hf.quantizing import calibrating, sampling
+from hotplate.hf.quantizing.loan import Loan
 from hotplate.quantize.measure import Sample
+from hotplate.runtime.calls import boundary
+from hotplate.runtime.runner import runner_of
 
 
 def exact_errors(
@@ -20,7 +20,7 @@ def exact_errors(
 
     `work` must be freshly accelerated with `quantize`, so that its weights are still in float.
     """
-    component = component_of(work.denoiser)
+    component = runner_of(work.denoiser)
     assert component is not None and component.quantizer is not None
     with boundary(component.manager), calibrating.isolated(component.device):
         component.executor.refresh(thoroughly=True)
@@ -36,7 +36,7 @@ def exact_errors(
 def _calibration_samples(work: workload.Workload, denoiser: str) -> list[Sample]:
     if work.pipe is None:
         return [sampling.on_host(*work.arguments)]
-    holder = holder_of(work.pipe)
+    holder = pipeline_state_of(work.pipe)
     assert holder is not None
     loans = {
         name: Loan(component)

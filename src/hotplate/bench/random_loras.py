@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from hotplate import loading
+from hotplate.hf import loading
 
 _TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2", "proj_mlp")
 _WEAK = 0.01  # as trained ones are: it changes each weight by about a fiftieth

@@ -12,12 +12,12 @@ import transformers
 from accelerate import init_empty_weights
 
 import hotplate
-from hotplate import loading
 from hotplate.bench import meters, peers, workload
 from hotplate.bench.saved_files import load_bundle
 from hotplate.bench.settings import Job
 from hotplate.bench.workload import HOST, Workload
 from hotplate.errors import HotplateError
+from hotplate.hf import loading
 
 _FLASHPACK, _CLASSES = "denoiser.flashpack", "classes.json"
 

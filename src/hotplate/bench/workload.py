@@ -13,11 +13,11 @@ from PIL import Image
 from torch import nn
 
 import hotplate
-from hotplate import loading
 from hotplate.bench import encoders, peers, random_models
 from hotplate.bench.results import Figures
 from hotplate.bench.settings import PROMPT, RANDOM_MODELS, UNTUNED, Job, Settings
 from hotplate.errors import HotplateError, OptionError
+from hotplate.hf import loading
 from hotplate.torch_private import tree_map_only
 
 HOST = torch.device("cpu")

@@ -19,7 +19,7 @@ from hotplate.bundle.call_state import call_state
 from hotplate.bundle.classes import Unsavable
 from hotplate.bundle.comparison import Pairs, are_alike
 from hotplate.errors import BundleError
-from hotplate.pipeline.gates import DeviceMarker
+from hotplate.runtime.hooks import DeviceMarker
 from hotplate.torch_private import CHILDREN, MODULE_BOOKKEEPING, WEIGHTS
 
 Change = dict[str, Any]

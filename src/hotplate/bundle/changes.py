@@ -12,7 +12,7 @@ from hotplate.bundle import attributes, classes
 from hotplate.bundle.attributes import Change, join, naming
 from hotplate.bundle.classes import Unsavable
 from hotplate.bundle.comparison import Pairs, are_alike
-from hotplate.pipeline import conventions
+from hotplate.hf import conventions
 from hotplate.torch_private import CHILDREN, MODULE_BOOKKEEPING, PARAMETERS, WEIGHTS
 
 _HOOKS = sorted(name for name in MODULE_BOOKKEEPING if name.endswith("_hooks"))

@@ -13,9 +13,9 @@ from hotplate.bundle import attributes, changes, loras, skeletons, tensors, valu
 from hotplate.bundle.files import Files
 from hotplate.bundle.manifest import WEIGHTS
 from hotplate.bundle.tensors import Address, Collector
-from hotplate.pipeline.component import Component
-from hotplate.pipeline.structure import REST
 from hotplate.reports import Calibration, LayerChoice
+from hotplate.runtime.partition import REST
+from hotplate.runtime.runner import ModelRunner
 
 CONFIG, DESCRIPTION, CALIBRATION = "config.json", "model.json", "calibration.json"
 
@@ -46,13 +46,13 @@ def outline(model: nn.Module, folder: str) -> Outline:
 
 
 def write(
-    component: Component, outline: Outline, bundle: Path, seen: dict[Hashable, Address]
+    component: ModelRunner, outline: Outline, bundle: Path, seen: dict[Hashable, Address]
 ) -> None:
     model, record, folder = component.root, dict(outline.record), bundle / outline.folder
-    own = dict.fromkeys(component.units.values())
-    used = [unit for unit in component.executor.order if unit in own]
-    units = dict.fromkeys([component.units[REST], *used, *own, *component.adapters.units])
-    collector = Collector(folder.name, list(units), seen)
+    own = dict.fromkeys(component.groups.values())
+    used = [group for group in component.executor.order if group in own]
+    groups = dict.fromkeys([component.groups[REST], *used, *own, *component.adapters.groups])
+    collector = Collector(folder.name, list(groups), seen)
     record["weights"] = {}
     for path, module in changes.modules_of(model):
         record["weights"] |= collector.describe(module, path)

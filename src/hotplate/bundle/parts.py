@@ -15,7 +15,7 @@ from torch import nn
 from hotplate.bundle import attributes, changes, classes, helpers, models, values
 from hotplate.bundle.attributes import Change, join, naming
 from hotplate.bundle.files import Files
-from hotplate.pipeline.holder import models_of
+from hotplate.hf.pipeline_state import models_of
 
 Record = dict[str, Any]
 LONE = "model"

@@ -8,13 +8,13 @@ import torch
 import transformers
 
 from hotplate.bundle import manifest, models, parts, values
+from hotplate.bundle.bundled_cache import bundled_cache_of
 from hotplate.bundle.files import Files
-from hotplate.bundle.shelf import shelf_of
 from hotplate.bundle.tensors import Address
 from hotplate.bundle.weight_file import WeightFile
 from hotplate.errors import BundleError, HotplateError, summary
-from hotplate.pipeline import bundled
 from hotplate.quantize_options import Quantize
+from hotplate.runtime import bundled
 
 _SAVED_OPTIONS = {"quantize", "compile", "cache_interval", "cache_layer_id", "cache_block_id"}
 
@@ -43,7 +43,7 @@ def _restore(
     options = {name: value for name, value in saved.items() if name in _SAVED_OPTIONS}
     if options["quantize"]:
         options["quantize"] = bundled.portable(Quantize(**options["quantize"]))
-    shelf = shelf_of(files, programs, cache) if programs else None
+    bundled_cache = bundled_cache_of(files, programs, cache) if programs else None
     is_distrusted = not programs and any(map(manifest.is_program, files.records))
     notes = [manifest.DISTRUSTED] if is_distrusted else []
     made: dict[Address, torch.Tensor] = {}
@@ -58,7 +58,7 @@ def _restore(
         calibration = models.read_calibration(files, folder)
         verify = opened[folder].verify
         bundled.set_origin(
-            model, bundled.Origin(shelf, verify, options["quantize"], calibration, notes)
+            model, bundled.Origin(bundled_cache, verify, options["quantize"], calibration, notes)
         )
         bundled.mind_files(model, mapped)
     return parts.assemble(content, files, loaded), options

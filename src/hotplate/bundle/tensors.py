@@ -14,8 +14,8 @@ from hotplate.quantize.formats import Scheme
 from hotplate.quantize.stored import StoredWeight
 from hotplate.quantize.tensor import QuantizedWeight
 from hotplate.torch_private import PARAMETERS, TRANSIENT_BUFFERS, WEIGHTS
+from hotplate.weights.group import WeightGroup, memory_of
 from hotplate.weights.tables import Slot
-from hotplate.weights.unit import Unit, memory_of
 
 Record = dict[str, Any]
 Group = dict[str, torch.Tensor]
@@ -25,13 +25,15 @@ Address = tuple[str, str]  # a model's folder, and a weight's name in it
 class Collector:
     """Sorts one model's weights into the groups of its file."""
 
-    def __init__(self, folder: str, units: list[Unit], seen: dict[Hashable, Address]) -> None:
+    def __init__(
+        self, folder: str, groups: list[WeightGroup], seen: dict[Hashable, Address]
+    ) -> None:
         """`seen` is shared by the models of a bundle, which may share weights."""
-        self._folder, self._units, self._seen = folder, units, seen
+        self._folder, self._groups, self._seen = folder, groups, seen
         self._payloads = {
             (id(slot.table), slot.name): payload
-            for unit in units
-            for slot, payload in zip(unit.slots, unit.payloads, strict=True)
+            for group in groups
+            for slot, payload in zip(group.slots, group.payloads, strict=True)
         }
         self._leaves: dict[Hashable, Group] = {}
 
@@ -44,10 +46,10 @@ class Collector:
             if address != (self._folder, name):
                 records[name] = {"kind": kind, "tied_to": address}
                 continue
-            group = self._leaves[memory_of(source)] = {}
+            leaves = self._leaves[memory_of(source)] = {}
             payload = self._payloads.get((id(slot.table), slot.name), source)
             with naming(join(self._folder, name)):
-                records[name] = {"kind": kind, **_flatten(payload, name, group)}
+                records[name] = {"kind": kind, **_flatten(payload, name, leaves)}
         return records
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
@@ -55,8 +57,8 @@ class Collector:
 
     def groups(self) -> Iterator[Group]:
         """One for each unit, in their order, and then one for all that is left."""
-        for unit in self._units:
-            parts = (self._leaves.pop(memory_of(source), {}) for source in unit.sources)
+        for group in self._groups:
+            parts = (self._leaves.pop(memory_of(source), {}) for source in group.sources)
             yield {name: leaf for part in parts for name, leaf in part.items()}
         yield {name: leaf for part in self._leaves.values() for name, leaf in part.items()}
 

@@ -16,13 +16,13 @@ from hotplate.api import checked_models
 from hotplate.bundle import atomic, files, manifest, models, parts, signatures, values
 from hotplate.bundle.tensors import Address
 from hotplate.errors import BundleError, HotplateError, HotplateWarning, summary
+from hotplate.hf.pipeline_state import pipeline_state_of
+from hotplate.hf.quantizing import calibrating
 from hotplate.options import Options, require_bool
-from hotplate.pipeline import bundled
-from hotplate.pipeline.calls import boundary
-from hotplate.pipeline.component import Component, component_of
-from hotplate.pipeline.holder import holder_of
-from hotplate.pipeline.quantizing import calibrating
-from hotplate.programs.store import Store
+from hotplate.programs.disk_cache import DiskCache
+from hotplate.runtime import bundled
+from hotplate.runtime.calls import boundary
+from hotplate.runtime.runner import ModelRunner, runner_of
 from hotplate.torch_private import uncompiled
 
 # These describe the machine, and not the model.
@@ -64,10 +64,10 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
 
 
 @contextlib.contextmanager
-def _held(target: Any) -> Iterator[tuple[Options, dict[str, Component]]]:
+def _held(target: Any) -> Iterator[tuple[Options, dict[str, ModelRunner]]]:
     """No other thread may call or change it meanwhile."""
-    holder = None if isinstance(target, nn.Module) else holder_of(target)
-    found = {name: component_of(model) for name, model in checked_models(target, "save").items()}
+    holder = None if isinstance(target, nn.Module) else pipeline_state_of(target)
+    found = {name: runner_of(model) for name, model in checked_models(target, "save").items()}
     components = {name: component for name, component in found.items() if component}
     if holder is None and (not found or len(components) < len(found)):
         raise HotplateError(
@@ -85,10 +85,10 @@ def _held(target: Any) -> Iterator[tuple[Options, dict[str, Component]]]:
                 yield first.options.updated(cache_interval=1), components
 
 
-def _write_programs(components: dict[str, Component], draft: Path) -> None:
+def _write_programs(components: dict[str, ModelRunner], draft: Path) -> None:
     for component in components.values():
         for entry in component.library.entries_for(component.ledger) if component.library else ():
-            Store(draft).copy_in(entry)
+            DiskCache(draft).copy_in(entry)
 
 
 def _signature(draft: Path) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def _signature(draft: Path) -> dict[str, Any]:
         return {}
 
 
-def _write_calibrations(components: dict[str, Component], draft: Path) -> None:
+def _write_calibrations(components: dict[str, ModelRunner], draft: Path) -> None:
     """A read-only cache could not take them later."""
     for component in components.values():
         quantizer = component.quantizer
@@ -118,7 +118,7 @@ def _write_parts(description: parts.Description, draft: Path) -> None:
         (draft / name).write_bytes(data)
     seen: dict[Hashable, Address] = {}
     for model, outline in description.outlines.items():
-        component = component_of(model)
+        component = runner_of(model)
         assert component is not None
         models.write(component, outline, draft, seen)
 

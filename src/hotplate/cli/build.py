@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
     files = CalibrationOutput.checked(args)
     pipe = flags.load_model(args, options["device"])
 
-    from hotplate import loading
-    from hotplate.exercise import exercise
+    from hotplate.hf import loading
+    from hotplate.hf.warmup import exercise
 
     hotplate.accelerate(pipe, **options).set_progress_bar_config(disable=True)
     if args.lora:

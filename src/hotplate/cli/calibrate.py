@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     files = CalibrationOutput.checked(args)
     pipe = flags.load_model(args, options["device"])
 
-    from hotplate import loading
+    from hotplate.hf import loading
 
     arguments = loading.call_arguments(
         pipe,

@@ -15,7 +15,7 @@ import torch
 from hotplate.cli.smoke_process import smoke_test
 from hotplate.errors import CacheError, OptionError
 from hotplate.options import cache_limit
-from hotplate.programs.store import Store
+from hotplate.programs.disk_cache import DiskCache
 from hotplate.programs.toolchain import Requirement, requirements
 from hotplate.residency.device import DRIVERS, Device
 from hotplate.sizes import format_bytes
@@ -102,7 +102,7 @@ def _driver_version() -> str:
 def _cache(folder: Path) -> Requirement:
     try:
         limit = format_bytes(cache_limit())
-        store = Store(folder)
+        store = DiskCache(folder)
         store.require_writable()
     except (CacheError, OptionError) as error:
         cause, _, remedy = str(error).rpartition("; ")

@@ -246,7 +246,7 @@ def chosen_device(args: argparse.Namespace) -> "torch.device":
 def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dtype":
     import torch
 
-    from hotplate.loading import default_dtype
+    from hotplate.hf.loading import default_dtype
 
     if args.dtype is None:
         return default_dtype(device)
@@ -255,7 +255,7 @@ def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dty
 
 def load_model(args: argparse.Namespace, device: "torch.device") -> Any:
     """Load the pipeline that the flags name into host memory, in the dtype for `device`."""
-    from hotplate.loading import dropped_text, load_pipeline, require_dtype, takes
+    from hotplate.hf.loading import dropped_text, load_pipeline, require_dtype, takes
 
     dtype, is_trusted = chosen_dtype(args, device), bool(args.trust_programs)
     pipe = load_pipeline(args.model, dtype=dtype, variant=args.variant, trust_programs=is_trusted)

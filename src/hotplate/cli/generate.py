@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     files = CalibrationOutput.checked(args, path)
     pipe = flags.load_model(args, options["device"])
 
-    from hotplate import loading
+    from hotplate.hf import loading
 
     seed = secrets.randbits(32) if args.seed is None else args.seed
     arguments = loading.call_arguments(
@@ -93,7 +93,7 @@ def _generate(pipe: Any, arguments: dict[str, Any]) -> "NDArray[Any]":
     """Return 8-bit frames of shape (frames, height, width, channels)."""
     import torch
 
-    from hotplate import loading
+    from hotplate.hf import loading
 
     with loading.explaining_refusals(pipe):
         # Pipelines without a VAE fail to convert bf16 to any other output type.

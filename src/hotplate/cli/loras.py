@@ -50,7 +50,7 @@ def _path(text: str) -> Path:
 
 
 def load_loras(pipe: Any, loras: list[tuple[str, list[float]]]) -> None:
-    from hotplate.loading import OwnLoras, load_lora
+    from hotplate.hf.loading import OwnLoras, load_lora
 
     if not hasattr(pipe, "load_lora_weights"):
         raise OptionError(f"{type(pipe).__name__} takes no --lora; drop it")

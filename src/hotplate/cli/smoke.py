@@ -20,7 +20,7 @@ from torch import nn
 import hotplate
 from hotplate.cli.smoke_process import MARK
 from hotplate.errors import HotplateWarning
-from hotplate.loading import default_dtype
+from hotplate.hf.loading import default_dtype
 from hotplate.options import build_timeout
 from hotplate.programs.agreement import disagreement
 from hotplate.reports import Report

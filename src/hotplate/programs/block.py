@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hotplate.programs import arguments, tape
+from hotplate.programs import arguments, cpu_graph
 from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.call import Call, Form, Weights
+from hotplate.programs.autotune import Evidence, Native, Reference
+from hotplate.programs.call import BlockCall, Form, Weights
 from hotplate.programs.failures import is_out_of_memory, reason_for
 from hotplate.programs.guards import evaluated
-from hotplate.programs.library import Program, Request
+from hotplate.programs.program_cache import Program, Request
 from hotplate.programs.replica import replicate, weight_tables
 from hotplate.programs.rewrites.onednn import forget_packed, packed
 from hotplate.programs.rewrites.upsampling import folded
 from hotplate.programs.state import State
-from hotplate.programs.trial import Evidence, Native, Reference
 from hotplate.programs.verdicts import Rewrites
 from hotplate.torch_private import is_observed, numerics, tensors_in
 from hotplate.weights.flatten import flatten
@@ -46,7 +46,7 @@ class Choice(NamedTuple):
     packings: dict[int, list[Any]]  # by the weight's position, for the sizes of this call
 
 
-class Runner:
+class BlockRunner:
     """Reads the weights that the block holds at the moment, and knows nothing of their source."""
 
     def __init__(self, block: nn.Module, device: torch.device, channels_last: bool) -> None:
@@ -107,13 +107,15 @@ class Runner:
         described = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
         return (structure, described, numerics(self.device.type) + switches), tensors, leaves
 
-    def call(self, key: tuple[Any, ...]) -> Call:
+    def call(self, key: tuple[Any, ...]) -> BlockCall:
         """Spell out what `describe` has just returned."""
         assert self._weights is not None
         structure, described, switches = key
         dtypes, shapes = tuple(d for d, _ in described), tuple(tuple(s) for _, s in described)
         feature_map = self._channels_last and bool(shapes) and len(shapes[0]) == 4
-        return Call(self.device, self._weights[1], structure, dtypes, shapes, feature_map, switches)
+        return BlockCall(
+            self.device, self._weights[1], structure, dtypes, shapes, feature_map, switches
+        )
 
     def run(
         self,
@@ -148,7 +150,7 @@ class Runner:
         weights = self._program_weights(leaves, program.interface, choice.packings)
         launch = functools.partial(_launch, program.run, weights, choice.strides)
         try:
-            outputs = tape.launch(launch, tensors)
+            outputs = cpu_graph.launch(launch, tensors)
         except RuntimeError as error:  # it has changed nothing, so the block's code can take over
             if is_out_of_memory(error):
                 raise
@@ -160,7 +162,7 @@ class Runner:
 
     def _evidence(
         self,
-        call: Call,
+        call: BlockCall,
         interface: dict[str, Any],
         leaves: list[torch.Tensor],
         tensors: list[torch.Tensor],
@@ -231,7 +233,7 @@ def _checked(program: Program, evidence: Evidence) -> Program:
     return dataclasses.replace(program, run=None, reason=fault) if fault else program
 
 
-def _packings(interface: dict[str, Any], call: Call) -> dict[int, list[Any]]:
+def _packings(interface: dict[str, Any], call: BlockCall) -> dict[int, list[Any]]:
     return {
         position: [*geometry, list(evaluated(shape, call.sizes))]
         for position, *geometry, shape in interface["packings"]

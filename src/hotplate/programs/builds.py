@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hotplate.programs.compile_pool import CompilePool
+from hotplate.programs.disk_cache import Kind
 from hotplate.programs.failures import BuildFailed, reason_for
 from hotplate.programs.guards import Guards
-from hotplate.programs.job import Job
-from hotplate.programs.store import Kind
+from hotplate.programs.job import CompileJob
 from hotplate.programs.trace import Traced
 from hotplate.programs.verdicts import PLAIN, blame
-from hotplate.programs.workers import Workers
 
 
 class _Build(NamedTuple):
@@ -23,11 +23,11 @@ class _Build(NamedTuple):
 class Batch:
     """The jobs of one round. Blocks that differ only in ways that tracing removes share a build."""
 
-    def __init__(self, workers: Workers, folder: Path) -> None:
+    def __init__(self, workers: CompilePool, folder: Path) -> None:
         self._workers, self._folder = workers, folder
-        self._jobs: list[tuple[Job, _Build]] = []
+        self._jobs: list[tuple[CompileJob, _Build]] = []
 
-    def submit(self, job: Job, name: str) -> _Build:
+    def submit(self, job: CompileJob, name: str) -> _Build:
         for earlier, build in self._jobs:
             if earlier == job:
                 return build

@@ -26,7 +26,7 @@ class Weights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class BlockCall:
     device: torch.device
     weights: Weights
     structure: Structure

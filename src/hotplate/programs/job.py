@@ -62,13 +62,13 @@ class _Reference:
 
 
 @dataclass(frozen=True)
-class Job:
+class CompileJob:
     inputs: Inputs
     nodes: bytes
     backends: tuple[bool, bool, bool]  # these decide how libraries lay their outputs out
 
     @staticmethod
-    def of(module: fx.GraphModule, inputs: Inputs) -> "Job":
+    def of(module: fx.GraphModule, inputs: Inputs) -> "CompileJob":
         nodes, constants = [], {}
         for node in module.graph.nodes:
             arguments = fx.node.map_arg((node.args, node.kwargs), _refer_to)
@@ -79,7 +79,7 @@ class Job:
         backends = torch.backends.cudnn.enabled, bool(torch.backends.mkldnn.enabled), deterministic
         buffer = io.BytesIO()
         _Pickler(buffer).dump((nodes, constants))
-        return Job(inputs, buffer.getvalue(), backends)
+        return CompileJob(inputs, buffer.getvalue(), backends)
 
     @property
     def formats(self) -> frozenset[torch.dtype]:
@@ -87,16 +87,18 @@ class Job:
         dtypes += [each.dtype for each in self.inputs.arguments]
         return frozenset(dtype for dtype in dtypes if dtype.is_floating_point)
 
-    def simplest(self) -> "Job":
+    def simplest(self) -> "CompileJob":
         """A sum in each of the same formats, which any working toolchain can build."""
         graph, aten = fx.Graph(), torch.ops.aten
         arguments = [Argument(dtype, (8,), False) for dtype in self.formats | {torch.float32}]
         given = [graph.placeholder(f"x{index}") for index in range(len(arguments))]
         floats = [graph.call_function(aten.to.dtype, (x, torch.float32)) for x in given]
         graph.output([graph.call_function(aten.add.Tensor, (x, 1)) for x in floats])
-        return Job.of(fx.GraphModule({}, graph), Inputs(self.inputs.device, [], arguments, {}))
+        return CompileJob.of(
+            fx.GraphModule({}, graph), Inputs(self.inputs.device, [], arguments, {})
+        )
 
-    def smaller(self) -> "Job | None":
+    def smaller(self) -> "CompileJob | None":
         """The same program, tuned on examples whose long sizes are halved. None if it has none."""
         examples = self.inputs.examples
         halves = {name: n // 2 for name, n in examples.items() if n >= _LONG_SIZE and n % 2 == 0}

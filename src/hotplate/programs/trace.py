@@ -10,15 +10,15 @@ from torch import fx, nn
 
 from hotplate.programs import arguments
 from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.call import Call
+from hotplate.programs.autotune import tolerance_of
+from hotplate.programs.call import BlockCall
 from hotplate.programs.failures import reason_for
 from hotplate.programs.guards import Guards, size_guards
-from hotplate.programs.job import Argument, Inputs, Job
+from hotplate.programs.job import Argument, CompileJob, Inputs
 from hotplate.programs.replica import replicate, weight_tables
-from hotplate.programs.rewrites import holds_trials, recognizing, replacements, rewrite
+from hotplate.programs.rewrites import autotunes, recognizing, replacements, rewrite
 from hotplate.programs.rewrites.candidates import Candidate, candidates
 from hotplate.programs.state import State
-from hotplate.programs.trial import tolerance_of
 from hotplate.torch_private import (
     OpOverload,
     Sizes,
@@ -38,7 +38,7 @@ _BOUNDED_BY_SIZE = {"slice", "select", "squeeze", "narrow", "split", "unbind", "
 
 @dataclass(frozen=True)
 class Traced:
-    job: Job
+    job: CompileJob
     guards: Guards
     # "outputs": the structure of (result, changed arguments), over the inputs and then the outputs.
     # "foldings": the weights of upsamplers, which are passed as their four small kernels.
@@ -64,7 +64,7 @@ class _Stateful(Uncompilable):
         super().__init__("it keeps state between calls")
 
 
-def trace(block: nn.Module, call: Call, tunes: bool = True) -> Traced:
+def trace(block: nn.Module, call: BlockCall, tunes: bool = True) -> Traced:
     """Leave every size open that the block allows, even a batch that is 1 today.
 
     `tunes` adds the rewritten graphs, on a device that holds trials.
@@ -82,7 +82,7 @@ def trace(block: nn.Module, call: Call, tunes: bool = True) -> Traced:
     return traced
 
 
-def _sizes(call: Call, open_ones: bool) -> Iterator[tuple[int, bool]]:
+def _sizes(call: BlockCall, open_ones: bool) -> Iterator[tuple[int, bool]]:
     for index, shape in enumerate(call.shapes):
         for dim, size in enumerate(shape):
             # Any other size of 1 is most likely there to broadcast.
@@ -90,7 +90,7 @@ def _sizes(call: Call, open_ones: bool) -> Iterator[tuple[int, bool]]:
             yield size, size > 1 or (size == 1 and open_ones and may_grow)
 
 
-def _trace(block: nn.Module, call: Call, tunes: bool, open_ones: bool) -> Traced:
+def _trace(block: nn.Module, call: BlockCall, tunes: bool, open_ones: bool) -> Traced:
     sizes = list(enumerate(_sizes(call, open_ones)))
     examples = {f"n[{i}]": max(size, 2) for i, (size, is_open) in sizes if is_open}
     fixed = ["0 not in n", *(f"n[{i}] == {size}" for i, (size, is_open) in sizes if not is_open)]
@@ -105,7 +105,7 @@ def _trace(block: nn.Module, call: Call, tunes: bool, open_ones: bool) -> Traced
     state = State(twin)
     checkpoint = state.watch.checkpoint()
     run = _Run(twin, call, state)
-    on_trial = holds_trials(call.device)
+    on_trial = autotunes(call.device)
     try:
         with mode, torch.inference_mode(False), torch.no_grad():
             state.refuse_opaque({})  # before its code can have any effect
@@ -126,7 +126,7 @@ def _trace(block: nn.Module, call: Call, tunes: bool, open_ones: bool) -> Traced
         inputs, interface = rewrite(graph, inputs, symbols)
         interface |= {"outputs": run.outputs, "tolerance": tolerance_of(graph.graph)}
         interface |= {"stacks": [], "rewrites": [], "lost": {}, "rivals": []}
-        traced = Traced(Job.of(graph, inputs), Guards(run.reads, guards), interface)
+        traced = Traced(CompileJob.of(graph, inputs), Guards(run.reads, guards), interface)
         if tunes and on_trial and traced.guards.accept_sizes(call.sizes):
             return _with_candidates(traced, graph, symbols, call)
         return traced
@@ -140,7 +140,9 @@ def _trace(block: nn.Module, call: Call, tunes: bool, open_ones: bool) -> Traced
         checkpoint.restore()
 
 
-def _with_candidates(traced: Traced, graph: fx.GraphModule, symbols: Sizes, call: Call) -> Traced:
+def _with_candidates(
+    traced: Traced, graph: fx.GraphModule, symbols: Sizes, call: BlockCall
+) -> Traced:
     named = {f"n[{index}]": size for index, size in enumerate(call.sizes)}
     actual = {symbol: named[name] for symbol, name in symbols.symbols.items()}
     interface = dict(traced.interface)
@@ -156,7 +158,7 @@ def _with_candidates(traced: Traced, graph: fx.GraphModule, symbols: Sizes, call
 class _Run:
     """The block as a function of flat tensors."""
 
-    def __init__(self, twin: nn.Module, call: Call, state: State) -> None:
+    def __init__(self, twin: nn.Module, call: BlockCall, state: State) -> None:
         self._twin, self._call, self._state = twin, call, state
         self.reads: dict[str, str] = {}
         self.outputs: Any = None

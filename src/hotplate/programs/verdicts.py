@@ -18,10 +18,10 @@ import torch
 from hotplate.digests import digest
 from hotplate.errors import CacheError, HotplateError, summary
 from hotplate.programs import timing
+from hotplate.programs.autotune import Evidence, Inconclusive, Native, Reference, Run, race
 from hotplate.programs.checks import Checks, Objection
+from hotplate.programs.disk_cache import DiskCache, Entry, Kind
 from hotplate.programs.failures import is_out_of_memory, is_surely_out_of_memory, reason_for
-from hotplate.programs.store import Entry, Kind, Store
-from hotplate.programs.trial import Evidence, Inconclusive, Native, Reference, Run, race
 from hotplate.weights.layout import same_order
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Judge:
         return torch.cuda.memory_stats(self._device).get("num_ooms", 0) if is_cuda else 0
 
     def hold_trial(
-        self, store: Store, entry: Entry, plain: Native, evidence: Evidence
+        self, store: DiskCache, entry: Entry, plain: Native, evidence: Evidence
     ) -> tuple[Entry, dict[str, str]]:
         """Return the entry that supersedes a provisional one, and the rewrites that were faulty.
 

@@ -15,11 +15,11 @@ import torch
 
 from hotplate.programs.failures import is_out_of_memory, reason_for
 from hotplate.programs.guards import size_guards
-from hotplate.programs.job import Job
+from hotplate.programs.job import CompileJob
 from hotplate.torch_private import PROGRAM_FILES, compile_program, import_compiler
 
 
-def build(job: Job, folder: Path) -> list[str]:
+def build(job: CompileJob, folder: Path) -> list[str]:
     """Write the program into `folder`. Return the guards that compiling has added."""
     # Compiling for a GPU runs each kernel on examples, in what the model and other builds leave.
     try:
@@ -34,7 +34,7 @@ def build(job: Job, folder: Path) -> list[str]:
     return build(smaller, folder)
 
 
-def _compile(job: Job, folder: Path) -> list[str]:
+def _compile(job: CompileJob, folder: Path) -> list[str]:
     if job.inputs.device.type == "cuda":
         torch.cuda.set_device(job.inputs.device)
     libraries: Any = torch.backends

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 
 from hotplate.residency.device import Device, Transfer
+from hotplate.weights.group import WeightGroup
+from hotplate.weights.layout import WeightLayout
 from hotplate.weights.lora import Adaptation
-from hotplate.weights.recipe import Recipe
-from hotplate.weights.unit import Unit
 
 
 class Copy:
@@ -17,17 +17,17 @@ class Copy:
 
     def __init__(
         self,
-        unit: Unit,
+        group: WeightGroup,
         nbytes: int,
         leaves: Callable[[], list[torch.Tensor]],
         transfer: Transfer | None = None,
         buffer: torch.Tensor | None = None,
-        factors: "dict[Unit, Copy] | None" = None,
+        factors: "dict[WeightGroup, Copy] | None" = None,
     ) -> None:
         """`factors` are copies of the LoRAs to merge. None means that `leaves` are the sources."""
-        self.unit = unit
-        self.revision, self._adaptation = unit.revision, unit.adaptation
-        self.nbytes = nbytes + unit.branch_bytes  # beyond the sources' own
+        self.group = group
+        self.revision, self._adaptation = group.revision, group.adaptation
+        self.nbytes = nbytes + group.branch_bytes  # beyond the sources' own
         self._factors = factors
         self.transfer = transfer
         self.buffer = buffer
@@ -40,8 +40,8 @@ class Copy:
         whole = self._leaves is not None or self._weights is not None
         return (
             whole
-            and self.revision == self.unit.revision
-            and self._adaptation is self.unit.adaptation
+            and self.revision == self.group.revision
+            and self._adaptation is self.group.adaptation
         )
 
     def weights(self) -> list[torch.Tensor]:
@@ -50,20 +50,20 @@ class Copy:
             leaves, self._leaves = self._leaves, None
             assert leaves is not None
             with torch.inference_mode(False), torch.no_grad():
-                weights = self.unit.weights(leaves())
+                weights = self.group.weights(leaves())
                 if self._adaptation:
                     self._adapt(self._adaptation, weights)
             self._weights, self.transfer = weights, None
-            self.unit.forget_pages()
+            self.group.forget_pages()
         return self._weights
 
     def _adapt(self, adaptation: Adaptation, weights: list[torch.Tensor]) -> None:
         copies, self._factors = self._factors, None
-        for unit, _ in adaptation.factors:
-            unit.monitor.watch()
+        for group, _ in adaptation.factors:
+            group.monitor.watch()
         fetched = {
-            unit: copies[unit].weights() if copies else unit.sources
-            for unit, _ in adaptation.factors
+            group: copies[group].weights() if copies else group.sources
+            for group, _ in adaptation.factors
         }
         adaptation.apply(weights, fetched, are_sources=copies is None)
 
@@ -79,61 +79,67 @@ class Copy:
 class Mapped(Copy):
     """A CPU under a budget computes with the pages of the pack's file, and drops them after."""
 
-    def __init__(self, unit: Unit, device: Device, slot: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, group: WeightGroup, device: Device, slot: torch.Tensor | None = None
+    ) -> None:
         """A `slot` only holds the unit's place. Memory that is never written takes no pages."""
-        super().__init__(unit, unit.nbytes, unit.mapped, buffer=slot)
-        pack = unit.packed(in_file=True)
-        unit.monitor.watch()
-        self.transfer = device.read_ahead(pack.buffer[: unit.nbytes])
+        super().__init__(group, group.nbytes, group.mapped, buffer=slot)
+        pack = group.packed(in_file=True)
+        group.monitor.watch()
+        self.transfer = device.read_ahead(pack.buffer[: group.nbytes])
 
     def __del__(self) -> None:
         super().__del__()
-        self.unit.unmap()
+        self.group.unmap()
 
 
-def in_place(unit: Unit, recipe: Recipe, device: Device) -> Copy:
+def in_place(group: WeightGroup, layout: WeightLayout, device: Device) -> Copy:
     """Use sources that are on the device already."""
-    relaid = sum(unit.relaid_bytes(recipe))
-    unit.monitor.watch()  # a program may keep a weight in a layout of its own
-    return Copy(unit, relaid, lambda: unit.in_place(device.torch_device, recipe))
+    relaid = sum(group.relaid_bytes(layout))
+    group.monitor.watch()  # a program may keep a weight in a layout of its own
+    return Copy(group, relaid, lambda: group.in_place(device.torch_device, layout))
 
 
-def copied(unit: Unit, recipe: Recipe, device: Device) -> Copy:
+def copied(group: WeightGroup, layout: WeightLayout, device: Device) -> Copy:
     """Copy tensor by tensor, when the weights are first asked for."""
-    unit.monitor.watch()
+    group.monitor.watch()
     return Copy(
-        unit,
-        unit.nbytes,
-        lambda: unit.copied_to(device.torch_device, recipe),
-        factors=_factors(unit, device),
+        group,
+        group.nbytes,
+        lambda: group.copied_to(device.torch_device, layout),
+        factors=_factors(group, device),
     )
 
 
-def uploaded(unit: Unit, recipe: Recipe, device: Device, slot: torch.Tensor | None) -> Copy:
+def uploaded(
+    group: WeightGroup, layout: WeightLayout, device: Device, slot: torch.Tensor | None
+) -> Copy:
     """Start one flat copy of the pack, into `slot` or into a buffer of its own."""
-    factors = _factors(unit, device)
-    unit.use.count()
-    pack = unit.packed(in_file=device.is_host)
+    factors = _factors(group, device)
+    group.use.count()
+    pack = group.packed(in_file=device.is_host)
     pack.pin(device.pin)
-    unit.monitor.watch()
-    buffer = allocate(device, unit.nbytes) if slot is None else slot
-    transfer = device.upload(buffer[: unit.nbytes], pack.buffer[: unit.nbytes])
+    group.monitor.watch()
+    buffer = allocate(device, group.nbytes) if slot is None else slot
+    transfer = device.upload(buffer[: group.nbytes], pack.buffer[: group.nbytes])
     if transfer is None:
-        unit.forget_pages()
-    return Copy(unit, unit.nbytes, lambda: unit.unpacked(buffer, recipe), transfer, buffer, factors)
+        group.forget_pages()
+    return Copy(
+        group, group.nbytes, lambda: group.unpacked(buffer, layout), transfer, buffer, factors
+    )
 
 
-def _factors(unit: Unit, device: Device) -> dict[Unit, Copy]:
+def _factors(group: WeightGroup, device: Device) -> dict[WeightGroup, Copy]:
     """They travel with the unit, and are freed as soon as they are merged."""
 
-    def fetched(factors: Unit) -> Copy:
+    def fetched(factors: WeightGroup) -> Copy:
         if factors.devices == {device.torch_device}:
-            return in_place(factors, Recipe(), device)
+            return in_place(factors, WeightLayout(), device)
         if device.streams:
-            return uploaded(factors, Recipe(), device, None)
-        return copied(factors, Recipe(), device)
+            return uploaded(factors, WeightLayout(), device, None)
+        return copied(factors, WeightLayout(), device)
 
-    return {each: fetched(each) for each, _ in unit.adaptation.factors} if unit.adaptation else {}
+    return {each: fetched(each) for each, _ in group.adaptation.factors} if group.adaptation else {}
 
 
 def allocate(device: Device, nbytes: int) -> torch.Tensor:

@@ -17,7 +17,7 @@ from hotplate.residency.device import DRIVERS, Device
 from hotplate.residency.executor import Executor, Offload
 from hotplate.residency.plan import Plan, plan, smallest_budget
 from hotplate.sizes import Share, format_bytes
-from hotplate.weights.unit import Unit
+from hotplate.weights.group import WeightGroup
 
 UNLIMITED = sys.maxsize
 # Left over for the allocator's rounding, and for the scheduler's work between components.
@@ -150,11 +150,11 @@ class Manager:
             return False
         if self.budget is not None or memory is None:
             return self.budget is not None
-        return executor.has_run_out or _is_tight(memory, executor.missing_bytes(executor.units))
+        return executor.has_run_out or _is_tight(memory, executor.missing_bytes(executor.groups))
 
     def harmless_reserve(self, executor: Executor, memory: Memory | None) -> int:
         """How much can be set aside for activations without moving many more weights."""
-        spare = self.spare_bytes(memory) - executor.missing_bytes(executor.units)
+        spare = self.spare_bytes(memory) - executor.missing_bytes(executor.groups)
         return max(spare, self._room(memory) // 16) if memory or self.budget else 0
 
     def spare_bytes(self, memory: Memory | None) -> int:
@@ -175,7 +175,7 @@ class Manager:
     def prepare(
         self,
         executor: Executor,
-        order: Sequence[Unit],
+        order: Sequence[WeightGroup],
         activations: Activations,
         memory: Memory | None,
     ) -> None:
@@ -212,14 +212,14 @@ class Manager:
     def _choose(
         self,
         executor: Executor,
-        order: Sequence[Unit],
+        order: Sequence[WeightGroup],
         activations: Activations,
         memory: Memory | None,
         partners: list[Executor],
     ) -> tuple[Plan, int]:
         """Set `executor`'s reserve. Return its plan, and how many bytes must leave for that."""
         busy = sum(e.held_bytes for e in self.executors if e.running and e is not executor)
-        sizes = [executor.cost_of(unit) for unit in order]
+        sizes = [executor.cost_of(group) for group in order]
         fixed = busy + executor.cost_of(executor.rest)
         least = busy + self.least(executor, order)
         if self._room(memory, reusable=UNLIMITED) < least + activations.needed:
@@ -241,10 +241,10 @@ class Manager:
 
         chosen = executor.plan
         if not chosen or executor.order != order or self._is_outdated(executor, for_blocks, reused):
-            seldom = {position for position, unit in enumerate(order) if unit in executor.seldom}
+            seldom = {position for position, group in enumerate(order) if group in executor.seldom}
             chosen = plan(sizes, for_blocks, slots, seldom)
             self._planned_room[executor] = for_blocks
-        idle = sum(map(executor.held_by, set(executor.units).difference([executor.rest, *order])))
+        idle = sum(map(executor.held_by, set(executor.groups).difference([executor.rest, *order])))
         others = self.held_bytes() - executor.held_bytes - busy
         return chosen, fixed + chosen.device_bytes + executor.reserve + idle + others - room
 
@@ -275,19 +275,19 @@ class Manager:
         return [e for e in self.executors if e.last_used > executor.last_used and not e.running]
 
     def _share(
-        self, executor: Executor, order: Sequence[Unit], partners: list[Executor], room: int
+        self, executor: Executor, order: Sequence[WeightGroup], partners: list[Executor], room: int
     ) -> int | None:
         """Each streams within a share. Evicting one another would copy twice as much."""
         turns = [(executor, order), *((partner, partner.order) for partner in partners)]
-        leasts = [self.least(each, units) for each, units in turns]
+        leasts = [self.least(each, groups) for each, groups in turns]
         extras = [
-            sum(map(e.cost_of, units)) - smallest_budget(list(map(e.cost_of, units)))
-            for e, units in turns
+            sum(map(e.cost_of, groups)) - smallest_budget(list(map(e.cost_of, groups)))
+            for e, groups in turns
         ]
         spare = room - max(each.reserve for each, _ in turns) - sum(leasts)
         return leasts[0] + spare * extras[0] // sum(extras) if 0 <= spare < sum(extras) else None
 
-    def least(self, executor: Executor, order: Sequence[Unit]) -> int:
+    def least(self, executor: Executor, order: Sequence[WeightGroup]) -> int:
         """The weights that must be on the device at once."""
         return executor.cost_of(executor.rest) + smallest_budget(list(map(executor.cost_of, order)))
 
@@ -341,12 +341,12 @@ class Manager:
         option = f"memory={format_bytes(size)!r}" if size and size > 0 else "a budget (memory=)"
         return f". Under {option} a VAE may work in tiles, which changes the image slightly"
 
-    def preload(self, executor: Executor, units: Sequence[Unit]) -> None:
+    def preload(self, executor: Executor, groups: Sequence[WeightGroup]) -> None:
         """Start copying `units` if they fit without disturbing anything."""
         if self.in_place or executor.offload or not self.device.streams:
             return
         executor.in_place = False
-        missing = executor.missing_bytes(units)
+        missing = executor.missing_bytes(groups)
         reserve = max(other.reserve for other in self.executors)
         if missing + reserve <= self.spare_bytes(self.device.memory()):
             # No later than the latest call's start, which would take it for a partner otherwise.
@@ -354,7 +354,7 @@ class Manager:
             if missing:
                 self._release_before(missing + reserve)
             with contextlib.suppress(torch.OutOfMemoryError):  # the call itself will make room
-                executor.preload(units)
+                executor.preload(groups)
 
     def park_offloaded(self, but: Executor | None = None) -> bool:
         idle = [e for e in self.executors if e.offload and e is not but and not e.running]

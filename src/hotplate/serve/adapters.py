@@ -5,7 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from hotplate.errors import LoraError
-from hotplate.loading import OwnLoras, load_lora
+from hotplate.hf.loading import OwnLoras, load_lora
 from hotplate.serve.errors import ApiError, quoted
 from hotplate.serve.loras import LoraFile, Loras
 

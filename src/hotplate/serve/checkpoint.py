@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 import hotplate
-from hotplate import loading
 from hotplate.errors import HotplateError, OptionError
-from hotplate.loading import image_sizes
+from hotplate.hf import loading
+from hotplate.hf.loading import image_sizes
 from hotplate.residency.device import best_device, resolve_device
 from hotplate.residency.manager import manager_for
 from hotplate.serve import images

@@ -12,7 +12,7 @@ from typing import Any
 import diffusers
 from prometheus_client import Metric
 
-from hotplate import loading
+from hotplate.hf import loading
 from hotplate.serve import images
 from hotplate.serve.allowance import Allowance
 from hotplate.serve.checkpoint import Checkpoint, device_of, load_checkpoint

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from hotplate import loading
-from hotplate.loading import guidance, image_sizes
+from hotplate.hf import loading
+from hotplate.hf.loading import guidance, image_sizes
 from hotplate.serve.config import Model
 from hotplate.serve.errors import ApiError
 from hotplate.serve.images import Canvas, Pixels

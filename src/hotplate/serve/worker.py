@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from hotplate import loading
 from hotplate.errors import BudgetError, HotplateError
+from hotplate.hf import loading
 from hotplate.serve.checkpoint import Checkpoint
 from hotplate.serve.errors import ApiError, log
 from hotplate.serve.images import Pixels

@@ -25,7 +25,7 @@ from hotplate.weights.lora import like
 from hotplate.weights.readers import TRUSTED, Reader, is_owner_running
 
 if TYPE_CHECKING:
-    from hotplate.weights.unit import Unit
+    from hotplate.weights.group import WeightGroup
 
 ORIGINAL = "_hotplate_original"
 _is_capturing = contextvars.ContextVar("capturing", default=False)
@@ -86,36 +86,40 @@ def assign(target: torch.Tensor, value: torch.Tensor) -> None:
 
 class Binding:
     def __init__(
-        self, unit: "Unit", weights: list[torch.Tensor], runs_other_code: bool, leaks_weights: bool
+        self,
+        group: "WeightGroup",
+        weights: list[torch.Tensor],
+        runs_other_code: bool,
+        leaks_weights: bool,
     ) -> None:
         """With `runs_other_code`, what the user holds may be written between any two layers.
 
         With `leaks_weights`, a library's `forward` may pass its weights to other code.
         """
         self._leaks_weights = leaks_weights
-        self._unit, self._monitor = unit, unit.monitor
+        self._group, self._monitor = group, group.monitor
         self.weights, self.thread = list(weights), threading.get_ident()
         self._conditions = list(map(_condition, weights))
         self._exposed: set[int] = set()
-        self._lent = [i for i, source in enumerate(unit.sources) if weights[i] is not source]
+        self._lent = [i for i, source in enumerate(group.sources) if weights[i] is not source]
         if self._lent:
             self._monitor.watch()
         self.is_wary = bool(
-            leaks_weights or unit.mirrors or (runs_other_code and self._monitor.reachable)
+            leaks_weights or group.mirrors or (runs_other_code and self._monitor.reachable)
         )
 
     def begin(self) -> None:
-        slots = self._unit.slots
+        slots = self._group.slots
         for position in self._lent:
             table, name = slots[position]
             table.lend(name, self, position)
 
     def shown(self, position: int, reader: Reader) -> torch.Tensor:
-        unit = self._unit
+        group = self._group
         if _is_capturing.get():
             return self.weights[position]
-        source, ties = unit.sources[position], unit.ties[position]
-        if reader is Reader.LIBRARY and self._leaks_weights and unit.payloads[position] is source:
+        source, ties = group.sources[position], group.ties[position]
+        if reader is Reader.LIBRARY and self._leaks_weights and group.payloads[position] is source:
             reader = Reader.OTHER  # a quantized weight refuses writes by itself
         if reader not in TRUSTED and not isinstance(source, nn.Parameter):
             self._keep_writes()
@@ -125,50 +129,50 @@ class Binding:
         if reader in TRUSTED or _condition(weight) != self._conditions[position]:
             return weight
         # A layer whose class was patched must still compute with its LoRA.
-        if is_merged and is_owner_running(unit.slots[position].table, stack_frame()):
+        if is_merged and is_owner_running(group.slots[position].table, stack_frame()):
             return weight
         self.is_wary = True
         if reader is Reader.SAVE or source.device == weight.device:
             self._exposed.update(ties)
             self._monitor.expose(ties)
             return source
-        mirror = unit.mirrors.get(ties[0])
+        mirror = group.mirrors.get(ties[0])
         if mirror is None or (weight.grad_fn and not mirror.tensor.grad_fn):
             self._free_mirrors()
-            if is_merged or unit.payloads[position] is not source:
+            if is_merged or group.payloads[position] is not source:
                 data = with_leaves(source, lambda leaf: leaf.to(weight.device))
             else:  # a module may update its own buffers
                 data = weight if isinstance(source, nn.Parameter) else _cloned(weight)
-            mirror = unit.mirrors[ties[0]] = Mirror(data, weight)
+            mirror = group.mirrors[ties[0]] = Mirror(data, weight)
             # Whatever the user has put on the tensor, but not the parts of a subclass.
             vars(mirror.tensor).update(vars(source) | vars(mirror.tensor))
         return mirror.tensor
 
     def _free_mirrors(self) -> None:
         """A model of the user's own layers would otherwise hold each block twice."""
-        mirrors = self._unit.mirrors
+        mirrors = self._group.mirrors
         for position in [position for position, each in mirrors.items() if not each.is_held]:
-            self._catch_up(self._unit.ties[position])
+            self._catch_up(self._group.ties[position])
             del mirrors[position]
 
     def _merged(self) -> set[int | None]:
-        return self._unit.adaptation.slots if self._unit.adaptation else set()
+        return self._group.adaptation.slots if self._group.adaptation else set()
 
     def _catch_up(self, ties: list[int]) -> None:
-        if self._unit.catch_up(ties[0]):
+        if self._group.catch_up(ties[0]):
             for position in ties:
                 self._renew(position)
 
     def _renew(self, position: int) -> None:
         """Lend a new copy. The old one may be in use, and is dropped at the next look."""
-        unit, adaptation = self._unit, self._unit.adaptation
+        group, adaptation = self._group, self._group.adaptation
         every = adaptation.targets if adaptation else ()
         targets = tuple(each for each in every if position in (each.weight, each.bias))
         layer = {i for each in targets for i in (each.weight, each.bias) if i is not None}
         device = self.weights[position].device
         for i in layer | {position}:
             old = self.weights[i]
-            value = unit.payload_of(i) if hasattr(old, "__tensor_flatten__") else unit.sources[i]
+            value = group.payload_of(i) if hasattr(old, "__tensor_flatten__") else group.sources[i]
             new = with_leaves(value, lambda leaf: leaf.to(device, copy=True))
             if type(new) is torch.Tensor and new.shape == old.shape:
                 new = conform(new, old.stride())  # or the block would need another program
@@ -181,40 +185,40 @@ class Binding:
             self._conditions[i] = _condition(self.weights[i])
 
     def take_back(self) -> None:
-        unit = self._unit
-        for position, (table, name) in enumerate(unit.slots):
+        group = self._group
+        for position, (table, name) in enumerate(group.slots):
             table.take_back(name)
-            if (held := dict.get(table, name)) is not unit.sources[position]:
-                mirror = unit.mirrors.get(unit.ties[position][0])
+            if (held := dict.get(table, name)) is not group.sources[position]:
+                mirror = group.mirrors.get(group.ties[position][0])
                 if held is self.weights[position] or (mirror and held is mirror.tensor):
-                    table[name] = unit.sources[position]  # the module has stored what it read
+                    table[name] = group.sources[position]  # the module has stored what it read
 
     def end(self) -> None:
         """Keep what was done to the weights meanwhile."""
-        self._unit.collect_mirrors()
+        self._group.collect_mirrors()
         self._monitor.compare(self._exposed)
         self._keep_writes()
 
     def _keep_writes(self) -> None:
         """Carry what library code wrote into the copies back to the sources."""
-        unit, before = self._unit, self._conditions
+        group, before = self._group, self._conditions
         self._conditions = now = list(map(_condition, self.weights))
         if now == before:
             return
         for i in self._lent:
-            weight, source = self.weights[i], unit.sources[i]
+            weight, source = self.weights[i], group.sources[i]
             # Batch norm updates its statistics without moving their counters.
             is_written = now[i] != before[i] or not isinstance(source, nn.Parameter)
             if not is_written or _undo_casts(weight, before[i]):
                 continue
             # A source that was written meanwhile, as by another thread, keeps that.
             if i not in self._merged() and not self._monitor.recheck(i):
-                unit.write(i, weight)
+                group.write(i, weight)
             self._monitor.is_outdated = True
         self._conditions = now = list(map(_condition, self.weights))
         if any(now[i] != before[i] for i in self._merged() if i is not None):
             raise HotplateError(
-                f"a layer of {unit.name or 'the model'} edited its own weight while it ran with a "
+                f"a layer of {group.name or 'the model'} edited its own weight while it ran with a "
                 "LoRA merged in, which would write that LoRA into the model; edit it in a hook"
             )
 

@@ -31,6 +31,18 @@ class Place:
         return data.view(self.dtype).as_strided(self.shape, stride or self.stride)
 
 
+@dataclass(frozen=True)
+class WeightLayout:
+    """How the device copy of a weight differs from the user's tensor."""
+
+    channels_last: bool = False
+
+    def stride(self, place: Place) -> tuple[int, ...]:
+        if self.channels_last and len(place.shape) == 4:
+            return dense_strides(place.shape, channels_last=True)
+        return place.stride
+
+
 def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[Place], int]:
     """Give each tensor a place, in its own order of dimensions, beside those that stack with it."""
     forms = [(tensor.dtype, tuple(tensor.shape), _dense(tensor)) for tensor in tensors]

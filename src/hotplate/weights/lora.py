@@ -12,18 +12,18 @@ from torch import nn
 from hotplate.weights.branch import BranchedWeight, dequantized
 
 if TYPE_CHECKING:
-    from hotplate.weights.unit import Unit
+    from hotplate.weights.group import WeightGroup
 
 # Tensor cores work on multiples of this, and a rank of 1 would get a program of its own.
 _RANK_STEP = 16
 
-Fetched = Mapping["Unit", Sequence[torch.Tensor]]
+Fetched = Mapping["WeightGroup", Sequence[torch.Tensor]]
 
 
 class Term(NamedTuple):
     """One adapter's share in one layer. The numbers are positions among the slots of `factors`."""
 
-    factors: "Unit"
+    factors: "WeightGroup"
     scale: float
     down: int
     up: int
@@ -59,7 +59,7 @@ class Adaptation:
     """Equal adaptations give equal weights."""
 
     targets: tuple[Target, ...]
-    factors: tuple[tuple["Unit", int], ...]  # each with its revision
+    factors: tuple[tuple["WeightGroup", int], ...]  # each with its revision
 
     @functools.cached_property
     def slots(self) -> set[int | None]:

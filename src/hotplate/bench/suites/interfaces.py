@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 import hotplate
-from hotplate import loading
 from hotplate.bench import meters, quality, random_loras, server_process, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import PROMPT, Job, Settings
 from hotplate.errors import HotplateError
+from hotplate.hf import loading
 
 _Size = tuple[int, int]  # height and width
 # Shares of the height and width that the settings give.
@@ -26,7 +26,7 @@ _SIZES = {"small": (3 / 8, 1 / 2), "large": (1, 5 / 4)}
 _LORA, _LORA_RANK = "random", 16
 _PLAIN_COMMAND = """
 import json, sys, torch
-from hotplate.loading import call_arguments, load_pipeline
+from hotplate.hf.loading import call_arguments, load_pipeline
 model, variant, dtype, device, call, output = json.loads(sys.argv[1])
 pipe = load_pipeline(model, dtype=getattr(torch, dtype), variant=variant).to(device)
 pipe(**call_arguments(pipe, **call)).images[0].save(output)

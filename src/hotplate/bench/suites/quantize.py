@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 import hotplate
-from hotplate import loading
 from hotplate.bench import encoders, layer_ranking, meters, peers, quality, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import RANDOM_MODELS, Job, Settings
 from hotplate.bench.workload import Workload
 from hotplate.errors import HotplateError
+from hotplate.hf import loading
 from hotplate.quantize.formats import has_products
 from hotplate.reports import Calibration
 

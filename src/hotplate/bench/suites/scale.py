@@ -15,7 +15,7 @@ from hotplate.bench import meters, random_loras, random_models, workload
 from hotplate.bench.results import Figures, Row, Target
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
-from hotplate.pipeline.structure import least_bytes
+from hotplate.runtime.partition import least_bytes
 from hotplate.torch_private import tree_map_only
 
 _TIMES, _CHECKPOINTS, _LORAS, _RANK, _SIDE = 10, 3, 2, 4, 64

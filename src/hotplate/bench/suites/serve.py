@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from hotplate import loading
 from hotplate.bench import meters, served_checkpoints, server_process, workload
 from hotplate.bench.results import Figures, Row, Target, best, ratio
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
+from hotplate.hf import loading
 
 _REQUESTS = 96
 _LONE_REQUESTS = 15

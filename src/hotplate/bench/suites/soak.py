@@ -16,11 +16,11 @@ import torch
 import urllib3
 from PIL import Image
 
-from hotplate import loading
 from hotplate.bench import quality, random_loras, served_checkpoints, server_process, workload
 from hotplate.bench.results import Figures, Row, Target, best
 from hotplate.bench.runner import Runner
 from hotplate.bench.settings import Job, Settings
+from hotplate.hf import loading
 
 _REQUESTS, _KINDS = 2000, 60
 _LORAS = ("x", "y")

@@ -25,22 +25,22 @@ from hotplate.programs.rewrites.upsampling import (
 from hotplate.torch_private import Sizes
 
 # Here rewritten graphs are built beside the plain one, and the device decides which is kept.
-TRIAL_DEVICES = {"cuda"}
+AUTOTUNED_DEVICES = {"cuda"}
 
 
-def holds_trials(device: torch.device) -> bool:
-    return device.type in TRIAL_DEVICES
+def autotunes(device: torch.device) -> bool:
+    return device.type in AUTOTUNED_DEVICES
 
 
 def _is_tuned_cpu(device: torch.device) -> bool:
-    return device.type == "cpu" and not holds_trials(device)
+    return device.type == "cpu" and not autotunes(device)
 
 
 @contextlib.contextmanager
 def recognizing(device: torch.device) -> Iterator[None]:
     """Around a trace: catches functions that would be hard to find once they are taken apart."""
     modes: list[Any] = []
-    if holds_trials(device):
+    if autotunes(device):
         modes = [KeepingAttention(), FindingUpsamplers(convolve_doubled)]
     elif _is_tuned_cpu(device):
         modes = [KeepingTokensInRows(), FindingUpsamplers(convolve_folded)]

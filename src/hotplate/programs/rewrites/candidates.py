@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from hotplate.programs.job import Inputs, Job
+from hotplate.programs.job import CompileJob, Inputs
 from hotplate.programs.rewrites.activations import fuse_activations, fuse_epilogues
 from hotplate.programs.rewrites.backends import choose_attention
 from hotplate.programs.rewrites.draft import Draft
@@ -40,7 +40,7 @@ PASSES = (
 class Candidate(NamedTuple):
     rewrites: list[str]
     stacks: list[list[int]]
-    job: Job
+    job: CompileJob
 
 
 def candidates(module: fx.GraphModule, inputs: Inputs, actual: dict[Any, int]) -> list[Candidate]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from hotplate.programs.job import Inputs, Job
+from hotplate.programs.job import CompileJob, Inputs
 from hotplate.torch_private import size_expression
 
 
@@ -22,7 +22,7 @@ class Draft:
         shape = map(size_expression, node.meta["val"].shape)
         return tuple(n if isinstance(n, int) else int(n.xreplace(self._actual)) for n in shape)
 
-    def finish(self) -> Job:
+    def finish(self) -> CompileJob:
         forms = dict(enumerate(self.inputs.weights))
         for first, *others in self.stacks:
             rows, columns = forms[first].shape
@@ -31,4 +31,4 @@ class Draft:
                 self.graph.erase_node(self.weights[other])
             forms[first] = forms[first]._replace(shape=(rows, columns))
         inputs = dataclasses.replace(self.inputs, weights=list(forms.values()))
-        return Job.of(fx.GraphModule(self._module, self.graph), inputs)
+        return CompileJob.of(fx.GraphModule(self._module, self.graph), inputs)

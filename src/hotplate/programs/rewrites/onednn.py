@@ -14,7 +14,7 @@ from torch import fx
 from hotplate.programs.guards import written
 from hotplate.programs.rewrites.layouts import is_channels_last
 from hotplate.torch_private import Sizes, bound_arguments, onednn, size_expression, version
-from hotplate.weights.pack import forget_pages_of
+from hotplate.weights.flat_buffer import forget_pages_of
 
 aten = torch.ops.aten
 # A weight's position among the inputs, the padding, stride, dilation and groups, and the shape

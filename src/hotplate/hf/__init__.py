@@ -1,0 +1,1 @@
+"""All that knows diffusers, transformers or peft."""

@@ -1,1 +1,0 @@
-"""The only code that knows diffusers: finding blocks, patching modules and pipelines."""

@@ -1,0 +1,1 @@
+"""The run path: from a call of a model to its blocks."""
