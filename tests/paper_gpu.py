@@ -32,7 +32,7 @@ from hotplate.cli import smoke
 from hotplate.programs.block import BlockRunner
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.replica import pretending, weight_tables
-from hotplate.programs.rewrites import backends
+from hotplate.programs.rewrites.cuda import backends
 from hotplate.programs.trace import trace
 from hotplate.quantize.formats import scheme_for
 from hotplate.quantize.tensor import QuantizedWeight

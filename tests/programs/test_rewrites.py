@@ -19,7 +19,8 @@ from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import BlockRunner
 from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.kernels import group_norm
-from hotplate.programs.rewrites import attention, backends, integers
+from hotplate.programs.rewrites import attention
+from hotplate.programs.rewrites.cuda import backends, integers
 from hotplate.programs.rewrites.patterns import calls
 from hotplate.programs.trace import trace
 from hotplate.weights.layout import conform, same_order

@@ -19,7 +19,7 @@ from hotplate.programs.failures import is_out_of_memory, reason_for
 from hotplate.programs.guards import evaluated
 from hotplate.programs.program_cache import Program, Request
 from hotplate.programs.replica import replicate, weight_tables
-from hotplate.programs.rewrites.onednn import forget_packed, packed
+from hotplate.programs.rewrites.cpu.onednn import forget_packed, packed
 from hotplate.programs.rewrites.upsampling import folded
 from hotplate.programs.state import State
 from hotplate.programs.verdicts import Rewrites

@@ -17,7 +17,7 @@ from hotplate.programs.guards import Guards, size_guards
 from hotplate.programs.job import Argument, CompileJob, Inputs
 from hotplate.programs.replica import replicate, weight_tables
 from hotplate.programs.rewrites import autotunes, recognizing, replacements, rewrite
-from hotplate.programs.rewrites.candidates import Candidate, candidates
+from hotplate.programs.rewrites.cuda.candidates import Candidate, candidates
 from hotplate.programs.state import State
 from hotplate.torch_private import (
     OpOverload,

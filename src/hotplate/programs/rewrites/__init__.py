@@ -11,16 +11,16 @@ import torch
 from torch import fx
 
 from hotplate.programs.job import Inputs
-from hotplate.programs.rewrites import onednn
 from hotplate.programs.rewrites.attention import KeepingAttention
-from hotplate.programs.rewrites.gelu import gelu
-from hotplate.programs.rewrites.group_norm import KeepingTokensInRows, group_norm
-from hotplate.programs.rewrites.integers import pad_integer_products
+from hotplate.programs.rewrites.cpu import onednn
+from hotplate.programs.rewrites.cpu.gelu import gelu
+from hotplate.programs.rewrites.cpu.group_norm import KeepingTokensInRows, group_norm
+from hotplate.programs.rewrites.cpu.upsampling import take_folded_weights
+from hotplate.programs.rewrites.cuda.integers import pad_integer_products
 from hotplate.programs.rewrites.upsampling import (
     FindingUpsamplers,
     convolve_doubled,
     convolve_folded,
-    take_folded_weights,
 )
 from hotplate.torch_private import Sizes
 

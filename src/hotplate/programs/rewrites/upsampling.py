@@ -4,19 +4,14 @@ Of the nine pixels under a 3x3 kernel only four differ. So each of the four pixe
 into needs a 2x2 kernel, which is 4/9 of the arithmetic, and the doubled image is never written.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from hotplate.programs.job import Inputs
-from hotplate.programs.rewrites.draft import Draft
 from hotplate.programs.rewrites.layouts import is_autocast, is_channels_last
-from hotplate.programs.rewrites.patterns import calls
 from hotplate.torch_private import whole
 from hotplate.weights.layout import dense_strides
 
@@ -82,33 +77,3 @@ class FindingUpsamplers(TorchFunctionMode):
 def _is_foldable(x: torch.Tensor, weight: Any = None, *rest: Any, **named: Any) -> bool:
     is_plain = not (named or is_autocast(x) or hasattr(weight, "__tensor_flatten__"))
     return is_plain and rest[1:] == _SAME_SIZE and weight.shape[2:] == (3, 3)
-
-
-def fold_upsamplers(draft: Draft) -> bool:
-    found = calls(draft.graph, convolve_doubled)
-    for node in found:
-        node.target = convolve_folded
-    return bool(found)
-
-
-def take_folded_weights(graph: fx.Graph, inputs: Inputs) -> tuple[list[int], Inputs]:
-    """Leave the folding to the caller, who can keep it. Return which weights need it."""
-    weights = list(graph.find_nodes(op="placeholder"))[: len(inputs.weights)]
-    forms, positions = list(inputs.weights), []
-    for node in calls(graph, torch.ops.aten.convolution):
-        source = kernels = node.args[1]
-        while source.op == "call_function" and source.all_input_nodes:
-            source = source.all_input_nodes[0]
-        shape = tuple(kernels.meta["val"].shape)
-        if source in weights and len(source.users) == 1 and _is_folding(source, shape):
-            positions.append(weights.index(source))
-            stride = dense_strides(shape, channels_last=True)
-            forms[positions[-1]] = forms[positions[-1]]._replace(shape=shape, stride=stride)
-            node.replace_input_with(kernels, source)
-    graph.eliminate_dead_code()
-    return positions, dataclasses.replace(inputs, weights=forms)
-
-
-def _is_folding(source: fx.Node, shape: tuple[int, ...]) -> bool:
-    own = tuple(source.meta["val"].shape)
-    return own[2:] == (3, 3) and shape == (4 * own[0], own[1], 2, 2)

@@ -12,7 +12,7 @@ from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.block import BlockRunner, Keeps
 from hotplate.programs.call import BlockCall
 from hotplate.programs.replica import weight_tables
-from hotplate.programs.rewrites.onednn import forget_packed
+from hotplate.programs.rewrites.cpu.onednn import forget_packed
 from hotplate.programs.state import State
 from hotplate.programs.watch import Watch
 from hotplate.runtime.blocks import conditioning, views

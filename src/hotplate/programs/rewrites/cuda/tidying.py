@@ -12,7 +12,8 @@ import torch
 from torch import fx
 
 from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.rewrites.linears import name_batched_linears, name_linears, round_once
+from hotplate.programs.rewrites.cuda.linears import name_batched_linears, name_linears, round_once
+from hotplate.programs.rewrites.cuda.writes import remove_writes
 from hotplate.programs.rewrites.patterns import (
     aten,
     calls,
@@ -21,7 +22,6 @@ from hotplate.programs.rewrites.patterns import (
     sizes,
     value,
 )
-from hotplate.programs.rewrites.writes import remove_writes
 from hotplate.torch_private import UNTRACKED_VIEW, bound_arguments, size_expression
 
 _ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}

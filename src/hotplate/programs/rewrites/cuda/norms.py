@@ -7,7 +7,8 @@ from torch import fx
 
 from hotplate.programs.kernels.norm import Norm, Residual, normalize
 from hotplate.programs.kernels.operands import WIDEST_ROW
-from hotplate.programs.rewrites.draft import Draft
+from hotplate.programs.rewrites.cuda.draft import Draft
+from hotplate.programs.rewrites.cuda.products import emit_product, is_unfinished, rounding_of
 from hotplate.programs.rewrites.patterns import (
     aten,
     emit,
@@ -23,7 +24,6 @@ from hotplate.programs.rewrites.patterns import (
     value,
     width,
 )
-from hotplate.programs.rewrites.products import emit_product, is_unfinished, rounding_of
 from hotplate.torch_private import FUSED_RMS_NORM
 
 _MEAN_SQUARE = (aten.mean, (aten.pow, "x", 2), ["dim"], True)

@@ -8,8 +8,9 @@ from torch import fx
 
 from hotplate.programs.kernels.activation import Activation, activate
 from hotplate.programs.kernels.epilogue import Layer, project
-from hotplate.programs.rewrites.draft import Draft
-from hotplate.programs.rewrites.linears import identity, linear
+from hotplate.programs.rewrites.cuda.draft import Draft
+from hotplate.programs.rewrites.cuda.linears import identity, linear
+from hotplate.programs.rewrites.cuda.products import column_range, emit_product, rounding_of
 from hotplate.programs.rewrites.patterns import (
     aten,
     calls,
@@ -25,7 +26,6 @@ from hotplate.programs.rewrites.patterns import (
     sole_reader,
     value,
 )
-from hotplate.programs.rewrites.products import column_range, emit_product, rounding_of
 from hotplate.torch_private import bound_arguments
 from hotplate.weights.eight_bit import round_rows
 

@@ -7,7 +7,7 @@ from torch import fx
 
 from hotplate.programs.kernels.group_norm import GroupNorm, normalize_groups
 from hotplate.programs.kernels.operands import WIDEST_ROW
-from hotplate.programs.rewrites.draft import Draft
+from hotplate.programs.rewrites.cuda.draft import Draft
 from hotplate.programs.rewrites.patterns import (
     aten,
     calls,

@@ -9,8 +9,10 @@ from torch import fx
 from hotplate.programs.kernels.heads import Part, Rotation, join_heads
 from hotplate.programs.kernels.operands import WIDEST_ROW, power_of_two
 from hotplate.programs.rewrites.attention import attentions
-from hotplate.programs.rewrites.draft import Draft
-from hotplate.programs.rewrites.norms import Normalised, normalised
+from hotplate.programs.rewrites.cuda.draft import Draft
+from hotplate.programs.rewrites.cuda.norms import Normalised, normalised
+from hotplate.programs.rewrites.cuda.products import emit_product, is_unfinished
+from hotplate.programs.rewrites.cuda.writes import interleave
 from hotplate.programs.rewrites.patterns import (
     END,
     aten,
@@ -26,8 +28,6 @@ from hotplate.programs.rewrites.patterns import (
     value,
     width,
 )
-from hotplate.programs.rewrites.products import emit_product, is_unfinished
-from hotplate.programs.rewrites.writes import interleave
 from hotplate.torch_private import bound_arguments
 
 _PAIRS = {"pairs": (aten.reshape, "x", ...)}

@@ -9,7 +9,7 @@ import torch
 
 from hotplate.programs import timing
 from hotplate.programs.rewrites.attention import BACKENDS, attend
-from hotplate.programs.rewrites.draft import Draft
+from hotplate.programs.rewrites.cuda.draft import Draft
 from hotplate.programs.rewrites.patterns import calls, value
 
 # torch's own choice is among those that are timed, and noise must not make it beat itself.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from hotplate.programs.rewrites.draft import Draft
-from hotplate.programs.rewrites.linears import identity, linear
+from hotplate.programs.rewrites.cuda.draft import Draft
+from hotplate.programs.rewrites.cuda.linears import identity, linear
 from hotplate.programs.rewrites.patterns import aten, calls, emit, is_call, replace, value, width
 from hotplate.weights.eight_bit import multiply
 from hotplate.weights.layout import neighbours

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from hotplate.programs.job import CompileJob, Inputs
-from hotplate.programs.rewrites.activations import fuse_activations, fuse_epilogues
-from hotplate.programs.rewrites.backends import choose_attention
-from hotplate.programs.rewrites.draft import Draft
-from hotplate.programs.rewrites.heads import fuse_heads
-from hotplate.programs.rewrites.norms import fuse_norms
-from hotplate.programs.rewrites.resnets import fuse_group_norms
-from hotplate.programs.rewrites.stacking import stack_products
-from hotplate.programs.rewrites.tidying import tidy
-from hotplate.programs.rewrites.upsampling import fold_upsamplers
+from hotplate.programs.rewrites.cuda.activations import fuse_activations, fuse_epilogues
+from hotplate.programs.rewrites.cuda.backends import choose_attention
+from hotplate.programs.rewrites.cuda.draft import Draft
+from hotplate.programs.rewrites.cuda.heads import fuse_heads
+from hotplate.programs.rewrites.cuda.norms import fuse_norms
+from hotplate.programs.rewrites.cuda.resnets import fuse_group_norms
+from hotplate.programs.rewrites.cuda.stacking import stack_products
+from hotplate.programs.rewrites.cuda.tidying import tidy
+from hotplate.programs.rewrites.cuda.upsampling import fold_upsamplers
 
 
 class Pass(NamedTuple):
