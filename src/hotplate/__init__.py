@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hotplate.bundle.reader import load
     from hotplate.bundle.writer import save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BudgetError",
     "BundleError",
