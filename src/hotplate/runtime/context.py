@@ -10,6 +10,7 @@ from hotplate.errors import BudgetError
 from hotplate.hf import conventions, tiling
 from hotplate.hf.dry_run import blanks
 from hotplate.programs.program_cache import BuildStats, Program, Request
+from hotplate.runtime import skips
 from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.activations.planner import Room
 from hotplate.runtime.blocks.joints import HARMLESS
@@ -19,7 +20,6 @@ from hotplate.runtime.fallbacks import Repairs
 from hotplate.runtime.hooks import Gate
 from hotplate.runtime.retry import Unrepeatable
 from hotplate.runtime.values import contiguous, lent_to
-from hotplate.step_cache import deep_cache
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ class Pass:
         self.call, self.gate, self.args, self.kwargs = call, gate, args, kwargs
         self.component = gate.component
         self.manager, self.executor = self.component.manager, self.component.executor
-        self.branch: deep_cache.Branch | None = None
+        self.branch: skips.Skips | None = None
         self.has_step_cache = conventions.has_step_cache(self.component.root)
         self._has_built = False
 
@@ -108,11 +108,8 @@ class Pass:
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         rest = self.executor.rest
-        if branch := kwargs.pop(deep_cache.KEYWORD, None):
-            skipped, deepest, recorded = branch
-            self.branch = deep_cache.Branch(
-                deep_cache.Cut(frozenset(skipped), frozenset(deepest)), recorded
-            )
+        if branch := kwargs.pop(skips.KEYWORD, None):
+            self.branch = skips.Skips(*branch)
         if self.component.convolves_on_host and args and getattr(args[0], "ndim", 0) == 4:
             # On a CPU the input decides the layout of every convolution outside the programs.
             args = args[0].contiguous(memory_format=torch.channels_last), *args[1:]

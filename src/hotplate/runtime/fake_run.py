@@ -21,9 +21,9 @@ from hotplate.programs.call import BlockCall
 from hotplate.programs.program_cache import Request
 from hotplate.programs.replica import pretending, replicate
 from hotplate.programs.state import State
+from hotplate.runtime import skips
 from hotplate.runtime.blocks.blocks import Block
 from hotplate.runtime.hooks import Gate
-from hotplate.step_cache import deep_cache
 from hotplate.torch_private import (
     CALL_SLOT,
     CHILDREN,
@@ -54,7 +54,7 @@ class FakeRun:
 
 def rehearse(gate: Gate, args: Any, kwargs: Any) -> FakeRun:
     component, result = gate.component, FakeRun()
-    kwargs = {name: value for name, value in kwargs.items() if name != deep_cache.KEYWORD}
+    kwargs = {name: value for name, value in kwargs.items() if name != skips.KEYWORD}
     if is_observed() or not are_plain((args, kwargs)):  # they could be left holding fake tensors
         return result
     # The mode is entered only for random numbers. Other operations without a fake input stay real,

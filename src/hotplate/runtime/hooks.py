@@ -2,57 +2,26 @@
 
 import functools
 import threading
-import weakref
-from collections.abc import Callable
-from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.hooks import ModelHook
 from torch import nn
 
-from hotplate.errors import HotplateError
 from hotplate.programs.replica import refuse_pretence
+from hotplate.runtime import patches
 from hotplate.runtime.fallbacks import Concession
+from hotplate.runtime.patches import Patch as Patch
+from hotplate.runtime.patches import call_method as call_method
+from hotplate.runtime.patches import is_replaceable
 from hotplate.runtime.values import restore_layout
-from hotplate.torch_private import CALL_SLOT, FORWARD_HOOKS, call_with_hooks, uncompiled
+from hotplate.torch_private import CALL_SLOT, FORWARD_HOOKS, call_with_hooks
 
 if TYPE_CHECKING:
     from hotplate.runtime.context import Pass
     from hotplate.runtime.runner import ModelRunner
 
 _PRE_HOOKS, _HOOKS = FORWARD_HOOKS
-
-
-class Patch:
-    """Stands in for a method. It does not keep its module alive, so dropping a model frees it."""
-
-    is_transparent = True  # tells `programs` that this is no wrapper of the user's
-
-    def __init__(self, module: nn.Module, method: str, run: Callable[..., Any]) -> None:
-        self.reference = weakref.ref(module)
-        self.method, self.run = method, run
-
-    @property
-    def module(self) -> nn.Module:
-        if (module := self.reference()) is None:
-            raise HotplateError(f"the model that {self.method} belongs to is gone; keep it alive")
-        return module
-
-    @property
-    def __wrapped__(self) -> Any:
-        return MethodType(getattr(type(self.module), self.method), self.module)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__self__", "__func__", "__code__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(self.module, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (getattr(type(self.module), self.method), self.module)
 
 
 class Gate(Patch):
@@ -76,8 +45,11 @@ class Gate(Patch):
         current = component.current
         if current is None:
             return self.proceed(args, kwargs)
-        if current.branch and self.method == "__call__" and self.name in current.branch.cut.skipped:
-            return current.branch(self.name, lambda: self._with_weights(current, args, kwargs))
+        if (skips := current.branch) and self.method == "__call__" and self.name in skips.names:
+            if skips.is_shallow:
+                return skips.stand_in(self.name)
+            skips.record(self.name, output := self._with_weights(current, args, kwargs))
+            return output
         return self._with_weights(current, args, kwargs)
 
     def _with_weights(self, current: "Pass", args: Any, kwargs: Any) -> Any:
@@ -139,11 +111,7 @@ class Bypass(Gate):
         return self.stands_for(*args, **kwargs)
 
 
-def call_method(method: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(type(module), method)(module, *args, **kwargs)
-
-
-class DeviceMarker(ModelHook):
+class DeviceMarker(ModelHook, patches.Attachment):
     """Any pipeline, accelerated or not, asks a module's `_hf_hook` where its inputs should go."""
 
     def __init__(self, device: torch.device) -> None:
@@ -156,37 +124,10 @@ def owner_of(module: nn.Module) -> "ModelRunner | None":
 
 
 def install(module: nn.Module, patch: Patch) -> None:
-    """Someone else's wrapper stays in place: it may call ours, and they may remove it later."""
-    attributes = vars(module)
-    if patch.method == "__call__":
-        attributes[CALL_SLOT] = patch
+    if patches.install(module, patch) or patch.method != "forward":
         return
-    attributes["__getstate__"] = Patch(module, "__getstate__", _plain_state)
-    if _is_replaceable(uncompiled(attributes.get(patch.method)), module, patch.method):
-        attributes[patch.method] = patch
-    elif patch.method == "forward" and (registry := attributes.get("_diffusers_hook")):
+    if registry := vars(module).get("_diffusers_hook"):
         for link in registry._fn_refs:
             for end in ("forward", "original_forward"):
-                if (inner := getattr(link, end)) and _is_replaceable(inner, module, "forward"):
+                if (inner := getattr(link, end)) and is_replaceable(inner, module, "forward"):
                     setattr(link, end, patch)
-
-
-def _is_replaceable(value: Any, module: nn.Module, method: str) -> bool:
-    own = getattr(type(module), method)
-    if isinstance(value, functools.partial):  # what a copy of an accelerated model has
-        return value.func is own and value.args == (module,) and not value.keywords
-    return value is None or isinstance(value, Patch) or value == MethodType(own, module)
-
-
-def _is_ours(name: str, value: Any) -> bool:
-    return name == "_hotplate" or isinstance(value, Patch | DeviceMarker)
-
-
-def remove(module: nn.Module) -> None:
-    for name in [name for name, value in vars(module).items() if _is_ours(name, value)]:
-        del vars(module)[name]
-
-
-def _plain_state(module: nn.Module) -> dict[str, Any]:
-    state = call_method("__getstate__", module)
-    return {name: value for name, value in state.items() if not _is_ours(name, value)}

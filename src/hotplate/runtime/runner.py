@@ -22,7 +22,7 @@ from hotplate.programs.watch import Watch
 from hotplate.residency.device import resolve_device
 from hotplate.residency.executor import Executor
 from hotplate.residency.manager import manager_for
-from hotplate.runtime import bundled, entry, hooks
+from hotplate.runtime import bundled, entry, hooks, patches
 from hotplate.runtime.activations.keys import Fingerprint
 from hotplate.runtime.blocks import conditioning
 from hotplate.runtime.blocks.blocks import Block, ScaledBlock
@@ -47,7 +47,7 @@ def runner_of(module: nn.Module) -> "ModelRunner | None":
     return vars(module).get("_hotplate")
 
 
-class ModelRunner:
+class ModelRunner(patches.Attachment):
     def __init__(self, root: nn.Module, options: Options, name: str) -> None:
         self.name = name  # in the pipeline that adopted it, or "" for a lone module
         self.quantizer: Quantizer | None = None
@@ -265,7 +265,7 @@ class ModelRunner:
         """Break the cycles through our patches, so that memory is freed without a collection."""
         for module in (*self.structure.modules.values(), *self.adapters.layers.values()):
             if hooks.owner_of(module) is self:
-                hooks.remove(module)
+                patches.remove(module)
         self.inspector.reset({})
         vars(self).clear()
 

@@ -16,8 +16,8 @@ from hotplate.hf import conventions, tiling
 from hotplate.programs.state import State
 from hotplate.programs.target import target
 from hotplate.residency.executor import Executor
+from hotplate.runtime import skips
 from hotplate.runtime.activations.estimates import Sizes
-from hotplate.step_cache import deep_cache
 from hotplate.torch_private import is_observed, numerics, tree_leaves
 from hotplate.weights.flatten import flatten
 
@@ -77,7 +77,7 @@ def of_call(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Sizes]:
     kinds.append(is_observed())  # then no fake run is made, which must not hold for later calls
     sizes = []
     for name, value in (*enumerate(args), *kwargs.items()):
-        for leaf in () if name == deep_cache.KEYWORD else tree_leaves(value):
+        for leaf in () if name == skips.KEYWORD else tree_leaves(value):
             kind, shape = _described(leaf)
             kinds.append((name, kind))
             sizes.append(tuple(max(1, side) for side in shape))
