@@ -1,10 +1,11 @@
 """The errors and the warning that hotplate raises. Each message gives a cause and a remedy."""
 
+import difflib
 from collections.abc import Iterable
 
 
 class HotplateError(Exception):
-    """Base of every error that hotplate raises."""
+    """Base of hotplate's own errors. Those of torch, diffusers and user code pass through."""
 
 
 class OptionError(HotplateError, ValueError):
@@ -40,16 +41,24 @@ class HotplateWarning(UserWarning):
 
 
 def bad_number(name: str, value: object, wanted: str) -> OptionError:
+    """Return the error for a value that is not the number that `wanted` describes."""
     fault = "is text and not a number" if isinstance(value, str) else "is out of range"
     return OptionError(f"{name}={value!r} {fault}; give {wanted}")
 
 
+def closest_name(name: str, known: Iterable[str]) -> str | None:
+    """Return the known name that `name` is most likely a misspelling of, if any."""
+    spellings = {each.casefold(): each for each in known}
+    close = difflib.get_close_matches(name.strip().casefold(), spellings, n=1)
+    return spellings[close[0]] if close else None
+
+
 def summary(error: BaseException) -> str:
-    """A library's error, short enough to stand inside one of ours."""
+    """Return the first line of a library's error, to quote inside one of ours."""
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
 
 
 def named(keys: Iterable[str]) -> str:
-    """The first of some names and a count of the others, for a message."""
+    """Return the first of some names and a count of the others, for a message."""
     first, *others = sorted(keys)
     return f"{first!r} and {len(others)} more" if others else repr(first)

@@ -257,7 +257,7 @@ def test_loras_with_scales_equal_plain_diffusers(generate, tmp_path):
 def test_a_cache_interval_shows_in_the_report(generate):
     outcome = generate("sd15", "--seed", 1, "--cache-interval", 2, "--cache-block-id", 1)
     assert "DeepCache" in outcome.out and not same(read("output.png"), plain("sd15", 1))
-    assert generate("sd15", "--cache-interval", 0).failed_with("at least 1")
+    assert generate("sd15", "--cache-interval", 0).failed_with("--cache-interval=0", "from 1 up")
 
 
 def test_flags_are_read_as_people_type_them(hotplate_command, saved_pipeline, monkeypatch):

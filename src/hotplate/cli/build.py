@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from hotplate.bundle import atomic, manifest
 
-    if args.programs_only and not args.compile:
+    if args.programs_only and args.compile is False:
         raise OptionError("--programs-only with --no-compile would write nothing; drop one")
     folder = atomic.destination(args.output, "--output")
     options = flags.accelerate_options(args)

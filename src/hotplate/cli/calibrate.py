@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     about = "defaults are the model's own; the result serves every size"
     flags.add_size_flags(parser.add_argument_group("size to calibrate at", about))
-    flags.add_accelerate_flags(parser, compiles=False)
+    flags.add_accelerate_flags(parser, only_local=True)
     flags.add_quantize_flags(parser, required=True)
 
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         width=args.width,
         frames=args.frames,
     )
-    hotplate.accelerate(pipe, **options).set_progress_bar_config(disable=True)
+    hotplate.accelerate(pipe, **options, compile=False).set_progress_bar_config(disable=True)
     with loading.explaining_refusals(pipe):
         loading.run_to_first_step(pipe, arguments)
 

@@ -9,12 +9,12 @@ _LABEL_WIDTH = 14
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_device_flag(parser)
-    flags.add_cache_flag(parser)
+    flags.add_option_flag(parser, "device")
+    flags.add_option_flag(parser, "cache_dir")
 
 
 def run(args: argparse.Namespace) -> int:
-    cache = Options().updated(cache_dir=args.cache_dir).cache_folder()
+    cache = Options(**flags.typed_options(args)).cache_folder()
     device = flags.chosen_device(args)
 
     from hotplate.cli.checks import check_machine

@@ -1,4 +1,4 @@
-"""Flags that several commands share: the model, and the options of `accelerate`."""
+"""Flags that several commands share, and what they mean: the model, and `accelerate`'s options."""
 
 import argparse
 import dataclasses
@@ -9,16 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 from hotplate.errors import HotplateWarning, OptionError
 from hotplate.garbage import without_collections
-from hotplate.options import DTYPES, Options
+from hotplate.options import OPTIONS, Options, parse_dtype
 from hotplate.quantize_options import DEFAULT_LEVEL, FORMATS, HIGHEST_LEVEL, Quantize
 
 if TYPE_CHECKING:
     import torch
 
+Group = argparse._ActionsContainer  # a parser, or a group of its flags
+
 
 def number(
     kind: Callable[[str], float], lowest: float, limit: float, wanted: str
 ) -> Callable[[str], float]:
+    """Return an argparse type for numbers from `lowest` to under `limit`."""
+
     def parse(text: str) -> float:
         try:
             if lowest <= (value := kind(text)) < limit:
@@ -34,7 +38,7 @@ count = number(int, 1, math.inf, "a whole number of at least 1")
 
 
 def prompt(text: str) -> str:
-    """Python passes on bytes that it cannot decode, and tokenizers then fail obscurely."""
+    """Refuse bytes that Python could not decode, on which tokenizers fail obscurely."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -42,8 +46,11 @@ def prompt(text: str) -> str:
     return text
 
 
-def _word(text: str) -> str:
-    return text.strip().lower()
+def _dtype(text: str) -> str:
+    try:
+        return parse_dtype(text, "dtype")
+    except OptionError as error:  # argparse would drop its message
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _flag(sets: str, help: str, **how: Any) -> tuple[list[str], dict[str, Any]]:
@@ -96,13 +103,6 @@ QUANTIZE_FLAGS = {
 }
 
 
-_REUSE_FLAGS = (
-    ("--cache-interval", 1, "run the whole denoiser only every N steps (default: 1, always)"),
-    ("--cache-layer-id", 0, "the UNet's down block at which the steps between turn back"),
-    ("--cache-block-id", 0, "the layer in that block (default: 0 for both)"),
-)
-
-
 def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
@@ -110,89 +110,83 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
         required=required,
         help="a Hub id, a pipeline's folder, a bundle, or a .safetensors or .ckpt file",
     )
-    add_trust_flag(group)
-    group.add_argument("--variant", help="which weight files to load, such as fp16")
-    group.add_argument(
-        "--dtype",
-        type=_word,
-        choices=[*DTYPES, *DTYPES.values()],
-        metavar="{fp32,bf16,fp16}",
-        help="default: fp32 on a CPU, 16 bits on a GPU",
-    )
+    add_loading_flags(group)
 
 
-def add_trust_flag(group: "argparse._ActionsContainer") -> None:
+def add_loading_flags(group: Group) -> None:
+    """Add the flags that say how a model is loaded."""
     group.add_argument(
         "--trust-programs",
         action="store_true",
         default=None,
         help="run the native code of a bundle that another user saved (default: build it again)",
     )
+    group.add_argument("--variant", help="which weight files to load, such as fp16")
+    group.add_argument(
+        "--dtype",
+        type=_dtype,
+        metavar="{fp32,bf16,fp16}",
+        help="default: fp32 on a CPU, 16 bits on a GPU",
+    )
 
 
-def add_size_flags(group: "argparse._ActionsContainer") -> None:
+def add_size_flags(group: Group) -> None:
     group.add_argument("--height", type=count, metavar="PIXELS")
     group.add_argument("--width", type=count, metavar="PIXELS")
     group.add_argument("--frames", type=count, metavar="N", help="length of a video")
 
 
-def add_device_flag(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument("--device", help="such as cpu, cuda or cuda:1 (default: the best present)")
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
-def add_cache_flag(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument(
-        "--cache-dir",
-        metavar="FOLDER",
-        help="for programs and calibrations (default: $HOTPLATE_CACHE, else your cache folder)",
-    )
-
-
-def add_accelerate_flags(parser: argparse.ArgumentParser, *, compiles: bool = True) -> None:
-    group = parser.add_argument_group("acceleration")
-    add_device_flag(group)
-    group.add_argument(
-        "--memory",
-        metavar="SIZE",
-        help="budget for the device, such as 8GiB or 50%% (default: what is free)",
-    )
-    add_cache_flag(group)
-    if compiles:
-        for flag, lowest, help in _REUSE_FLAGS:
-            whole = number(int, lowest, math.inf, f"a whole number of at least {lowest}")
-            group.add_argument(flag, type=whole, metavar="N", help=help)
-        add = group.add_mutually_exclusive_group().add_argument
-        add(
-            "--compile",
-            type=_word,
-            choices=["max"],
-            default=True,
-            help="also build and time the GPU rewrites; later runs use the winners unasked",
+def add_option_flag(group: Group, name: str, **overrides: Any) -> None:
+    """Add the flag of one of `accelerate`'s options. Its value is None unless it is typed."""
+    spec = OPTIONS[name]
+    flag, off_flag, help = flag_of(name), flag_of(f"no_{name}"), spec.help.replace("%", "%%")
+    if isinstance(spec.default, bool) and not spec.choices:
+        switch = off_flag if spec.default else flag
+        group.add_argument(
+            switch, dest=name, action="store_const", const=not spec.default, help=help
         )
-        add("--no-compile", dest="compile", action="store_false", help="run without a compiler")
-    else:
-        parser.set_defaults(compile=False)
+        return
+    if spec.off_help:
+        group = group.add_mutually_exclusive_group()
+    details: dict[str, Any] = {"choices": spec.choices, "metavar": spec.metavar, "help": help}
+    group.add_argument(flag, type=spec.from_text, **details | overrides)
+    if spec.off_help:
+        group.add_argument(
+            off_flag, dest=name, action="store_const", const=False, help=spec.off_help
+        )
 
 
-def add_quantize_flags(
-    parser: argparse.ArgumentParser,
-    *only: str,
-    required: bool = False,
-    help: str = "quantize the layers whose measured error is small",
-) -> None:
+def add_device_flag(group: Group) -> None:
+    add_option_flag(group, "device")
+
+
+def add_accelerate_flags(parser: argparse.ArgumentParser, *, only_local: bool = False) -> None:
+    """Add a flag for every option, or only for those about the machine. `--quantize` is apart."""
+    group = parser.add_argument_group("acceleration")
+    for name, spec in OPTIONS.items():
+        if name != "quantize" and (spec.is_local or not only_local):
+            add_option_flag(group, name)
+
+
+def add_quantize_flags(parser: argparse.ArgumentParser, *only: str, **overrides: Any) -> None:
     """Add `--quantize`, and the flags that refine it: all of them, or `only` some."""
-    add = parser.add_argument_group("quantization").add_argument
-    add("--quantize", type=_word, choices=FORMATS, required=required, help=help)
+    group = parser.add_argument_group("quantization")
+    add_option_flag(group, "quantize", **overrides)
     for flag in only or QUANTIZE_FLAGS:
-        add(flag, **QUANTIZE_FLAGS[flag][1])
+        group.add_argument(flag, **QUANTIZE_FLAGS[flag][1])
 
 
 def value_of(args: argparse.Namespace, flag: str) -> Any:
-    """None if the flag was not given, or if the command has no such flag."""
+    """Return a flag's value: None if it was not given, or if the command has no such flag."""
     return getattr(args, flag.removeprefix("--").replace("-", "_"), None)
 
 
 def typed_quantize(args: argparse.Namespace, format: str | None) -> Quantize | None:
+    """Return the `Quantize` that `format` and the refining flags describe."""
     given = {flag: v for flag in QUANTIZE_FLAGS if (v := value_of(args, flag)) is not None}
     if format is None:
         if given:
@@ -212,7 +206,7 @@ def typed_quantize(args: argparse.Namespace, format: str | None) -> Quantize | N
 
 
 def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | None:
-    """As typed, and checked against the device that the flags choose."""
+    """Return the typed `Quantize`, checked against the device that the flags choose."""
     if quantize := typed_quantize(args, format):
         with without_collections():
             from hotplate.quantize.formats import require_format
@@ -221,19 +215,24 @@ def chosen_quantize(args: argparse.Namespace, format: str | None) -> Quantize | 
     return quantize
 
 
-def accelerate_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Check the flags, and return them as keyword arguments of `accelerate`.
+def typed_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Check and return the options that flags name, so that a file's or a bundle's others hold."""
+    options = {
+        name: spec.checked(value, flag_of(name))
+        for name, spec in OPTIONS.items()
+        if (value := getattr(args, name, None)) is not None
+    }
+    if quantize := typed_quantize(args, getattr(args, "quantize", None)):
+        options["quantize"] = quantize
+    return options
 
-    Those that were not typed are left out, so that a bundle's own hold.
-    """
-    options = Options().updated(memory=args.memory, cache_dir=args.cache_dir, compile=args.compile)
-    reuse = {flag[2:].replace("-", "_"): value_of(args, flag) for flag, _, _ in _REUSE_FLAGS}
-    options = options.updated(**reuse)
-    options.cache_folder()  # checks $HOTPLATE_CACHE
-    quantize = chosen_quantize(args, args.quantize)
-    chosen, defaults = {**vars(options), "quantize": quantize}, vars(Options())
-    typed = {n: v for n, v in chosen.items() if v != defaults[n] or reuse.get(n) is not None}
-    return typed | {"memory": options.memory, "device": chosen_device(args)}
+
+def accelerate_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the keyword arguments of `accelerate`, checked against this machine."""
+    options = typed_options(args)
+    Options(**options).cache_folder()  # checks $HOTPLATE_CACHE before the model loads
+    chosen_quantize(args, args.quantize)
+    return {"memory": None} | options | {"device": chosen_device(args)}
 
 
 def chosen_device(args: argparse.Namespace) -> "torch.device":
@@ -250,7 +249,7 @@ def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dty
 
     if args.dtype is None:
         return default_dtype(device)
-    return getattr(torch, DTYPES.get(args.dtype, args.dtype))
+    return getattr(torch, args.dtype)
 
 
 def load_model(args: argparse.Namespace, device: "torch.device") -> Any:

@@ -1,20 +1,18 @@
 """`hotplate serve`: the OpenAI images API over many checkpoints and LoRAs."""
 
 import argparse
-import dataclasses
 import importlib.util
 import math
 from pathlib import Path
-from typing import Any
 
 from hotplate.cli import flags
 from hotplate.errors import HotplateError, OptionError
-from hotplate.options import Options
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
 
 
 def require_extra(extra: str = "serve") -> None:
+    """Raise unless the packages of this extra are installed."""
     needed = (*_EXTRA, "ray") if extra == "ray" else _EXTRA
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise HotplateError(
@@ -35,9 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a Hub id, folder, bundle or checkpoint file, and the name that requests know it by",
     )
     add("--lora-dir", metavar="FOLDER", help="its .safetensors files are the LoRAs on offer")
-    flags.add_trust_flag(models)
-    add("--variant", help="which weight files to load, such as fp16")
-    add("--dtype", metavar="{fp32,bf16,fp16}", help="default: fp32 on a CPU, 16 bits on a GPU")
+    flags.add_loading_flags(models)
 
     add = parser.add_argument_group("access").add_argument
     add("--host", help="default: 127.0.0.1; any other needs a key or --no-auth")
@@ -77,10 +73,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="checkpoints that a replica keeps loaded (default: 3)",
     )
-    _add_option_flags(parser)
-
-
-def _add_option_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_accelerate_flags(parser)
     # The flags that set no field write a calibration's files, which is `calibrate`'s job.
     refining = [flag for flag, (fields, _) in flags.QUANTIZE_FLAGS.items() if fields]
@@ -96,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     given = {n: v for n in Config.model_fields if (v := getattr(args, n, None)) is not None}
     if args.model:
         given["models"] = _named_models(args.model)
-    config = make_config(args.config, given | _given_options(args))
+    config = make_config(args.config, given | flags.typed_options(args))
     for name in () if args.ray else config.model_fields_set & {"replicas", "models_per_replica"}:
         raise OptionError(f"{name} does nothing in one process; add --ray, or drop it")
     (local_ray if args.ray else server).serve(config)
@@ -104,7 +96,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _named_models(values: list[str]) -> dict[str, str]:
-    from hotplate.serve.paths import is_on_disk
+    """Return each model's path by its name, which defaults to the path's last part."""
+    from hotplate.serve.settings import is_on_disk
 
     models: dict[str, str] = {}
     for value in values:
@@ -115,14 +108,3 @@ def _named_models(values: list[str]) -> dict[str, str]:
             raise OptionError(f"two models are named {name!r}; give each its own, as NAME=PATH")
         models[name] = path
     return models
-
-
-def _given_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The options of `accelerate` that flags name. The file and a bundle decide the others."""
-    parser = argparse.ArgumentParser()
-    _add_option_flags(parser)
-    names = [field.name for field in dataclasses.fields(Options)]
-    given = {n: v for n in names if (v := getattr(args, n, None)) != parser.get_default(n)}
-    if quantize := flags.typed_quantize(args, args.quantize):
-        given["quantize"] = quantize
-    return given

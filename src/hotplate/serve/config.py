@@ -1,6 +1,5 @@
 """What the server's settings may be, and their defaults. Imports no torch."""
 
-import dataclasses
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,11 +17,10 @@ from pydantic import (
 
 from hotplate.errors import OptionError
 from hotplate.folders import checked_folder
-from hotplate.options import DTYPES, Options
+from hotplate.options import OPTIONS, parse_dtype
 from hotplate.sizes import Share, parse_size
 
 _MODEL_NAME = re.compile(r"\w([\w ./:@+-]*[\w+])?")
-OPTIONS = [field.name for field in dataclasses.fields(Options)]
 
 
 def _size(value: object) -> object:
@@ -37,11 +35,7 @@ def _size(value: object) -> object:
 
 
 def _dtype(value: object) -> str:
-    text = str(value).strip().lower().removeprefix("torch.")
-    name = DTYPES.get(text, text)
-    if name not in DTYPES.values():
-        raise ValueError(f"use {', '.join(DTYPES)}")
-    return name
+    return parse_dtype(value, "dtype")
 
 
 def _bytes(value: object, about: ValidationInfo) -> int:
@@ -52,7 +46,7 @@ def _bytes(value: object, about: ValidationInfo) -> int:
 
 
 def _host_names(value: object) -> object:
-    """Only the name is ever compared, so with a scheme or a port it would never match."""
+    """Return bare host names. Only those are compared, so a scheme or a port would never match."""
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise ValueError('give a list of names, such as ["images.example.com"]')
@@ -71,10 +65,14 @@ _Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 class Strict(BaseModel):
+    """A frozen record that refuses unknown fields."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Limits(Strict):
+    """The table `[limits]`: the most that one request, or all open ones, may ask for."""
+
     body: _Bytes = 64 << 20
     uploads: _Bytes = 2 << 30
     pixels: Count = 2048 * 2048
@@ -87,7 +85,7 @@ class Limits(Strict):
 
 
 class Model(Strict):
-    """A checkpoint, and what it does where a request does not say."""
+    """One served checkpoint, with its defaults for requests."""
 
     path: str
     variant: _Word | None = None
@@ -99,6 +97,8 @@ class Model(Strict):
 
 
 class Config(Strict):
+    """The server's checked settings. `settings.make_config` gathers them."""
+
     models: dict[str, Model]
     variant: _Word | None = None
     dtype: _Dtype = None
@@ -115,7 +115,7 @@ class Config(Strict):
     replicas: Count | None = None
     models_per_replica: Count = 3
     limits: Limits = Limits()
-    # Only those that were named: for the rest, a bundle keeps what it was saved with.
+    # The options of `accelerate` that were named. For the rest, a bundle's own hold.
     options: dict[str, Any] = {}
 
     @field_validator("models", mode="before")

@@ -1,13 +1,12 @@
 """What a client is told when its request is refused or fails."""
 
-import difflib
 import logging
 from collections.abc import Iterable
 from typing import Any
 
 from pydantic import ValidationError
 
-from hotplate.errors import HotplateError
+from hotplate.errors import HotplateError, closest_name
 
 log = logging.getLogger("hotplate.serve")
 
@@ -34,19 +33,19 @@ class ApiError(HotplateError):
 
 
 def quoted(value: object) -> str:
-    """Someone's input, on one short line."""
+    """Return a client's input as one short line, for a message."""
     text = repr(value)
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
 def suggestion(name: str, known: Iterable[str], otherwise: str = "check it, or drop it") -> str:
-    spellings = {each.casefold(): each for each in known}
-    close = difflib.get_close_matches(name[:_LONGEST_QUOTE].strip().casefold(), spellings, n=1)
-    return f"did you mean {spellings[close[0]]!r}?" if close else otherwise
+    """Return the remedy for an unknown name."""
+    close = closest_name(name[:_LONGEST_QUOTE], known)
+    return f"did you mean {close!r}?" if close else otherwise
 
 
 def first_fault(error: ValidationError, known: Iterable[str]) -> tuple[str, str]:
-    """The name of a field that pydantic refused, and a message about it."""
+    """Return the name of a field that pydantic refused, and a message about it."""
     # A misspelt name explains the missing one that comes with it.
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     name = ".".join(map(str, fault["loc"]))

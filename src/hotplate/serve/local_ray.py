@@ -25,7 +25,7 @@ from hotplate.errors import HotplateError, HotplateWarning, OptionError, summary
 from hotplate.serve import server
 from hotplate.serve.access import is_loopback
 from hotplate.serve.config import Config
-from hotplate.serve.paths import is_on_disk
+from hotplate.serve.settings import is_on_disk
 
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the address

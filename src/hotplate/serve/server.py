@@ -23,8 +23,8 @@ from hotplate.serve.access import is_loopback
 from hotplate.serve.app import create_app
 from hotplate.serve.config import Config
 from hotplate.serve.errors import ApiError
-from hotplate.serve.paths import is_on_disk
 from hotplate.serve.request import ImageRequest
+from hotplate.serve.settings import is_on_disk
 
 if TYPE_CHECKING:
     from hotplate.serve.checkpoint import Checkpoint
