@@ -7,6 +7,7 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from hotplate.errors import HotplateError
+from hotplate.hf import conventions
 from hotplate.hf.offload_hooks import offloading_of
 from hotplate.hf.pipeline import adopt_class
 from hotplate.hf.pipeline_state import PipelineState, adopt_model, models_of, pipeline_state_of
@@ -21,7 +22,7 @@ from hotplate.runtime.calls import Stats
 from hotplate.runtime.partition import least_bytes
 from hotplate.runtime.reporting import report_on
 from hotplate.runtime.runner import runner_of
-from hotplate.step_cache import interval
+from hotplate.step_cache import registry as step_caches
 from hotplate.torch_private import uncompiled
 
 Target = TypeVar("Target")
@@ -144,7 +145,7 @@ def _check(
                 f"{name or type(model).__name__} has weights on the meta device, which hold no "
                 "data; load its weights first"
             )
-    interval.check(options, models)
+    step_caches.check(options, conventions.denoisers_in(models))
     if options.quantize:
         if not any(bundled.has_settled(options.quantize, model) for model in models.values()):
             calibrating.check(options.quantize, models, manager.device.torch_device)

@@ -12,7 +12,7 @@ from hotplate.bundle.attributes import join, naming
 from hotplate.bundle.classes import Unsavable
 from hotplate.bundle.tensors import Collector, Record
 from hotplate.bundle.weight_file import WeightFile
-from hotplate.lora.adapters import adapter_layers
+from hotplate.lora.layers import adapter_layers
 from hotplate.lora.parsing import add_dora
 
 # The dicts in which a layer keeps a value for each adapter.

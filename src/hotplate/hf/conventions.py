@@ -15,8 +15,10 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
+from hotplate.lora.layers import base_modules as base_modules
+from hotplate.lora.layers import without_adapters as without_adapters
 from hotplate.programs import code, scan
-from hotplate.torch_private import CHILDREN, tensors_in, tree_leaves
+from hotplate.torch_private import tensors_in, tree_leaves
 
 # Three float32 channels, doubled for guidance, and the copies made on the way.
 _BYTES_PER_PIXEL = 64
@@ -72,6 +74,10 @@ def runs_in_every_step(module: nn.Module) -> bool:
 def is_denoiser(name: str) -> bool:
     """Going by a component's name in its pipeline."""
     return name.startswith(("unet", "transformer"))
+
+
+def denoisers_in(models: Mapping[str, nn.Module]) -> list[nn.Module]:
+    return [model for name, model in models.items() if is_denoiser(name)]
 
 
 def feeds_the_denoiser(module: nn.Module) -> bool:
@@ -142,21 +148,6 @@ def other_paddings(kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
         elif name.endswith("_states_mask") and torch.is_tensor(masked):
             full = torch.ones(masked.shape[:2], dtype=torch.long, device=masked.device)
             yield kwargs | {name: full if mask is None else None}
-
-
-def without_adapters(module: nn.Module) -> nn.Module:
-    """peft wraps a layer, and keeps the original inside."""
-    while (base := vars(module)[CHILDREN].get("base_layer")) is not None:
-        module = base
-    return module
-
-
-def base_modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """`named_modules` as it would be with no adapter loaded."""
-    module = without_adapters(module)
-    yield name, module
-    for child_name, child in module.named_children():
-        yield from base_modules(child, f"{name}.{child_name}".lstrip("."))
 
 
 def used_outputs(output: Any) -> list[torch.Tensor]:

@@ -4,21 +4,24 @@ import contextlib
 import copyreg
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline
 
+from hotplate import forks
 from hotplate.errors import BudgetError, OptionError
 from hotplate.hf import conventions, methods, minimum_budget, precompile
 from hotplate.hf.pipeline_state import PipelineState, models_of, pipeline_state_of
 from hotplate.hf.quantizing import calibrating
 from hotplate.lora import loading
+from hotplate.options import Options
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
 from hotplate.runtime import bundled, held
-from hotplate.step_cache import interval
+from hotplate.step_cache import registry as step_caches
+from hotplate.step_cache import session
 from hotplate.torch_private import uncompiled
 
 
@@ -85,20 +88,37 @@ def _encode_prompt(
 
 
 def _call(holder: PipelineState, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    options = interval.options_of_call(holder.options, models_of(holder.pipe), plain, kwargs)
+    denoisers = conventions.denoisers_in(models_of(holder.pipe))
+    options = step_caches.options_of_call(holder.options, denoisers, plain, kwargs)
     try:
         with holder.calling(conventions.pipeline_bytes(args, kwargs)) as (call, components):
             call.has_callback = conventions.has_callback(kwargs)
             call.is_stock = functools.cache(lambda: held.is_stock(holder.pipe, components))
             calibrating.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
             precompile.build_for(holder, call, components, args, kwargs)
-            with interval.during_call(options, components):
+            with _caching_steps(holder.pipe, options, components):
                 return plain(*args, **kwargs)
     except BudgetError as error:
         if not error.needed:
             raise
         needed = error.needed
     raise minimum_budget.of_whole_call(holder, needed, args, kwargs)
+
+
+@forks.contextmanager
+def _caching_steps(pipe: Any, options: Options, runners: Any) -> Iterator[None]:
+    """Give each denoiser its step cache for one call of the pipeline."""
+    denoisers = [each for name, each in runners.items() if conventions.is_denoiser(name)]
+    outer, scheduler = [runner.reuse for runner in denoisers], getattr(pipe, "scheduler", None)
+    try:
+        for runner in denoisers:
+            note = functools.partial(runner.notices.note, "reuse")
+            runner.reuse = session.start(runner.root, options, scheduler, note)
+            note(runner.reuse.note if runner.reuse else "", warn=False)
+        yield
+    finally:
+        for runner, earlier in zip(denoisers, outer, strict=True):
+            runner.reuse = earlier
 
 
 def _to(holder: PipelineState, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 import hotplate
 from hotplate.hf import loading
 from hotplate.hf.loading import guidance, image_sizes
-from hotplate.lora.adapters import adapter_layers
+from hotplate.lora.layers import adapter_layers
 
 _STEPS = 2
 # Encoders drop their mask when nothing is padded, and the last prompt fills any of them.

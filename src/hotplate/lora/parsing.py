@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from diffusers.loaders.lora_base import _fetch_state_dict
 from diffusers.utils import state_dict_utils as layouts
 from torch import nn
 from transformers import PreTrainedModel
 
+from hotplate import hf_private
 from hotplate.errors import HotplateError
-from hotplate.hf import conventions
-from hotplate.lora.adapters import adapter_layers
+from hotplate.lora.layers import adapter_layers, without_adapters
 
 _FACTOR = re.compile(r"(.*?)\.(lora_A|lora_B|lora_magnitude_vector|lokr_\w+)(\..*)?")
 _DOWN = re.compile(r"(.*)\.(lora_down|lora_A)\.weight")
@@ -43,7 +42,7 @@ class LoraFile:
         self._magnitudes: dict[Layer, torch.Tensor] = {}
 
     def parse(self, source: Any, **kwargs: Any) -> Any:
-        tensors = _fetch_state_dict(source, kwargs)
+        tensors = hf_private.fetch_lora_state_dict(source, kwargs)
         if isinstance(source, dict):  # some converters scale in place
             tensors.update({k: v.clone() for k, v in tensors.items() if torch.is_tensor(v)})
         scales = {key: tensors.pop(key) for key in list(tensors) if key.endswith(_DORA)}
@@ -90,7 +89,7 @@ class LoraFile:
 
     def _base(self, layer: Layer) -> Any:
         with contextlib.suppress(AttributeError, KeyError):
-            return conventions.without_adapters(self._models[layer[0]].get_submodule(layer[1]))
+            return without_adapters(self._models[layer[0]].get_submodule(layer[1]))
         return None
 
     def _is_stray(self, layer: Layer, role: str) -> bool:

@@ -70,7 +70,8 @@ def _cpu_info(field: str) -> str:
 def _own_code() -> str:
     folders = (_PACKAGE / name for name in ("programs", "quantize", "torch_private"))
     files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
-    files += [_PACKAGE / "weights" / name for name in ("branch.py", "eight_bit.py", "layout.py")]
+    files += [_PACKAGE / "weights" / name for name in ("eight_bit.py", "layout.py")]
+    files += [_PACKAGE / "lora" / "low_rank.py"]
     files += [_PACKAGE / "runtime" / "blocks" / name for name in ("conditioning.py", "shells.py")]
     return digest([bare_code(file.read_text("utf-8")) for file in files])
 

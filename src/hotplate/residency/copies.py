@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 
 from hotplate.residency.device import Device, Transfer
-from hotplate.weights.group import WeightGroup
+from hotplate.weights.group import Adaptation, WeightGroup
 from hotplate.weights.layout import WeightLayout
-from hotplate.weights.lora import Adaptation
 
 
 class Copy:

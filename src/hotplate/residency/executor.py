@@ -14,9 +14,8 @@ from hotplate.residency.copies import Copy
 from hotplate.residency.device import Device, Transfer
 from hotplate.residency.plan import Plan
 from hotplate.residency.ring import Ring
-from hotplate.weights.group import WeightGroup
+from hotplate.weights.group import Adaptation, WeightGroup
 from hotplate.weights.layout import WeightLayout
-from hotplate.weights.lora import Adaptation
 
 # Enough to keep the link busy, without making the first block wait until all are packed.
 _LOOKAHEAD_BYTES, _LOOKAHEAD_GROUPS = 1 << 30, 3

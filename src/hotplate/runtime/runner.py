@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from hotplate import forks, garbage
-from hotplate.hf import conventions, methods
+from hotplate.hf import conventions, fuse_lora, methods
 from hotplate.hf.casts import Casts
 from hotplate.hf.offload_hooks import offloading_of, remove_offloading
 from hotplate.hf.quantizing import calibrating
 from hotplate.hf.quantizing.quantizer import Quantizer
-from hotplate.lora.adapters import Adapters
+from hotplate.lora.manager import LoraManager
 from hotplate.options import Options, records_folder
 from hotplate.programs.cpu_graph import Recorder
 from hotplate.programs.graphs import Capturer, Graphs
@@ -35,7 +35,7 @@ from hotplate.runtime.hooks import Gate
 from hotplate.runtime.inspection import Inspector
 from hotplate.runtime.notices import Notices
 from hotplate.runtime.partition import REST, Structure, survey, unsupported_weight
-from hotplate.step_cache.interval import Reuse
+from hotplate.step_cache.session import StepCacheSession
 from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, uncompiled
 from hotplate.weights.group import WeightGroup, identity_of
 from hotplate.weights.host import Host
@@ -56,9 +56,9 @@ class ModelRunner(patches.Attachment):
         self.ledger = Stats()
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # the pipelines that have it
         self.casts = Casts()
-        self.adapters = Adapters(self)
+        self.adapters = LoraManager()
         self.inspector, self.fingerprint = Inspector(root), Fingerprint()
-        self.reuse: Reuse | None = None  # during a call of a pipeline that has a cache_interval
+        self.reuse: StepCacheSession | None = None  # during a pipeline's call
         self.notices = Notices(self.label)
         self.thread: int | None = None  # the one that is inside
         self.current: Pass | None = None
@@ -153,7 +153,11 @@ class ModelRunner(patches.Attachment):
             children = vars(module)[CHILDREN]
             children.update({name: uncompiled(child) for name, child in children.items()})
         watch = Watch()
-        self.adapters.find(root, watch)
+        self.adapters.find(root, self.owns, watch)
+        for layer in self.adapters.all_layers:
+            fuse_lora.install(layer)
+        for name, layer in self.adapters.layers.items():
+            hooks.install(layer, hooks.Bypass(self, name, layer))
         self.structure = survey(root, self.owns, whole=Concession.WHOLE in self.concessions)
         self.notices.note("weights", "")
         if unsupported := unsupported_weight(root):
@@ -181,7 +185,7 @@ class ModelRunner(patches.Attachment):
         layout = WeightLayout(channels_last and not self.manager.device.is_host)
         self.executor.adopt(list(self.groups.values()), self.groups[REST], layout)
         self.executor.refresh(thoroughly=False)
-        self.adapters.group(self.host)
+        self.adapters.group(self.groups, self.structure.modules, self.host)
         self.blocks = blocks_of(self, kept)
         self.scaled_blocks = [b for b in self.blocks.values() if isinstance(b, ScaledBlock)]
         swept = (conditioning.swept_in(block.module, block.name) for block in self.scaled_blocks)

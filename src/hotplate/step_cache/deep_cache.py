@@ -1,33 +1,59 @@
-"""DeepCache: a pass through a UNet that skips its deep layers, and reuses what they last gave."""
+"""DeepCache: skip a UNet's deep layers between full steps (arXiv 2312.00858)."""
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from torch import nn
 
 from hotplate.errors import OptionError
-from hotplate.programs import arguments
-from hotplate.weights.layout import dense_strides
-
-# A keyword argument that the model never sees. As an argument, it is part of a graph's key.
-KEYWORD = "_hotplate_branch"
+from hotplate.options import Options
+from hotplate.step_cache.protocol import Step
+from hotplate.runtime.skips import Recorded, SkipSet
 
 
-@dataclass(frozen=True)
-class Cut:
-    skipped: frozenset[str]
-    deepest: frozenset[str]  # of these, the last to run feeds the shallow branch
+class DeepCache:
+    """Runs only a shallow branch of a UNet between full steps, on the last deep feature."""
+
+    option_names: ClassVar[tuple[str, ...]] = ("cache_interval", "cache_layer_id", "cache_block_id")
+
+    def __init__(self, interval: int, skip_set: SkipSet) -> None:
+        self.note = (
+            f"reuses its deep features (DeepCache) between full passes, one in {interval}, "
+            "which changes the image"
+        )
+        self._interval, self._skip_set = interval, skip_set
+        self._recorded: Recorded | None = None
+
+    @classmethod
+    def create(cls, model: nn.Module, options: Options) -> "DeepCache | None":
+        interval, branch = options.cache_interval, (options.cache_layer_id, options.cache_block_id)
+        if interval == 1 and not any(branch):
+            return None
+        if is_unet(model):
+            skip_set = deep_layers(model, *branch)  # checked even while there is no interval
+            return cls(interval, skip_set) if interval > 1 else None
+        if any(branch):
+            raise OptionError(
+                f"cache_layer_id and cache_block_id choose a branch of a UNet, and "
+                f"{type(model).__name__} is none; drop them"
+            )
+        return None
+
+    def __call__(self, step: Step) -> Any:
+        if step.index % self._interval == 0:
+            self._recorded = None
+        output, self._recorded = step.run_skipping(self._skip_set, self._recorded)
+        return output
 
 
 def is_unet(model: nn.Module) -> bool:
     return all(hasattr(model, name) for name in ("down_blocks", "up_blocks"))
 
 
-def cut_of(unet: Any, layer_id: int, block_id: int) -> Cut:
-    """The branch runs `down_blocks[layer_id]` up to its layer `block_id`, and the way back up."""
+def deep_layers(unet: Any, layer_id: int, block_id: int) -> SkipSet:
+    """Return the modules below the shallow branch, or raise `OptionError` if there is no such one.
+
+    The branch runs `down_blocks[layer_id]` up to its layer `block_id`, and the way back up.
+    """
     down, up = (_layers(unet, side) for side in ("down_blocks", "up_blocks"))
     flat_down, flat_up = (
         [layer for block in side.values() for layer in block] for side in (down, up)
@@ -56,11 +82,11 @@ def cut_of(unet: Any, layer_id: int, block_id: int) -> Cut:
         if (members := {name for layer in layers for name in layer}) <= skipped:
             skipped = skipped - members | {block}
             deepest = {block} if deepest <= members else deepest
-    return Cut(frozenset(skipped), frozenset(deepest))
+    return SkipSet(tuple(sorted(skipped)), tuple(sorted(deepest)))
 
 
 def _layers(unet: Any, side: str) -> dict[str, list[list[str]]]:
-    """For each block, the modules that lie between one skip connection and the next."""
+    """Return for each block the modules that lie between one skip connection and the next."""
     blocks = {}
     for index, block in enumerate(getattr(unet, side)):
         prefix = f"{side}.{index}"
@@ -83,37 +109,3 @@ def _layers(unet: Any, side: str) -> dict[str, list[list[str]]]:
             layers[-1] += samplers
         blocks[prefix] = layers
     return blocks
-
-
-class Branch:
-    """One pass. Given nothing it is a full one, and records what a shallow one needs."""
-
-    def __init__(self, cut: Cut, recorded: Any) -> None:
-        self.cut, self.is_shallow = cut, recorded is not None
-        self._feature: Any = recorded[0] if recorded else None
-        self._forms = json.loads(recorded[1]) if recorded else {}
-
-    @property
-    def recorded(self) -> tuple[torch.Tensor, str] | None:
-        return None if self.is_shallow else (self._feature, json.dumps(self._forms))
-
-    def __call__(self, name: str, run: Callable[[], Any]) -> Any:
-        """Stand in for a call of one of the skipped modules."""
-        if self.is_shallow:
-            return self._stand_in(name)
-        output = run()
-        tensors: list[torch.Tensor] = []
-        self._forms[name] = arguments.flatten(output, tensors), [t.shape for t in tensors]
-        if name in self.cut.deepest:
-            self._feature = tensors[0].clone()  # FreeU and T2I-Adapters write into it
-        return output
-
-    def _stand_in(self, name: str) -> Any:
-        """Only the feature is ever read, but the UNet's own code adds and joins the rest."""
-        structure, shapes = self._forms[name]
-        feature = self._feature
-        if name == next(reversed(self._forms)):
-            return arguments.unflatten(structure, [feature.clone()])
-        is_last = feature.stride(1) == 1
-        blanks = [feature.new_empty_strided(s, dense_strides(s, is_last)) for s in shapes]
-        return arguments.unflatten(structure, blanks)

@@ -7,7 +7,6 @@ tensor, or a `Mirror` of it on the device.
 
 import contextlib
 import contextvars
-import dataclasses
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -19,9 +18,8 @@ from hotplate.errors import HotplateError
 from hotplate.torch_private import stack_frame, version
 from hotplate.weights.aliases import Held
 from hotplate.weights.edits import reachable
-from hotplate.weights.flatten import leaves_of, with_leaves
+from hotplate.weights.flatten import leaves_of, like, with_leaves
 from hotplate.weights.layout import conform
-from hotplate.weights.lora import like
 from hotplate.weights.readers import TRUSTED, Reader, is_owner_running
 
 if TYPE_CHECKING:
@@ -166,9 +164,7 @@ class Binding:
     def _renew(self, position: int) -> None:
         """Lend a new copy. The old one may be in use, and is dropped at the next look."""
         group, adaptation = self._group, self._group.adaptation
-        every = adaptation.targets if adaptation else ()
-        targets = tuple(each for each in every if position in (each.weight, each.bias))
-        layer = {i for each in targets for i in (each.weight, each.bias) if i is not None}
+        layer = adaptation.layer_of(position) if adaptation else set()
         device = self.weights[position].device
         for i in layer | {position}:
             old = self.weights[i]
@@ -177,10 +173,8 @@ class Binding:
             if type(new) is torch.Tensor and new.shape == old.shape:
                 new = conform(new, old.stride())  # or the block would need another program
             self.weights[i] = like(old, new)
-        if adaptation and targets:
-            fetched = {u: [s.to(device) for s in u.sources] for u, _ in adaptation.factors}
-            with torch.no_grad():
-                dataclasses.replace(adaptation, targets=targets).apply(self.weights, fetched, False)
+        if adaptation and layer:
+            adaptation.reapply(self.weights, position)
         for i in layer | {position}:
             self._conditions[i] = _condition(self.weights[i])
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 
 @dataclass(frozen=True)
@@ -73,3 +74,8 @@ def with_leaves(
 ) -> torch.Tensor:
     leaves: list[torch.Tensor] = []
     return rebuild(flatten(tensor, leaves), map(change, leaves))
+
+
+def like(weight: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """Return `data` as a parameter, if `weight` is one."""
+    return nn.Parameter(data, weight.requires_grad) if isinstance(weight, nn.Parameter) else data

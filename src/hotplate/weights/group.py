@@ -1,7 +1,7 @@
 """A unit of residency: weights that reach the device, and leave it, together."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from operator import is_
 from typing import Any, Protocol
 
@@ -13,10 +13,9 @@ from hotplate.weights.aliases import Held, aliased, on_storage, shadow
 from hotplate.weights.binding import ORIGINAL, Binding, Mirror, assign
 from hotplate.weights.edits import Monitor
 from hotplate.weights.flat_buffer import FlatBuffer
-from hotplate.weights.flatten import Wrapper, flatten, leaves_of, rebuild
+from hotplate.weights.flatten import Wrapper, flatten, leaves_of, like, rebuild
 from hotplate.weights.host import Host, make_room, spare_ram
 from hotplate.weights.layout import ALIGNMENT, WeightLayout, conform, lay_out, same_order
-from hotplate.weights.lora import Adaptation, like
 from hotplate.weights.mapped import region_of
 from hotplate.weights.tables import Slot, held_in
 from hotplate.weights.use import Use
@@ -33,6 +32,38 @@ class Converter(Protocol):
     def converts(self, slot: Slot) -> bool: ...
 
     def convert(self, slot: Slot, source: torch.Tensor) -> torch.Tensor: ...
+
+
+class Adaptation(Protocol):
+    """A change to a group's device copy, such as merged LoRAs. Equal ones give equal weights."""
+
+    @property
+    def factors(self) -> "Sequence[tuple[WeightGroup, int]]":
+        """The groups that `apply` reads, each with its revision."""
+
+    @property
+    def slots(self) -> set[int | None]:
+        """The positions of the weights that `apply` changes."""
+
+    def stand_ins(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return `weights` with the types and shapes that `apply` gives them."""
+
+    def branch_bytes(self, weights: Sequence[torch.Tensor]) -> int:
+        """Return how much device memory `apply` adds."""
+
+    def apply(
+        self,
+        weights: list[torch.Tensor],
+        values: "Mapping[WeightGroup, Sequence[torch.Tensor]]",
+        are_sources: bool,
+    ) -> None:
+        """Change `weights` in place, or replace them with changed copies if they `are_sources`."""
+
+    def layer_of(self, position: int) -> set[int]:
+        """Return the positions of the weight and bias of the adapted layer at `position`."""
+
+    def reapply(self, weights: list[torch.Tensor], position: int) -> None:
+        """Change only the layer at `position`, whose weights are fresh copies, in place."""
 
 
 # Two components may share a tensor. It lives in the first one's pack, and the other copies it.

@@ -1,4 +1,8 @@
-"""A quantized weight with a LoRA beside it. Merged and rounded again, a weak one would vanish."""
+"""A quantized weight with a low-rank branch beside it.
+
+A LoRA that was merged and quantized again would be lost in the rounding, so it runs as two small
+matmuls instead. Traces run this code, so it is among the files that key compiled programs.
+"""
 
 from typing import Any
 
@@ -10,10 +14,10 @@ from hotplate.torch_private import tree_map_only, without_torch_function, wrappe
 _PARTS = ["base", "gain", "down", "up"]
 
 
-class BranchedWeight(torch.Tensor):
+class LowRankWeight(torch.Tensor):
     """Stands for `gain * base + up @ down`, with one gain for each output."""
 
-    # Their sizes follow the rank, so a program takes them as it takes activations.
+    # A program treats the sizes of these as dynamic, so one program serves every rank.
     open_parts = ("down", "up")
 
     base: Any
@@ -22,30 +26,31 @@ class BranchedWeight(torch.Tensor):
     up: torch.Tensor
 
     @staticmethod
-    def of(*parts: torch.Tensor) -> "BranchedWeight":
+    def of(*parts: torch.Tensor) -> "LowRankWeight":
         named = dict(zip(_PARTS, parts, strict=True))
-        return BranchedWeight.__tensor_unflatten__(named, None, parts[0].shape, None)
+        return LowRankWeight.__tensor_unflatten__(named, None, parts[0].shape, None)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return _PARTS, None
 
     @staticmethod
-    def __tensor_unflatten__(parts: Any, _: Any, shape: Any, __: Any) -> "BranchedWeight":
-        weight = wrapper_tensor(BranchedWeight, shape, parts["base"].dtype, parts["gain"].device)
+    def __tensor_unflatten__(parts: Any, _: Any, shape: Any, __: Any) -> "LowRankWeight":
+        weight = wrapper_tensor(LowRankWeight, shape, parts["base"].dtype, parts["gain"].device)
         vars(weight).update(parts)
         return weight
 
     def dense(self) -> torch.Tensor:
+        """Return the float weight that this stands for."""
         matrix = dequantized(self.base).movedim(1, -1).flatten(1) * self.gain[:, None]
         return _unflattened((matrix + self.up @ self.down).to(self.dtype), self.shape)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"BranchedWeight({self.base!r}, rank {len(self.down)})"
+        return f"LowRankWeight({self.base!r}, rank {len(self.down)})"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if product := {F.linear: _linear, F.conv2d: _conv2d}.get(func):
-            return product(*args, **(kwargs or {}))
+        if compute := {F.linear: _linear, F.conv2d: _conv2d}.get(func):
+            return compute(*args, **(kwargs or {}))
         with without_torch_function():
             return func(*args, **(kwargs or {}))
 
@@ -60,12 +65,13 @@ class BranchedWeight(torch.Tensor):
 
 
 def dequantized(weight: Any) -> torch.Tensor:
+    """Return a plain or a quantized weight in float32."""
     is_wrapped = hasattr(weight, "__tensor_flatten__")
     return (weight.dequantize() if is_wrapped else weight).float()
 
 
 def _unflattened(matrix: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """A convolution's columns run over its kernel and then its channels."""
+    """Give `matrix` a weight's `shape`. Its columns are in channels-last order."""
     return matrix.unflatten(1, (*shape[2:], shape[1])).movedim(-1, 1)
 
 
