@@ -213,7 +213,7 @@ def test_weights_stream_from_a_file(monkeypatch):
 def test_quantized_programs(monkeypatch, format, error):
     if format == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8 products")
-    monkeypatch.setattr(formats, "has_products", lambda format, device: format != "int4")
+    monkeypatch.setattr(formats, "has_fast_matmul", lambda format, device: format != "int4")
     plain = Stack(Mixed, width=768).to("cuda", torch.bfloat16)
     plain.first = torch.nn.Identity()
     model = hotplate.accelerate(copy.deepcopy(plain), quantize=hotplate.Quantize(format, 0))

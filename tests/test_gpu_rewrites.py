@@ -87,7 +87,7 @@ def test_rewrites_build_and_agree_and_lose_on_speed_alone(monkeypatch, caches, f
     monkeypatch.setattr(
         block.BlockRunner, "run", lambda self, *a: runners.add(self) or run(self, *a)
     )
-    format = "fp8" if formats.has_products("fp8", torch.device("cuda")) else "int8"
+    format = "fp8" if formats.has_fast_matmul("fp8", torch.device("cuda")) else "int8"
     wanted = hotplate.Quantize(format, quality_level=0) if eight_bits else None
 
     def generate(**options):

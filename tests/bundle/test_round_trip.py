@@ -194,18 +194,18 @@ def test_a_quantized_bundle(round_trip, tmp_path, monkeypatch):
 def test_weights_run_where_8_bit_abilities_differ(
     format, saved_in_8_bits, small, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(formats, "has_products", lambda *_: saved_in_8_bits)
+    monkeypatch.setattr(formats, "has_fast_matmul", lambda *_: saved_in_8_bits)
     settings = hotplate.Quantize(format, quality_level=0)
     pipe = hotplate.accelerate(small.pipeline(), quantize=settings, compile=False)
     hotplate.save(pipe, tmp_path / "bundle")  # which calibrates
     image = small.draw(pipe)
-    monkeypatch.setattr(formats, "has_products", lambda *_: not saved_in_8_bits)
+    monkeypatch.setattr(formats, "has_fast_matmul", lambda *_: not saved_in_8_bits)
     loaded = hotplate.load(tmp_path / "bundle")
     assert 0 < distance(small.draw(loaded), image) < 0.02
     report = hotplate.report(loaded)
     assert report.quantized and any("in float" in n for n in report.notes) == saved_in_8_bits
 
-    monkeypatch.setattr(formats, "has_products", lambda *_: False)
+    monkeypatch.setattr(formats, "has_fast_matmul", lambda *_: False)
     expected = small.draw(hotplate.accelerate(loaded))
     twin = hotplate.accelerate(copy.deepcopy(loaded), compile=False)
     assert torch.equal(small.draw(twin), expected)

@@ -16,7 +16,7 @@ TRANSFORMER = FOLDER.with_name("version_1_transformer")
 
 
 def test_a_bundle_of_version_1_gives_its_image(monkeypatch):
-    monkeypatch.setattr(formats, "has_products", lambda *_: False)  # the same on every processor
+    monkeypatch.setattr(formats, "has_fast_matmul", lambda *_: False)  # the same on every processor
     pipe, expected = hotplate.load(FOLDER), np.load(FOLDER.with_suffix(".npy"))
     assert distance(tiny.generate(pipe, height=16, width=16), expected) < 1e-5
     assert pipe.get_active_adapters() == ["style"] and pipe.vae.use_slicing

@@ -254,7 +254,7 @@ def test_a_write_around_torch_reaches_a_quantized_block_that_streams(quantized):
 
 
 def test_quantized_weights_on_an_accelerator(quantized, monkeypatch):
-    monkeypatch.setattr(formats, "has_products", lambda format, device: True)
+    monkeypatch.setattr(formats, "has_fast_matmul", lambda format, device: True)
     model, x = Stack(width=64, depth=8), rows(4, 64)
     expected = quantized(copy.deepcopy(model), format="fp8", quality_level=0)(x)
     options = {"device": standin.DEVICE, "memory": "130KiB", "compile": True}

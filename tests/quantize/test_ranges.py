@@ -13,7 +13,7 @@ from hotplate.weights import binding
 
 
 def test_ranges_are_measured_stored_and_optional(monkeypatch, tmp_path):
-    monkeypatch.setattr(formats, "has_products", lambda format, device: True)
+    monkeypatch.setattr(formats, "has_fast_matmul", lambda format, device: True)
 
     def run():
         model, seen = Stack(depth=1), []

@@ -403,7 +403,9 @@ def test_the_file_does_not_grow_with_replaced_weights():
         for weight in fast.parameters():
             weight.data = weight.data + 1e-3
         fast(rows(1, 512))
-    (file,) = {group.pack.region.mapping for group in vars(fast)["_hotplate"].groups.values()}
+    (file,) = {
+        group.flat_buffer.region.mapping for group in vars(fast)["_hotplate"].groups.values()
+    }
     used = os.fstat(vars(fast)["_hotplate"].host._spill._file.descriptor).st_blocks * 512
     assert used < 1.5 * hotplate.report(fast).weight_bytes < len(file)
 

@@ -40,7 +40,7 @@ def place(model):
 
 
 def is_pinned(model):
-    return all(group.pack.pinned for group in vars(model)["_hotplate"].executor.order)
+    return all(group.flat_buffer.pinned for group in vars(model)["_hotplate"].executor.order)
 
 
 def test_blocks_of_every_step_take_ram_from_an_encoder(monkeypatch):
@@ -141,4 +141,4 @@ def test_a_cgroups_limit_counts(own, files, monkeypatch, tmp_path):
 def test_a_folder_in_ram_has_no_room(kind, has_room, monkeypatch, tmp_path):
     mounts = [SimpleNamespace(mountpoint=p, fstype=k) for p, k in (("/", "xfs"), (tmp_path, kind))]
     monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
-    assert bool(host.Host(tmp_path / "cache").spare_disk()) == has_room
+    assert bool(host.HostAllocator(tmp_path / "cache").spare_disk()) == has_room

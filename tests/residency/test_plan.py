@@ -10,7 +10,7 @@ from hotplate.residency.executor import Executor
 from hotplate.residency.plan import plan, smallest_budget
 from hotplate.weights.binding import capturing
 from hotplate.weights.group import WeightGroup
-from hotplate.weights.host import Host
+from hotplate.weights.host import HostAllocator
 from hotplate.weights.layout import WeightLayout
 from hotplate.weights.tables import Slot, WeightTable
 
@@ -59,7 +59,7 @@ def test_every_block_is_there_when_needed_whatever_the_real_order(tmp_path_facto
     standin.reset()
     sizes, budget = [256 * size for size in problem[0]], 256 * problem[1]
     tables = [WeightTable({"w": torch.full((n // 4,), float(i))}) for i, n in enumerate(sizes)]
-    host = Host(tmp_path_factory.getbasetemp())
+    host = HostAllocator(tmp_path_factory.getbasetemp())
     rest, *groups = [WeightGroup("", [], host)] + [
         WeightGroup("", [Slot(t, "w")], host) for t in tables
     ]

@@ -72,7 +72,9 @@ def assert_packed_and_never_hashed(model, run, monkeypatch):
     monkeypatch.setattr(edits, "content_hash", lambda _: pytest.fail("a weight was hashed"))
     run()
     for group in vars(model)["_hotplate"].groups.values():
-        assert [t.data_ptr() for t in group.sources] == [t.data_ptr() for t in group.pack.tensors]
+        assert [t.data_ptr() for t in group.sources] == [
+            t.data_ptr() for t in group.flat_buffer.tensors
+        ]
 
 
 LOADERS = {

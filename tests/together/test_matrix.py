@@ -94,7 +94,7 @@ def every_product(monkeypatch):
     monkeypatch.setattr("hotplate.hf.quantizing.quantizer._BACKWARD_PASSES", 1)
     monkeypatch.setattr(
         formats,
-        "has_products",
+        "has_fast_matmul",
         lambda format, device: format == "int8" or (format == "fp8" and device.type != "cpu"),
     )
 
@@ -129,8 +129,8 @@ def accelerated(case, folder, monkeypatch):
     if case.weights in OURS and device != "cpu":
         # The stand-in has no backward pass, so a CPU that rounds as it does calibrates for it.
         with monkeypatch.context() as patch:
-            has_products, scheme_for = formats.has_products, formats.scheme_for
-            patch.setattr(formats, "has_products", lambda f, _: has_products(f, device))
+            has_fast_matmul, scheme_for = formats.has_fast_matmul, formats.scheme_for
+            patch.setattr(formats, "has_fast_matmul", lambda f, _: has_fast_matmul(f, device))
             patch.setattr(formats, "scheme_for", lambda f, _, shape: scheme_for(f, device, shape))
             twin = hotplate.accelerate(loaded(case), quantize=options["quantize"], compile=False)
             tiny.generate(twin, **CALL | {"steps": 1})

@@ -10,9 +10,8 @@ from torch import nn
 
 from hotplate.lora.fusing import FuseSnapshot
 from hotplate.quantize.stored import require_floats
-from hotplate.runtime import bundled
+from hotplate.runtime import bundled, patches
 from hotplate.runtime.patches import Patch, call_method
-from hotplate.runtime import patches
 
 
 def install(layer: nn.Module) -> None:

@@ -23,7 +23,7 @@ from hotplate.lora.merging import LayerMerge, LoraMerge, LoraTerm
 from hotplate.programs.watch import Watch
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, PARAMETERS
 from hotplate.weights.group import WeightGroup, identity_of, memory_of
-from hotplate.weights.host import Host
+from hotplate.weights.host import HostAllocator
 from hotplate.weights.tables import Slot
 
 
@@ -90,7 +90,10 @@ class LoraManager:
         self._forget_settings()
 
     def group(
-        self, groups: Mapping[str, WeightGroup], modules: Mapping[str, nn.Module], host: Host
+        self,
+        groups: Mapping[str, WeightGroup],
+        modules: Mapping[str, nn.Module],
+        host: HostAllocator,
     ) -> None:
         """Make one weight group of each adapter's factors for each of the model's `groups`.
 

@@ -25,14 +25,14 @@ class Scheme:
 
 
 def require_format(format: str, device: torch.device) -> None:
-    if format == "fp8" and not has_products("fp8", device):
+    if format == "fp8" and not has_fast_matmul("fp8", device):
         raise OptionError(
             f"{device} has no fp8 arithmetic, which needs an NVIDIA GPU of compute capability 8.9 "
             'or later; use "int8" or "int4"'
         )
 
 
-def has_products(format: str, device: torch.device) -> bool:
+def has_fast_matmul(format: str, device: torch.device) -> bool:
     """Whether a product in `format` is faster on `device` than one in float."""
     if device.type == "cpu":
         return format == "int8" and has_int8_instructions()
@@ -44,11 +44,11 @@ def has_products(format: str, device: torch.device) -> bool:
 
 
 def best_format(device: torch.device) -> str:
-    return "fp8" if has_products("fp8", device) else "int8"
+    return "fp8" if has_fast_matmul("fp8", device) else "int8"
 
 
 def scheme_for(format: str, device: torch.device, shape: torch.Size) -> Scheme:
-    product = has_products(format, device)
+    product = has_fast_matmul(format, device)
     if device.type != "cpu":
         is_aligned = shape[0] % 16 == 0 and shape[1:].numel() % 16 == 0
         gathers = shape[2:].numel() > 1

@@ -83,7 +83,7 @@ class Mapped(Copy):
     ) -> None:
         """A `slot` only holds the unit's place. Memory that is never written takes no pages."""
         super().__init__(group, group.nbytes, group.mapped, buffer=slot)
-        pack = group.packed(in_file=True)
+        pack = group.ensure_flat_buffer(in_file=True)
         group.monitor.watch()
         self.transfer = device.read_ahead(pack.buffer[: group.nbytes])
 
@@ -116,7 +116,7 @@ def uploaded(
     """Start one flat copy of the pack, into `slot` or into a buffer of its own."""
     factors = _factors(group, device)
     group.use.count()
-    pack = group.packed(in_file=device.is_host)
+    pack = group.ensure_flat_buffer(in_file=device.is_host)
     pack.pin(device.pin)
     group.monitor.watch()
     buffer = allocate(device, group.nbytes) if slot is None else slot
@@ -124,7 +124,7 @@ def uploaded(
     if transfer is None:
         group.forget_pages()
     return Copy(
-        group, group.nbytes, lambda: group.unpacked(buffer, layout), transfer, buffer, factors
+        group, group.nbytes, lambda: group.views_of(buffer, layout), transfer, buffer, factors
     )
 
 

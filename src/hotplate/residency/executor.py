@@ -157,7 +157,7 @@ class Executor:
             self._kept.pop(group, None)
             if self._is_home(group):
                 group.refresh()
-                group.packed()
+                group.ensure_flat_buffer()
 
     def shrink(self, nbytes: int, spare: Sequence[WeightGroup] = ()) -> int:
         """Free `nbytes` if possible, and return how many are still wanted."""
@@ -311,7 +311,7 @@ class Executor:
         here = group.devices <= {self.device.torch_device}
         if self.in_place or (here and not self.device.is_host and not group.adaptation):
             if self.in_place and not (here and group.is_usable_in_place()):
-                group.packed()
+                group.ensure_flat_buffer()
             copy = copies.in_place(group, self.layout, self.device)
         elif self.device.is_host and not group.adaptation:
             copy = copies.Mapped(group, self.device)
@@ -319,7 +319,7 @@ class Executor:
             copy = copies.uploaded(group, self.layout, self.device, None)
         else:
             if group.devices != {torch.device("cpu")}:
-                group.packed()
+                group.ensure_flat_buffer()
             copy = copies.copied(group, self.layout, self.device)
         self._kept[group] = copy
         return copy

@@ -104,7 +104,7 @@ def _notes(component: ModelRunner) -> list[str]:
     if component.graphs.failure:
         lacks = "a recorded pass" if component.manager.device.is_host else "a CUDA graph"
         notes.append(f"runs without {lacks}: {component.graphs.failure}")
-    packs = [group.pack for group in component.groups.values() if group.pack]
+    packs = [group.flat_buffer for group in component.groups.values() if group.flat_buffer]
     if not component.manager.device.is_host and any(pack.pinned is False for pack in packs):
         notes.append("could not be page-locked, so its copies are slower")
     return notes
@@ -112,7 +112,7 @@ def _notes(component: ModelRunner) -> list[str]:
 
 def _placement(component: ModelRunner) -> Placement:
     executor, groups = component.executor, component.groups.values()
-    packs = [group.pack for group in groups if group.pack]
+    packs = [group.flat_buffer for group in groups if group.flat_buffer]
     host = "memory" if packs or all(u.devices != {component.device} for u in groups) else "device"
     host = "pinned memory" if any(pack.pinned for pack in packs) else host
     host = "file" if any(pack.in_file for pack in packs) else host

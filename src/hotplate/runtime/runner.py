@@ -38,7 +38,7 @@ from hotplate.runtime.partition import REST, Structure, survey, unsupported_weig
 from hotplate.step_cache.session import StepCacheSession
 from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, uncompiled
 from hotplate.weights.group import WeightGroup, identity_of
-from hotplate.weights.host import Host
+from hotplate.weights.host import HostAllocator
 from hotplate.weights.layout import WeightLayout
 from hotplate.weights.tables import install_tables
 
@@ -105,7 +105,7 @@ class ModelRunner(patches.Attachment):
         if options.compile and driver.compiles:
             tunes = options.compile == "max"
             self.library = bundled.library(self.root, cache, driver, tunes)
-        self.host = Host(cache, conventions.runs_in_every_step(self.root))
+        self.host = HostAllocator(cache, conventions.runs_in_every_step(self.root))
         inspector, notices = self.inspector, self.notices
 
         def warn(cause: str) -> None:

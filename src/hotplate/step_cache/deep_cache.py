@@ -6,8 +6,8 @@ from torch import nn
 
 from hotplate.errors import OptionError
 from hotplate.options import Options
-from hotplate.step_cache.protocol import Step
 from hotplate.runtime.skips import Recorded, SkipSet
+from hotplate.step_cache.protocol import Step
 
 
 class DeepCache:

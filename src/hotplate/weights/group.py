@@ -14,7 +14,7 @@ from hotplate.weights.binding import ORIGINAL, Binding, Mirror, assign
 from hotplate.weights.edits import Monitor
 from hotplate.weights.flat_buffer import FlatBuffer
 from hotplate.weights.flatten import Wrapper, flatten, leaves_of, like, rebuild
-from hotplate.weights.host import Host, make_room, spare_ram
+from hotplate.weights.host import HostAllocator, make_room, spare_ram
 from hotplate.weights.layout import ALIGNMENT, WeightLayout, conform, lay_out, same_order
 from hotplate.weights.mapped import region_of
 from hotplate.weights.tables import Slot, held_in
@@ -84,11 +84,15 @@ class WeightGroup:
     """
 
     def __init__(
-        self, name: str, slots: Sequence[Slot], host: Host, converter: Converter | None = None
+        self,
+        name: str,
+        slots: Sequence[Slot],
+        host: HostAllocator,
+        converter: Converter | None = None,
     ) -> None:
         self.name = name
         self.slots = slots
-        self.pack: FlatBuffer | None = None
+        self.flat_buffer: FlatBuffer | None = None
         self.revision = 0  # rises whenever a device copy goes out of date
         self.adaptation: Adaptation | None = None  # so does a device copy that was made for another
         self.branch_bytes = 0  # what that adds to a device copy
@@ -100,7 +104,7 @@ class WeightGroup:
         self._is_in_place = self._was_copied = False
         self._read()
         if region := region_of(self._data, self.places, self.nbytes):
-            self.pack = FlatBuffer(region, self.places)
+            self.flat_buffer = FlatBuffer(region, self.places)
 
     def _read(self) -> None:
         self.sources = Held(held_in(self.slots))
@@ -150,14 +154,19 @@ class WeightGroup:
         self.collect_mirrors()
         if self._is_replaced() or self.monitor.changed(thoroughly):
             self.reread()
-            if self.is_converted and not self.pack and spare_ram() < 0:
-                self.packed()  # off the heap, before the next unit is converted
-        elif thoroughly and self.pack and self._left and len(aliased(self._leaves())) < self._left:
-            self._move_into(self.pack)
-        if self.monitor.has_read_bytes and self.pack:
+            if self.is_converted and not self.flat_buffer and spare_ram() < 0:
+                self.ensure_flat_buffer()  # off the heap, before the next unit is converted
+        elif (
+            thoroughly
+            and self.flat_buffer
+            and self._left
+            and len(aliased(self._leaves())) < self._left
+        ):
+            self._move_into(self.flat_buffer)
+        if self.monitor.has_read_bytes and self.flat_buffer:
             self.monitor.has_read_bytes = False
             self.forget_pages()
-            self.pack.forget_convolutions()
+            self.flat_buffer.forget_convolutions()
 
     def _is_untouched(self) -> bool:
         return self.monitor.is_untouched() and not self.mirrors and not self._is_replaced()
@@ -171,8 +180,8 @@ class WeightGroup:
         self.mirrors = {i: mirror for i, mirror in self.mirrors.items() if kept[i]}
         self._read()
         self.revision += 1
-        if self.pack and not self._lives_in(self.pack):
-            self.pack, self._left = None, 0
+        if self.flat_buffer and not self._lives_in(self.flat_buffer):
+            self.flat_buffer, self._left = None, 0
         for position, mirror in self.mirrors.items():
             mirror.follow(self.sources[position])
 
@@ -211,12 +220,12 @@ class WeightGroup:
         return [memory_of(t) for t in self._data] == [memory_of(t) for t in pack.tensors]
 
     def forget_pages(self) -> None:
-        if self.pack and not self._is_in_place:
-            self.pack.region.forget_pages()
+        if self.flat_buffer and not self._is_in_place:
+            self.flat_buffer.region.forget_pages()
 
     # The host copy
 
-    def packed(self, in_file: bool = False) -> FlatBuffer:
+    def ensure_flat_buffer(self, in_file: bool = False) -> FlatBuffer:
         """Move the sources into a pack, unless they are in one. This frees their old memory."""
         if self._wants_a_pack(in_file):
             self.monitor.watch()
@@ -226,17 +235,17 @@ class WeightGroup:
             self.forget_pages()
             self._move_into(pack)
             self._host.return_freed_memory(self.nbytes)
-        assert self.pack is not None
+        assert self.flat_buffer is not None
         self._was_copied, self._is_in_place = True, False
-        return self.pack
+        return self.flat_buffer
 
     def _wants_a_pack(self, in_file: bool) -> bool:
-        if self.pack is None:
+        if self.flat_buffer is None:
             return True
         if in_file:
-            return not self.pack.in_file
+            return not self.flat_buffer.in_file
         # A file's pages cannot be pinned, which pays only for weights that are copied again.
-        return self.pack.in_file and self._was_copied and make_room(self.nbytes, self.use)
+        return self.flat_buffer.in_file and self._was_copied and make_room(self.nbytes, self.use)
 
     def _leaves(self) -> list[torch.Tensor]:
         return [leaf for payload in self.payloads for leaf in leaves_of(payload)]
@@ -244,10 +253,10 @@ class WeightGroup:
     def _move_into(self, pack: FlatBuffer) -> None:
         # Another thread may have written while the pack was filled. The next look drops it.
         if self.monitor.changed(thoroughly=True) or self._is_replaced():
-            self.pack, self._left = pack, len(self._data)
+            self.flat_buffer, self._left = pack, len(self._data)
             return
         self._left = self._repoint(pack)
-        self.pack = pack
+        self.flat_buffer = pack
         self._read()
         self.monitor.watch()
 
@@ -255,7 +264,7 @@ class WeightGroup:
         """Return how many tensors stay where they are, because a write to an alias must count."""
         left, moves = aliased(self._leaves()), {}
         for data, packed in zip(self._data, pack.tensors, strict=True):
-            if _homes.get(data.data_ptr()) in (None, self.pack):
+            if _homes.get(data.data_ptr()) in (None, self.flat_buffer):
                 # With a storage of its own, whose users are then only the user's.
                 moves[memory_of(data)] = packed.untyped_storage()[:], packed
                 _homes[packed.data_ptr()] = pack
@@ -315,16 +324,18 @@ class WeightGroup:
         """The sources themselves, or for a few of them a copy in the recipe's layout."""
         self._is_in_place = True
         data = (
-            self.pack.tensors if self.pack and self._left and device.type == "cpu" else self._data
+            self.flat_buffer.tensors
+            if self.flat_buffer and self._left and device.type == "cpu"
+            else self._data
         )
         pairs = zip(data, self.places, strict=True)
         return [conform(leaf, layout.stride(place)) for leaf, place in pairs]
 
     def mapped(self) -> list[torch.Tensor]:
         """The pack's own tensors, as new objects: what a program keeps on them goes with them."""
-        assert self.pack is not None
+        assert self.flat_buffer is not None
         self._is_in_place = True
-        return [tensor.data for tensor in self.pack.tensors]
+        return [tensor.data for tensor in self.flat_buffer.tensors]
 
     def unmap(self) -> None:
         self._is_in_place = False
@@ -338,7 +349,7 @@ class WeightGroup:
             t if t.stride() == layout.stride(p) else conform(t, layout.stride(p)) for t, p in moved
         ]
 
-    def unpacked(self, buffer: torch.Tensor, layout: WeightLayout) -> list[torch.Tensor]:
+    def views_of(self, buffer: torch.Tensor, layout: WeightLayout) -> list[torch.Tensor]:
         """Views of a copy of the pack. This rearranges `buffer`, so call it once for each copy."""
         leaves = []
         for place in self.places:

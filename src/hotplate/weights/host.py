@@ -39,7 +39,7 @@ ACCOUNT = forks.Lock()  # held to allocate, move or pin
 _regions: weakref.WeakSet[OwnRegion] = weakref.WeakSet()
 
 
-class Host:
+class HostAllocator:
     """Hands out regions for one component."""
 
     def __init__(self, folder: Path, in_every_step: bool = False) -> None:

@@ -17,7 +17,7 @@ from hotplate.bench.settings import RANDOM_MODELS, Job, Settings
 from hotplate.bench.workload import Workload
 from hotplate.errors import HotplateError
 from hotplate.hf import loading
-from hotplate.quantize.formats import has_products
+from hotplate.quantize.formats import has_fast_matmul
 from hotplate.reports import Calibration
 
 _FLOAT, _QUANTIZED, _RANDOM = "hotplate", "hotplate-quantized", "hotplate-random"
@@ -194,7 +194,7 @@ def targets(rows: list[Row], settings: Settings) -> Iterator[Target]:
     yield Target("step / best torchao", ratio(ours("step_s"), best(rows, "step_s", *_TORCHAO)), 1)
     share = _H100_STEPS.get(settings.model) if settings.is_full_size else None
     if settings.device == workload.HOST:
-        share = 0.5 if settings.is_pipeline and has_products("int8", settings.device) else None
+        share = 0.5 if settings.is_pipeline and has_fast_matmul("int8", settings.device) else None
     if share:
         yield Target(
             "step / best peer", ratio(ours("step_s"), best(rows, "step_s", *_PEERS)), share

@@ -31,7 +31,7 @@ def bytes_to_lend(components: Iterable["ModelRunner"]) -> int:
     """What calibration adds to the host, by packing weights that are not in its RAM yet."""
     packing = (c for c in components if c.manager.device.streams and not c.manager.in_place)
     groups = (group for component in packing for group in component.groups.values())
-    return sum(group.nbytes for group in groups if not group.pack and not _is_on_heap(group))
+    return sum(group.nbytes for group in groups if not group.flat_buffer and not _is_on_heap(group))
 
 
 def _is_on_heap(group: WeightGroup) -> bool:
@@ -54,12 +54,12 @@ def convert(component: "ModelRunner", groups: Collection[WeightGroup]) -> None:
     for group in groups:
         group.use.clear()
     for group in groups:
-        is_loose = not group.pack and not group.is_converted
+        is_loose = not group.flat_buffer and not group.is_converted
         if is_loose and (_is_on_heap(group) or group.devices != {torch.device("cpu")}):
-            group.packed()  # from where they can move to a file
+            group.ensure_flat_buffer()  # from where they can move to a file
         group.use, group.converter = Use(component.host.in_every_step), component.quantizer
         group.reread()
         if group.is_converted:
             group.use.count()
-            group.packed(in_file=manager.device.is_host and not manager.in_place)
+            group.ensure_flat_buffer(in_file=manager.device.is_host and not manager.in_place)
     component.follow_quantizer()
