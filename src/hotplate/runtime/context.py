@@ -10,7 +10,6 @@ from hotplate.errors import BudgetError
 from hotplate.hf import conventions, tiling
 from hotplate.hf.dry_run import blanks
 from hotplate.programs.program_cache import BuildStats, Program, Request
-from hotplate.runtime import skips
 from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.activations.planner import Room
 from hotplate.runtime.blocks.joints import HARMLESS
@@ -20,6 +19,7 @@ from hotplate.runtime.fallbacks import Repairs
 from hotplate.runtime.hooks import Gate
 from hotplate.runtime.retry import Unrepeatable
 from hotplate.runtime.values import contiguous, lent_to
+from hotplate.step_cache import skips
 
 
 @contextlib.contextmanager
@@ -108,8 +108,8 @@ class Pass:
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         rest = self.executor.rest
-        if branch := kwargs.pop(skips.KEYWORD, None):
-            self.branch = skips.Skips(*branch)
+        self.branch = skips.read(kwargs)
+        kwargs.pop(skips.KEYWORD, None)
         if self.component.convolves_on_host and args and getattr(args[0], "ndim", 0) == 4:
             # On a CPU the input decides the layout of every convolution outside the programs.
             args = args[0].contiguous(memory_format=torch.channels_last), *args[1:]
@@ -121,7 +121,7 @@ class Pass:
         if self.component.channels_last and not is_handed_on:
             result = contiguous(result)
         self.room.rescue.stop()  # a capture may follow, in which no weight may move
-        return (result, self.branch.recorded) if self.branch else result
+        return self.branch.attach(result) if self.branch else result
 
     def _may_capture(self) -> bool:
         reasons = {block.reason for block in self.component.blocks.values()}

@@ -21,9 +21,9 @@ from hotplate.programs.call import BlockCall
 from hotplate.programs.program_cache import Request
 from hotplate.programs.replica import pretending, replicate
 from hotplate.programs.state import State
-from hotplate.runtime import skips
 from hotplate.runtime.blocks.blocks import Block
 from hotplate.runtime.hooks import Gate
+from hotplate.step_cache import skips
 from hotplate.torch_private import (
     CALL_SLOT,
     CHILDREN,

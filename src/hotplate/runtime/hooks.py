@@ -45,11 +45,8 @@ class Gate(Patch):
         current = component.current
         if current is None:
             return self.proceed(args, kwargs)
-        if (skips := current.branch) and self.method == "__call__" and self.name in skips.names:
-            if skips.is_shallow:
-                return skips.stand_in(self.name)
-            skips.record(self.name, output := self._with_weights(current, args, kwargs))
-            return output
+        if current.branch and self.method == "__call__" and self.name in current.branch.modules:
+            return current.branch.call(self.name, lambda: self._with_weights(current, args, kwargs))
         return self._with_weights(current, args, kwargs)
 
     def _with_weights(self, current: "Pass", args: Any, kwargs: Any) -> Any:

@@ -6,8 +6,8 @@ from torch import nn
 
 from hotplate.errors import OptionError
 from hotplate.options import Options
-from hotplate.runtime.skips import Recorded, SkipSet
 from hotplate.step_cache.protocol import Step
+from hotplate.step_cache.skips import Recording, SkipSet
 
 
 class DeepCache:
@@ -21,7 +21,7 @@ class DeepCache:
             "which changes the image"
         )
         self._interval, self._skip_set = interval, skip_set
-        self._recorded: Recorded | None = None
+        self._recording: Recording | None = None
 
     @classmethod
     def create(cls, model: nn.Module, options: Options) -> "DeepCache | None":
@@ -39,9 +39,10 @@ class DeepCache:
         return None
 
     def __call__(self, step: Step) -> Any:
-        if step.index % self._interval == 0:
-            self._recorded = None
-        output, self._recorded = step.run_skipping(self._skip_set, self._recorded)
+        if self._recording and step.index % self._interval:
+            return step.run_skipping(self._skip_set, self._recording)
+        self._recording = None  # frees the old feature before the pass makes the new one
+        output, self._recording = step.run_and_record(self._skip_set)
         return output
 
 

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Protocol
 from torch import nn
 
 from hotplate.options import Options
-from hotplate.runtime.skips import Recorded, SkipSet, run_skipping
+from hotplate.step_cache import skips
+from hotplate.step_cache.skips import Recording, SkipSet
 
 Forward = Callable[[Any, dict[str, Any]], Any]  # takes a model's args and kwargs
 
@@ -27,12 +28,13 @@ class Step:
         """Run the whole denoiser, and return its output."""
         return self._forward(self.args, self.kwargs)
 
-    def run_skipping(self, skip_set: SkipSet, recorded: Recorded | None) -> tuple[Any, Recorded]:
-        """Run the denoiser without the modules of `skip_set`, or in full if nothing is `recorded`.
+    def run_and_record(self, skip_set: SkipSet) -> tuple[Any, Recording]:
+        """Run the whole denoiser. Return its output, and what `run_skipping` needs."""
+        return self._forward(self.args, self.kwargs | skips.request(skip_set, None))
 
-        Return its output, and the recording to pass next time. Skipped weights are not streamed.
-        """
-        return run_skipping(self._forward, self.args, self.kwargs, skip_set, recorded)
+    def run_skipping(self, skip_set: SkipSet, recording: Recording) -> Any:
+        """Run the denoiser without the modules of `skip_set`, whose weights are not streamed."""
+        return self._forward(self.args, self.kwargs | skips.request(skip_set, recording))
 
 
 class StepCache(Protocol):

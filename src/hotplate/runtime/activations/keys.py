@@ -16,8 +16,8 @@ from hotplate.hf import conventions, tiling
 from hotplate.programs.state import State
 from hotplate.programs.target import target
 from hotplate.residency.executor import Executor
-from hotplate.runtime import skips
 from hotplate.runtime.activations.estimates import Sizes
+from hotplate.step_cache import skips
 from hotplate.torch_private import is_observed, numerics, tree_leaves
 from hotplate.weights.flatten import flatten
 

@@ -11,12 +11,12 @@ from hotplate.programs.failures import is_out_of_memory, is_surely_out_of_memory
 from hotplate.programs.rewrites import autotunes
 from hotplate.residency.allocator import Memory
 from hotplate.residency.manager import Activations
-from hotplate.runtime import skips
 from hotplate.runtime.activations import estimates
 from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.calls import Call
 from hotplate.runtime.hooks import Gate
 from hotplate.runtime.retry import Checkpoint, Rescue, Unrepeatable
+from hotplate.step_cache import skips
 from hotplate.torch_private import tensors_in
 from hotplate.weights.group import WeightGroup
 
@@ -147,7 +147,8 @@ class Room:
 
     def _plan(self, activations: Activations) -> None:
         order = self._component.orders.of(self._gate)
-        skipped, _, recorded = self._kwargs.get(skips.KEYWORD, ((), (), None))
+        asked = skips.read(self._kwargs)
+        skipped, recorded = (asked.modules, asked.is_skipping) if asked else ((), False)
         prefixes = tuple(f"{name}." for name in skipped)
         deep = {group for group in order if f"{group.name}.".startswith(prefixes)}
         self._executor.expect(seldom=deep, skipped=deep if recorded else set())
