@@ -18,8 +18,8 @@ CONTEXT = GIB // 2  # what the driver and its libraries take from a card
 CALL = {"height": 128, "width": 256}  # stands for 1024 by 1024
 
 _SIZES = {
-    "hotplate.residency.manager._DRIVER_HEADROOM": 256 << 20,
-    "hotplate.residency.executor._LOOKAHEAD_BYTES": 1 << 30,
+    "hotplate.residency.budget._DRIVER_HEADROOM": 256 << 20,
+    "hotplate.residency.prefetch.PREFETCH_BYTES": 1 << 30,
     "hotplate.runtime.partition.LARGE_LAYER_BYTES": 64 << 20,
 }
 

@@ -24,8 +24,10 @@ import torch
 from standin_allocator import CachingAllocator
 from torch.utils import backend_registration, dlpack
 
-from hotplate.residency.allocator import Allocator, Memory
-from hotplate.residency.device import Device
+from hotplate.residency.backends import GraphKind
+from hotplate.residency.backends.allocator import Allocator
+from hotplate.residency.backends.streaming import StreamingBackend
+from hotplate.residency.budget import Memory
 
 # Like DirectML, the backend keeps torch's default name. Renaming it would make it the process's
 # `torch.accelerator`, in place of a real GPU.
@@ -475,10 +477,11 @@ def _refuse_in_capture(what: str) -> None:
         raise RuntimeError(f"{what} is not permitted while a stream is capturing")
 
 
-class Streaming(Device):
-    """Drives the stand-in as `Cuda` drives a GPU."""
+class Streaming(StreamingBackend):
+    """Drives the stand-in as `CudaBackend` drives a GPU."""
 
-    streams = captures = True
+    graph_kind = GraphKind.DEVICE
+    captures = True  # TRANSITIONAL
 
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
@@ -543,7 +546,7 @@ class Streaming(Device):
 
     def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         self.synchronize()
-        run()  # `Cuda.capture` warms up too, so side effects happen once
+        run()  # `CudaBackend.capture` warms up too, so side effects happen once
         graph = _Graph(self.model)
         self.release()
         with self._allocator.capturing(graph), graph.recording():

@@ -13,8 +13,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from hotplate.residency.allocator import Memory
-from hotplate.residency.device import best_device
+from hotplate.residency.backends import best_device
+from hotplate.residency.budget import Memory
 
 
 @pytest.fixture(autouse=True)

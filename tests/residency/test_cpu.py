@@ -90,7 +90,7 @@ def test_pages_leave_with_their_blocks():
 @pytest.mark.slow
 @pytest.mark.parametrize("cores", [1, 2], ids=["no spare core", "a spare core"])
 def test_a_lora_is_merged_into_copies_and_never_into_the_file(cores, tmp_path, monkeypatch):
-    monkeypatch.setattr("hotplate.residency.device.usable_cores", lambda: cores)
+    monkeypatch.setattr("hotplate.residency.backends.cpu.usable_cores", lambda: cores)
     pipe = hotplate.accelerate(tiny.pipeline("sdxl"))
     file = tiny.write_lora(pipe, tmp_path / "lora.safetensors")
     without = tiny.generate(pipe, **SMALL)

@@ -12,7 +12,7 @@ from standin import DEVICE, SECOND, model
 from torchao import quantization
 
 import hotplate
-from hotplate.residency.device import DRIVERS
+from hotplate.residency.backends import BACKENDS
 
 SMALL = {"height": 32, "width": 32}
 
@@ -20,7 +20,7 @@ SMALL = {"height": 32, "width": 32}
 @pytest.fixture
 def plain_device(monkeypatch):
     """No compiler, no streams, no figures on memory, and no views of bytes."""
-    monkeypatch.delitem(DRIVERS, standin.TYPE)
+    monkeypatch.delitem(BACKENDS, standin.TYPE)
     model.refuse_dtype_views = True
 
 

@@ -44,8 +44,8 @@ def test_another_checkpoint_in_another_process_makes_no_fake_run(family, tmp_pat
     script = """
         import sys, standin, tiny, hotplate
         from hotplate.runtime.activations import estimator
-        from hotplate.residency.device import DRIVERS
-        DRIVERS[standin.TYPE] = standin.Streaming
+        from hotplate.residency.backends import BACKENDS
+        BACKENDS[standin.TYPE] = standin.Streaming
         runs, rehearse = [], estimator.rehearse
         estimator.rehearse = lambda *call: runs.append(1) or rehearse(*call)
         family, cache, seed = sys.argv[1:]

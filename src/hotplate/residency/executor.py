@@ -1,24 +1,21 @@
-"""Carries out a plan for one component: hands over each unit's weights, and copies ahead."""
+"""Carries out a plan for one model: binds each weight group's device copy when it is needed."""
 
 import contextlib
 import enum
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-
-import torch
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
 
 from hotplate import forks
 from hotplate.errors import HotplateError
-from hotplate.residency import copies
-from hotplate.residency.copies import Copy
-from hotplate.residency.device import Device, Transfer
+from hotplate.reports import Placement
+from hotplate.residency.backends.base import Backend, Loader, Prepacking
+from hotplate.residency.copies import DeviceCopy, Transfer
 from hotplate.residency.plan import Plan
+from hotplate.residency.planner import Footprint
+from hotplate.residency.prefetch import PREFETCH_GROUPS, PrefetchQueue
 from hotplate.residency.ring import Ring
 from hotplate.weights.group import Adaptation, WeightGroup
 from hotplate.weights.layout import WeightLayout
-
-# Enough to keep the link busy, without making the first block wait until all are packed.
-_LOOKAHEAD_BYTES, _LOOKAHEAD_GROUPS = 1 << 30, 3
 
 
 class Offload(enum.Enum):
@@ -28,174 +25,215 @@ class Offload(enum.Enum):
     BLOCKS = "only the running blocks are on the device"
 
 
-class Executor:
-    rest: WeightGroup  # what lies between blocks, bound for a whole pass
+@dataclass
+class History:
+    """What the manager remembers of a model's earlier passes. Only the manager writes it."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    last_used: int = 0
+    reserve: int = 0  # bytes set aside for activations
+    block_room: int = 0  # bytes that the current plan was made for
+    seldom: Set[WeightGroup] = frozenset()  # groups that only some steps use
+    has_run_out: bool = False  # then its activations are too large to go without an estimate
+
+
+class Executor:
+    """Holds one model's device copies. Other packages read its attributes and never write them.
+
+    A pass is `Manager.prepare`, and then `acquire` and `release` for each group inside
+    `running_a_pass`. `on_move` is called whenever device addresses change, which outdates graphs.
+    """
+
+    rest: WeightGroup  # the weights outside all blocks, bound for a whole pass
+
+    def __init__(self, backend: Backend, on_move: Callable[[], None] = lambda: None) -> None:
+        self.groups: list[WeightGroup] = []
         self.layout = WeightLayout()
         self.offload: Offload | None = None
-        self.groups: list[WeightGroup] = []
+        self.history = History()
         self.order: list[WeightGroup] = []
         self.plan: Plan | None = None
         self.latest_plan: Plan | None = None  # outlives eviction, for the report
-        self.reserve = 0
-        self.has_run_out = False  # then its activations are too large to go without an estimate
         self.running = False
-        self.runs_other_code = True  # than the libraries', which may write into what the user holds
-        self.leaks_weights = False  # the libraries' layers may pass their weights to such code
-        self.in_place = False  # a CPU with no budget computes with the sources themselves
-        self.last_used = 0
         self.streamed_bytes = 0  # copied through the ring in the latest pass
-        self.on_move: Callable[[], None] = lambda: None  # told when device addresses change
-        self._kept: dict[WeightGroup, Copy] = {}
+        self._backend, self.on_move = backend, on_move
+        self._loader = backend.loader(has_budget=False)
+        self._resident: dict[WeightGroup, DeviceCopy] = {}
         self._ring: Ring | None = None
+        self._prefetch = PrefetchQueue()
+        self._latest_transfer: Transfer | None = None
         self._held_bytes: int | None = None
-        self._missing: deque[WeightGroup] = deque()
-        self._loading: dict[WeightGroup, int] = {}
-        self._latest: Transfer | None = None
-        self.seldom: set[WeightGroup] = (
-            set()
-        )  # used in only some steps, and so the first to be streamed
-        self._skipped: set[WeightGroup] = set()
+        self._exposure = (True, False)  # see `running_a_pass`
         self._adaptations: Mapping[WeightGroup, Adaptation] | None = None
-        self._outdated: set[WeightGroup] = set()  # their buffers wait to be filled for other LoRAs
+        self._to_refill: set[WeightGroup] = set()  # their buffers still hold the previous LoRAs
+        self.runs_other_code, self.leaks_weights = True, False  # TRANSITIONAL
+        self.expected: tuple[Set[WeightGroup], Set[WeightGroup]] = set(), set()  # TRANSITIONAL
+
+    def expect(self, seldom: Set[WeightGroup], skipped: Set[WeightGroup]) -> None:  # TRANSITIONAL
+        self.expected = seldom, skipped  # TRANSITIONAL
+
+    def keeps_mapped(self, group: WeightGroup) -> bool:  # TRANSITIONAL
+        return self.prepacking(group) == "same_size"  # TRANSITIONAL
+
+    @property  # TRANSITIONAL
+    def in_place(self) -> bool:  # TRANSITIONAL
+        return not self._loader.can_evict  # TRANSITIONAL
+
+    @property  # TRANSITIONAL
+    def reserve(self) -> int:  # TRANSITIONAL
+        return self.history.reserve  # TRANSITIONAL
+
+    # Following changes
 
     def adopt(self, groups: Sequence[WeightGroup], rest: WeightGroup, layout: WeightLayout) -> None:
-        """Follow a change in the component, keeping the copies that are still right."""
+        """Take over the model's weight groups, keeping the copies that are still right."""
         self.forget_plan()
         keep = set(groups) if layout == self.layout else set()
-        self._kept = {group: copy for group, copy in self._kept.items() if group in keep}
+        self._resident = {group: copy for group, copy in self._resident.items() if group in keep}
         self._adaptations = None
         self.groups, self.rest, self.layout, self.order = list(groups), rest, layout, []
 
-    def _moving(self) -> None:
-        """Call before a copy is made or dropped."""
-        self._held_bytes = None
-        self.on_move()
+    def set_offload(self, offload: Offload | None) -> None:
+        """Follow one of diffusers' offloading modes from the next pass on."""
+        self.offload = offload
+
+    def use(self, loader: Loader) -> None:
+        """Make copies with `loader` from now on. Those made in another way are dropped."""
+        if type(loader) is not type(self._loader):
+            self.park()
+        self._loader = loader
 
     def refresh(self, *, thoroughly: bool) -> None:
+        """Drop the copies of weights that were edited. `thoroughly` also hashes aliased ones."""
         self._held_bytes = None
         for group in self.groups:
             revision, nbytes = group.revision, group.nbytes
             group.refresh(thoroughly=thoroughly)
             if group.revision != revision:
-                self._moving()
-                self._kept.pop(group, None)
-                if group.nbytes != nbytes or self._is_home(group):
+                self._drop(group)
+                if group.nbytes != nbytes or self._loader.holds_sources(group):
                     self.forget_plan()
 
     def adapt(self, adaptations: Mapping[WeightGroup, Adaptation]) -> None:
-        """Take up other LoRAs. Where it can, a copy keeps its address, and so graphs stay right."""
+        """Switch to other LoRAs. Where it can, a copy keeps its address, so graphs stay valid."""
         if adaptations is self._adaptations:
             return
         self._adaptations = None
+        refills = self._loader.refills
         for group in self.groups:
             if (adaptation := adaptations.get(group)) == group.adaptation:
                 continue
-            branch_bytes, copy = group.branch_bytes, self._kept.get(group)
+            branch_bytes, copy = group.branch_bytes, self._resident.get(group)
             group.adapt(adaptation)
-            if self.device.is_host or self._is_home(group) or branch_bytes != group.branch_bytes:
+            is_resized = branch_bytes != group.branch_bytes
+            if not refills or is_resized or self._loader.holds_sources(group):
                 self.forget_plan()
-            if (
-                copy
-                and copy.buffer is not None
-                and not branch_bytes + group.branch_bytes
-                and not self.device.is_host
-            ):
-                self._outdated.add(group)
+            has_branches = branch_bytes or group.branch_bytes
+            if refills and copy and copy.buffer is not None and not has_branches:
+                self._to_refill.add(group)
             else:
                 self.evict(group)
-                self._moving()
-                self._kept.pop(group, None)
+                self._drop(group)
         self._adaptations = adaptations
 
-    def expect(self, seldom: set[WeightGroup], skipped: set[WeightGroup]) -> None:
-        """Say which units only some passes use, and which of them the next pass does not."""
-        if seldom != self.seldom and self._ring:
-            self.forget_plan()
-        self.seldom, self._skipped = seldom, skipped
-
-    # Memory
-
-    def _is_home(self, group: WeightGroup) -> bool:
-        """Whether the sources themselves take up device memory."""
-        return not self.device.is_host and self.device.torch_device in group.devices
-
-    def held_by(self, group: WeightGroup) -> int:
-        copy = self._kept.get(group)
-        return (copy.nbytes if copy else 0) + (group.nbytes if self._is_home(group) else 0)
-
-    def cost_of(self, group: WeightGroup) -> int:
-        """The device memory that `unit` takes while it is resident."""
-        if self._is_home(group):
-            return group.nbytes + sum(group.relaid_bytes(self.layout))
-        return group.nbytes + group.branch_bytes
-
-    def missing_bytes(self, groups: Sequence[WeightGroup]) -> int:
-        return sum(self.cost_of(group) - self.held_by(group) for group in groups)
-
-    @property
-    def factor_bytes(self) -> int:
-        """Room for the LoRAs that are on their way to being merged."""
-        adaptations = () if self.device.is_host else (self._adaptations or {}).values()
-        sizes = sorted(sum(group.nbytes for group, _ in each.factors) for each in adaptations)
-        is_loading = self._outdated or not self._ring
-        return sum(sizes if is_loading else sizes[-_LOOKAHEAD_GROUPS - 1 :])
+    # Counting bytes
 
     @property
     def held_bytes(self) -> int:
-        # Kept, or each step would count the blocks of every other checkpoint.
+        """The device memory that this model's weights and ring take now."""
+        # Cached, or each step would count the blocks of every other checkpoint.
         if self._held_bytes is None:
             ring = self._ring.nbytes if self._ring else 0
-            self._held_bytes = sum(map(self.held_by, self.groups)) + ring
+            self._held_bytes = sum(map(self._held_by, self.groups)) + ring
         return self._held_bytes
 
+    def _held_by(self, group: WeightGroup) -> int:
+        copy = self._resident.get(group)
+        sources = group.nbytes if self._loader.holds_sources(group) else 0
+        return copy.nbytes + sources if copy else sources
+
+    def _cost_of(self, group: WeightGroup) -> int:
+        """Return the device memory that `group` takes while it is resident."""
+        if self._loader.holds_sources(group):
+            return group.nbytes + sum(group.relaid_bytes(self.layout))
+        return group.nbytes + group.branch_bytes
+
+    def footprint(self, order: Sequence[WeightGroup]) -> Footprint:
+        """Describe a pass over `order` to the planner."""
+        blocks = list(map(self._cost_of, order))
+        return Footprint(self._cost_of(self.rest), blocks, self.history.reserve)
+
+    def missing_bytes(self, groups: Sequence[WeightGroup]) -> int:
+        """Return what making all `groups` resident would allocate."""
+        return sum(map(self._cost_of, groups)) - sum(map(self._held_by, groups))
+
+    def unused_bytes(self, order: Iterable[WeightGroup]) -> int:
+        """Return what the groups hold that a pass over `order` leaves out."""
+        return sum(map(self._held_by, set(self.groups).difference([self.rest], order)))
+
+    def lora_bytes(self) -> int:
+        """Return the size of the LoRA factors that may be on the device at once, to be merged."""
+        adaptations = (self._adaptations or {}).values()
+        sizes = sorted(sum(group.nbytes for group, _ in each.factors) for each in adaptations)
+        is_loading = self._to_refill or not self._ring
+        return sum(sizes if is_loading else sizes[-PREFETCH_GROUPS - 1 :])
+
+    # Evicting
+
+    def _before_moving(self) -> None:
+        self._held_bytes = None
+        self.on_move()
+
+    def _drop(self, group: WeightGroup) -> None:
+        self._before_moving()
+        self._resident.pop(group, None)
+
     def evict(self, group: WeightGroup) -> None:
-        if self.held_by(group) and not group.is_bound:
-            self._moving()
-            self._kept.pop(group, None)
-            if self._is_home(group):
+        """Free the device memory of `group`, unless it is in use."""
+        if self._held_by(group) and not group.is_bound:
+            self._drop(group)
+            if self._loader.holds_sources(group):
                 group.refresh()
                 group.ensure_flat_buffer()
 
-    def shrink(self, nbytes: int, spare: Sequence[WeightGroup] = ()) -> int:
-        """Free `nbytes` if possible, and return how many are still wanted."""
-        if not spare and nbytes > 0:
+    def shrink(self, nbytes: int, keep: Sequence[WeightGroup] = ()) -> int:
+        """Free `nbytes` if possible, and return what is still owed. `keep` also spares the plan."""
+        if not keep and nbytes > 0:
             nbytes -= self._ring.nbytes if self._ring else 0
             self.forget_plan()
-        spared = set(spare)
+        kept = set(keep)
         # The first blocks go last: while they run, the others have time to return.
         used = dict.fromkeys([self.rest, *self.order])
         for group in [*(group for group in self.groups if group not in used), *reversed(used)]:
             if nbytes <= 0:
                 break
-            if group not in spared:
-                before = self.held_by(group)
+            if group not in kept:
+                before = self._held_by(group)
                 self.evict(group)
-                nbytes -= before - self.held_by(group)
+                nbytes -= before - self._held_by(group)
         return nbytes
 
     def leave_home(self) -> None:
-        """Move sources that are on the device to the host, from where they return in one piece."""
-        for group in filter(self._is_home, self.groups):
+        """Move the user's own tensors off the device. They return as one buffer for each group."""
+        for group in filter(self._loader.holds_sources, self.groups):
             self.forget_plan()
             self.evict(group)
 
     def park(self) -> None:
+        """Evict every group."""
         self.forget_plan()
         for group in self.groups:
             self.evict(group)
 
     def forget_copies(self) -> None:
+        """Drop every copy, but leave the user's own tensors where they are."""
         self.forget_plan()
-        self._kept.clear()
+        self._resident.clear()
 
     def forget_plan(self) -> None:
-        self._moving()
+        """Drop the ring and the graphs, so that the next pass is planned afresh."""
+        self._before_moving()
         self.plan, self._ring = None, None
-        self._missing.clear()
-        self._loading.clear()
+        self._prefetch.clear()
 
     # Running
 
@@ -203,67 +241,49 @@ class Executor:
         """Take up `plan`, for which the manager has made room."""
         self.plan, self.latest_plan, self.order = plan, plan, list(order)
         self._held_bytes = None
-        streamed = [order[position] for position in plan.streamed]
-        if streamed:
-            self._ring = Ring(self.device, self.layout, streamed, plan.slots, plan.slot_bytes)
+        if streamed := [order[position] for position in plan.streamed]:
+            self._ring = Ring(self._loader, self.layout, streamed, plan.slots, plan.slot_bytes)
 
-    def begin(self) -> None:
+    def begin(self, skipped: Set[WeightGroup] = frozenset()) -> None:
+        """Queue the resident groups that the next pass lacks. The ring passes over `skipped`."""
         streamed = self._ring.positions if self._ring else {}
-        self._missing = deque(u for u in self.order if self._lacks(u) and u not in streamed)
+        self._prefetch.expect(g for g in self.order if g not in streamed and self._lacks(g))
         if self._ring:
-            self._ring.skipped = self._skipped
+            self._ring.skip(skipped)
         self.streamed_bytes = 0
 
     def preload(self, groups: Sequence[WeightGroup]) -> None:
-        for group in groups:
-            if self._lacks(group):
-                self._keep(group)
-
-    def _lacks(self, group: WeightGroup) -> bool:
-        return group not in self._kept or not self._kept[group].is_current
-
-    def keeps_mapped(self, group: WeightGroup) -> bool:
-        """Whether `unit` stays, in pages that can be dropped once a program has its own form."""
-        return isinstance(self._kept.get(group), copies.Mapped)
+        """Start copying `groups`, to stay."""
+        for group in filter(self._lacks, groups):
+            self._load(group)
 
     @property
     def has_current_copies(self) -> bool:
-        return not self._outdated
+        """Whether a graph would read the right LoRAs, with no `acquire` to refill the buffers."""
+        return not self._to_refill
 
     @property
     def is_settled(self) -> bool:
         """Whether a pass would copy nothing."""
-        return self.plan is not None and not self._ring and not self._missing and not self._loading
+        return self.plan is not None and not self._ring and not self._prefetch.is_active
 
-    def acquire(self, group: WeightGroup) -> None:
-        """Bind `unit`'s device weights."""
-        forks.checkpoint()
-        self._held_bytes = None
-        group.refresh()
-        if self._ring and group in self._ring.positions:
-            copy = self._ring.take(group)
-            self.streamed_bytes += group.nbytes
-        else:
-            copy = self._keep(group) if self._lacks(group) else self._kept[group]
-        if self._missing or self._loading:
-            self._loading.pop(group, None)
-            self._load_ahead()
-        if self._ring:
-            self._ring.fill()
-        self._latest = copy.transfer or self._latest
-        group.bind(copy.weights(), self.runs_other_code, self.leaks_weights)
-        self._outdated.discard(group)
-
-    def release(self, group: WeightGroup) -> None:
-        group.unbind()
-        if self._ring and group in self._ring.positions:
-            self._held_bytes = None
-            self._ring.give_back(group)
+    def prepacking(self, group: WeightGroup) -> Prepacking:
+        """Tell which forms of its weights that a program makes for itself `group` has room for."""
+        return self._loader.prepacking(self._resident.get(group))
 
     @forks.contextmanager
-    def running_a_pass(self) -> Iterator[None]:
+    def running_a_pass(
+        self, runs_other_code: bool = True, leaks_weights: bool = False
+    ) -> Iterator[None]:
+        """Mark the model as running, so that it is not evicted, and clean up however that ends.
+
+        `runs_other_code`: code that is not the libraries' may write into what the user holds.
+        `leaks_weights`: the libraries' layers may pass their weights to such code.
+        """
+        runs_other_code &= self.runs_other_code  # TRANSITIONAL
+        leaks_weights |= self.leaks_weights  # TRANSITIONAL
         try:
-            self.running = True
+            self.running, self._exposure = True, (runs_other_code, leaks_weights)
             yield
         except BaseException:
             self._recover()
@@ -272,54 +292,90 @@ class Executor:
             self.running = False
             self._finish()
 
+    def acquire(self, group: WeightGroup) -> None:
+        """Put the device copy of `group` into its modules, and prefetch the groups after it."""
+        forks.checkpoint()
+        self._held_bytes = None
+        group.refresh()
+        ring = self._ring
+        if ring and group in ring.positions:
+            copy = ring.take(group)
+            self.streamed_bytes += group.nbytes
+        else:
+            copy = self._load(group) if self._lacks(group) else self._resident[group]
+        if self._prefetch.is_active:
+            self._prefetch.advance(group, self._load_ahead)
+        if ring:
+            ring.fill()
+        self._latest_transfer = copy.transfer or self._latest_transfer
+        group.bind(copy.weights(), *self._exposure)
+        self._to_refill.discard(group)
+
+    def release(self, group: WeightGroup) -> None:
+        """Put the user's tensors back, and reuse the ring slot of `group` if it has one."""
+        group.unbind()
+        if self._ring and group in self._ring.positions:
+            self._held_bytes = None
+            self._ring.give_back(group)
+
+    def _lacks(self, group: WeightGroup) -> bool:
+        return group not in self._resident or not self._resident[group].is_current
+
+    def _load_ahead(self, group: WeightGroup) -> bool:
+        if is_worth_it := self._loader.prefetches and self._lacks(group):
+            self._load(group)
+        return is_worth_it
+
+    def _load(self, group: WeightGroup) -> DeviceCopy:
+        earlier = self._resident.pop(group, None)
+        if earlier and group in self._to_refill and earlier.revision == group.revision:
+            earlier.settle()
+            copy = self._loader.copy(group, self.layout, earlier.buffer)
+        else:
+            del earlier  # before its successor is allocated
+            self._before_moving()
+            copy = self._loader.load(group, self.layout)
+        self._resident[group] = copy
+        return copy
+
     def _recover(self) -> None:
-        """An interrupt can strike between any two lines, so no bookkeeping is trusted."""
+        """Unbind every group and drop the plan, since an interrupt can strike between any lines."""
         self.running = False
         for group in self.groups:
             with contextlib.suppress(HotplateError):  # the error that ended the pass comes first
                 group.unbind()
-        self.device.synchronize()
+        self._backend.synchronize()
         self.forget_plan()
 
     def _finish(self) -> None:
         """Wait until the copies that this pass used have read the host, where users may write."""
-        latest, self._latest = self._latest, None
+        latest, self._latest_transfer = self._latest_transfer, None
         if latest:
             latest.synchronize()
-        self._loading.clear()
-        if self._outdated:  # this pass did not use them, but one that a graph holds might
-            self._moving()
-            self._outdated.clear()
+        self._prefetch.end_pass()
+        if self._to_refill:  # this pass did not use them, but one that a graph holds might
+            self._before_moving()
+            self._to_refill.clear()
 
-    def _load_ahead(self) -> None:
-        while self._missing and (
-            len(self._loading) < _LOOKAHEAD_GROUPS or sum(self._loading.values()) < _LOOKAHEAD_BYTES
-        ):
-            group = self._missing.popleft()
-            if self._lacks(group) and self.device.streams and not self.in_place:
-                self._keep(group)
-                self._loading[group] = group.nbytes
+    # Reporting
 
-    def _keep(self, group: WeightGroup) -> Copy:
-        earlier = self._kept.pop(group, None)
-        if earlier and group in self._outdated and earlier.revision == group.revision:
-            earlier.settle()
-            self._kept[group] = copies.uploaded(group, self.layout, self.device, earlier.buffer)
-            return self._kept[group]
-        del earlier  # before its successor is allocated
-        self._moving()
-        here = group.devices <= {self.device.torch_device}
-        if self.in_place or (here and not self.device.is_host and not group.adaptation):
-            if self.in_place and not (here and group.is_usable_in_place()):
-                group.ensure_flat_buffer()
-            copy = copies.in_place(group, self.layout, self.device)
-        elif self.device.is_host and not group.adaptation:
-            copy = copies.Mapped(group, self.device)
-        elif self.device.streams:
-            copy = copies.uploaded(group, self.layout, self.device, None)
-        else:
-            if group.devices != {torch.device("cpu")}:
-                group.ensure_flat_buffer()
-            copy = copies.copied(group, self.layout, self.device)
-        self._kept[group] = copy
-        return copy
+    def placement(self) -> Placement:
+        """Say where the weights are, and how the latest pass was planned."""
+        plan = self.latest_plan
+        streamed = len(plan.streamed) if plan else 0
+        return Placement(
+            weight_bytes=sum(group.nbytes for group in self.groups),
+            device_bytes=self._loader.device_bytes(self.groups, self.held_bytes),
+            resident_blocks=len(self.order) - streamed if plan else 0,
+            streamed_blocks=streamed,
+            streamed_bytes=plan.streamed_bytes if plan else 0,
+            activation_bytes=self.history.reserve,
+            host=self._loader.host_location(self.groups),
+        )
+
+    def notes(self) -> list[str]:
+        """Return the report's remarks on how this model's weights move."""
+        notes = self._loader.notes(self.groups)
+        if self.offload and self._loader.can_evict:
+            return [f"is offloaded: {self.offload.value}", *notes]
+        return notes

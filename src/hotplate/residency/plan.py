@@ -1,4 +1,4 @@
-"""Deciding which blocks stay on the device. Plain data in, plain data out."""
+"""Chooses which blocks stay on the device and which are streamed, from their sizes alone."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Plan:
+    """Which blocks are streamed, and the ring that they need."""
+
     streamed: tuple[int, ...]  # positions in the order of use; every other block stays
     slots: int  # buffers that the streamed blocks take turns in
     slot_bytes: int
@@ -22,6 +24,7 @@ class Plan:
 
 
 def smallest_budget(sizes: Sequence[int]) -> int:
+    """Return the least that `plan` can work with: one slot for the largest block."""
     return max(sizes, default=0)
 
 
