@@ -134,7 +134,7 @@ def test_the_second_offloaded_call_stays_on_its_device(run, monkeypatch):
 
 @pytest.mark.slow
 def test_another_size_calibrates_and_builds_nothing(run, monkeypatch, capsys):
-    monkeypatch.setattr("hotplate.hf.quantizing.quantizer._BACKWARD_PASSES", 4)
+    monkeypatch.setattr("hotplate.quantize.quantizer._BACKWARD_PASSES", 4)
     # Under 128 pixels the deepest feature map is too small for some layers to get a program.
     plain, sizes = tiny.pipeline("sdxl"), ("--warm-up", 128, 128, "--size", 160, 128)
     script = run("quantize_any_size.py", "--model", saved(plain, "sdxl"), *sizes, "--steps", 3)

@@ -7,11 +7,10 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from hotplate.errors import HotplateError
-from hotplate.hf import conventions
+from hotplate.hf import calibration, conventions
 from hotplate.hf.offload_hooks import offloading_of
 from hotplate.hf.pipeline import adopt_class
 from hotplate.hf.pipeline_state import PipelineState, adopt_model, models_of, pipeline_state_of
-from hotplate.hf.quantizing import calibrating
 from hotplate.options import Options
 from hotplate.programs.program_cache import program_cache_for
 from hotplate.reports import Report
@@ -148,7 +147,7 @@ def _check(
     step_caches.check(options, conventions.denoisers_in(models))
     if options.quantize:
         if not any(bundled.has_settled(options.quantize, model) for model in models.values()):
-            calibrating.check(options.quantize, models, manager.device.torch_device)
+            calibration.check(options.quantize, models, manager.device.torch_device)
     # On an accelerator the smallest budget depends on the image size, so the first call names it.
     elif budget is not None and manager.device.is_host:
         needed = max((_least_bytes(model, manager) for model in models.values()), default=0)

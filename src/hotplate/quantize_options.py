@@ -1,4 +1,4 @@
-"""`hotplate.Quantize`. Imports no torch."""
+"""`hotplate.Quantize`, and the registry of weight formats. Imports no torch."""
 
 import math
 import os
@@ -12,17 +12,21 @@ from typing import Any
 from hotplate.errors import OptionError, bad_number
 from hotplate.folders import checked_folder
 
-FORMATS = ("fp8", "int8", "int4")
+# Each name with its `Format` class, which is imported when it is first used. Fastest first.
+FORMATS = {
+    "fp8": "hotplate.quantize.formats.fp8:Fp8",
+    "int8": "hotplate.quantize.formats.int8:Int8",
+    "int4": "hotplate.quantize.formats.int4:Int4",
+}
+DEFAULT_FORMAT = "int8"
 DEFAULT_LEVEL, HIGHEST_LEVEL = 3, 7
-# The bound on a model's relative error at the default level. Each level multiplies it by 2/3.
-_DEFAULT_BOUNDS = {"int8": 0.01, "fp8": 0.04, "int4": 0.08}
 
 
 @dataclass(frozen=True)
 class Quantize:
     """Which layers to quantize, and to what. docs/quantization.md explains each field."""
 
-    format: str = "int8"
+    format: str = DEFAULT_FORMAT
     quality_level: int | None = None
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
@@ -82,16 +86,11 @@ class Quantize:
 
     @property
     def level(self) -> int:
-        """A threshold on error takes the place of the default level."""
+        """The quality level in force. It defaults to 0 if an MAE threshold is given."""
         if self.quality_level is not None:
             return self.quality_level
         has_threshold = (self.conv_mae_threshold, self.linear_mae_threshold) != (None, None)
         return 0 if has_threshold else DEFAULT_LEVEL
-
-    def bound(self, level: int) -> float:
-        return (
-            _DEFAULT_BOUNDS[self.format] * (2 / 3) ** (level - DEFAULT_LEVEL) if level else math.inf
-        )
 
     def thresholds(self, kind: str) -> tuple[float | None, float]:
         """The highest MAE and the lowest density for a "conv" or a "linear"."""
@@ -99,7 +98,7 @@ class Quantize:
         return highest_mae, getattr(self, f"{kind}_compute_density_threshold")
 
     def covers(self, component: str, layer: str) -> bool:
-        """`component` is a name in a pipeline, or "" for a lone module."""
+        """Whether a layer may be quantized. `component` is its model's name, or "" if alone."""
         is_denoiser = component == "" or component.startswith(("unet", "transformer"))
         included = (
             any(matches(p, component, layer) for p in self.include) if self.include else is_denoiser
@@ -111,5 +110,5 @@ class Quantize:
 
 
 def matches(pattern: str, component: str, layer: str) -> bool:
-    """A pattern names a run of whole parts of a layer's name, with shell wildcards."""
+    """Whether `pattern`, with shell wildcards, matches whole dotted parts of a layer's name."""
     return fnmatchcase(f".{component}.{layer}.", f"*.{pattern.strip().strip('.')}.*")

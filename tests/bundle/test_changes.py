@@ -16,7 +16,7 @@ from tokenizers import normalizers
 import hotplate
 from hotplate.bundle import attributes, helpers, manifest, weight_file
 from hotplate.bundle.comparison import are_alike
-from hotplate.hf.quantizing import calibrating
+from hotplate.hf import calibration
 
 SMALL = {"height": 32, "width": 32, "steps": 2}
 
@@ -169,7 +169,7 @@ def test_what_cannot_be_held_is_refused_before_any_work(
 ):
     pipe = hotplate.accelerate(small.pipeline(), compile=False)
     change(pipe)
-    monkeypatch.delattr(calibrating, "before_saving")
+    monkeypatch.delattr(calibration, "before_saving")
     monkeypatch.delattr(weight_file, "write")
     with pytest.raises(hotplate.BundleError, match=message):
         hotplate.save(pipe, tmp_path / "new/bundle")

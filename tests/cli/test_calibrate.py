@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 import hotplate
-from hotplate.quantize import calibration_file
-from hotplate.quantize.measure import Bench
+from hotplate.quantize.calibration import store
+from hotplate.quantize.calibration.measure import ErrorMeter
 
 INT8 = ("--device", "cpu", "--quantize", "int8")
 
@@ -24,7 +24,7 @@ def empty_cache(runtime, tmp_path, monkeypatch):
 
 
 def forbid_calibrating(monkeypatch):
-    monkeypatch.setattr(Bench, "__init__", lambda *_: pytest.fail("it calibrated again"))
+    monkeypatch.setattr(ErrorMeter, "__init__", lambda *_: pytest.fail("it calibrated again"))
 
 
 def read_json(name):
@@ -147,11 +147,11 @@ def test_it_calibrates_on_cuda(hotplate_command, saved_pipeline):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_stored_file_may_be_saved_again_on_windows_but_not_edited(encoding, tmp_path):
-    file, record = tmp_path / "a.json", calibration_file.Record(ranges={"layer": 1.5})
-    calibration_file.write(file, record)
+    file, record = tmp_path / "a.json", store.Record(ranges={"layer": 1.5})
+    store.write(file, record)
     text = file.read_text()
     file.write_text(text, encoding, newline="\r\n")
-    assert calibration_file.read(file) == record
+    assert store.read(file) == record
     file.write_text(text.replace("1.5", "2.5"), encoding)
     with pytest.warns(hotplate.HotplateWarning, match=r"a\.json is unreadable, edited"):
-        assert calibration_file.read(file) == calibration_file.Record()
+        assert store.read(file) == store.Record()

@@ -221,7 +221,7 @@ def test_gradients_reach_the_factors_and_copies_are_plain(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "int4", "torchao"])
 def test_a_weak_lora_keeps_its_strength_on_quantized_weights(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "has_int8_instructions", lambda: False)  # rounds weights alone
+    monkeypatch.setattr(formats, "has_fast_matmul", lambda *_: False)  # rounds weights alone
     _, pipe = pipes = [tiny.pipeline("flux") for _ in range(2)]
     if kind == "torchao":
         from hotplate.bench.peers import torchao_quantize

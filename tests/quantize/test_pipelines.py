@@ -17,9 +17,13 @@ from torchao import quantization
 
 import hotplate
 from hotplate import Quantize
-from hotplate.hf.quantizing import calibrating, sampling
-from hotplate.hf.quantizing.loan import Loan
-from hotplate.quantize import calibration_file, formats
+from hotplate.hf import calibration_samples
+from hotplate.hf.calibration import HuggingFace, handle_of
+from hotplate.quantize import formats
+from hotplate.quantize.calibration import run, store
+from hotplate.quantize.calibration.measure import ErrorMeter
+from hotplate.quantize.calibration.model import CalibrationModel
+from hotplate.quantize.formats import int8
 from hotplate.quantize.sources import Sources
 from hotplate.quantize.tensor import QuantizedWeight
 
@@ -29,11 +33,11 @@ SMALL = {"height": 32, "width": 32}
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, request):
     """The same arithmetic on every processor, and short calibration for tiny models."""
-    monkeypatch.setattr(formats, "has_int8_instructions", lambda: True)
+    monkeypatch.setattr(int8, "has_int8_instructions", lambda: True)
     if "trained" not in request.node.name:
-        monkeypatch.setattr(sampling, "PROMPTS", sampling.PROMPTS[:1])
-        monkeypatch.setattr(sampling, "STEPS", 4)
-        monkeypatch.setattr("hotplate.hf.quantizing.quantizer._BACKWARD_PASSES", 4)
+        monkeypatch.setattr(calibration_samples, "PROMPTS", calibration_samples.PROMPTS[:1])
+        monkeypatch.setattr(calibration_samples, "STEPS", 4)
+        monkeypatch.setattr("hotplate.quantize.quantizer._BACKWARD_PASSES", 4)
 
 
 @pytest.fixture
@@ -75,8 +79,8 @@ def test_a_later_process_gives_the_same_image_without_calibrating(quantized, tmp
     image = tiny.generate(quantized("sd15"), **SMALL)
     script = """
         import sys, hotplate, numpy, tiny, torch
-        from hotplate.quantize import formats
-        formats.has_int8_instructions = lambda: True
+        from hotplate.quantize.formats import int8
+        int8.has_int8_instructions = lambda: True
         torch.set_num_threads(1)
         wanted = hotplate.Quantize(cache_dir=sys.argv[1])
         pipe = tiny.pipeline("sd15")
@@ -182,7 +186,7 @@ def test_a_bf16_models_own_rounding_does_not_keep_it_in_float(quantized):
 
 @pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
 def test_rounding_a_few_rows_at_a_time_gives_the_same_weight(format):
-    weight, scheme = rows(7, 24, 3, 3), formats.Scheme(format, product=True)
+    weight, scheme = rows(7, 24, 3, 3), formats.Scheme(format, matmul=True)
     whole = QuantizedWeight.of(weight, scheme, 2.0)
     for room in (-1, 20_000):
         pieces = Sources().quantized(weight, scheme, 2.0, weight.device, lambda _, room=room: room)
@@ -225,7 +229,7 @@ def test_programs_are_bounded_and_shared(quantized, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["int4", "int8"])
 def test_formats_that_are_only_stored_say_so(quantized, monkeypatch, format):
-    monkeypatch.setattr(formats, "has_int8_instructions", lambda: False)
+    monkeypatch.setattr(int8, "has_int8_instructions", lambda: False)
     tiny.generate(pipe := quantized(format=format.upper()), **SMALL)
     assert re.search(
         f"stores .* in {format} but computes them in float", hotplate.report(pipe).notes[0]
@@ -288,11 +292,12 @@ def test_the_estimate_agrees_with_the_exact_method(quantized):
         layer.gain = 3.0**-index
     x = rows(8, 16, 32)
     quantized(model, quality_level=0, linear_compute_density_threshold=1e9)(x)
-    component = vars(model)["_hotplate"]
-    with calibrating.isolated(component.device):
-        bench = component.quantizer.bench(Loan(component), [((x,), {})])
-        for name, measured in bench.estimate(16).items():
-            assert measured.error == pytest.approx(bench.error([name]), rel=0.25)
+    handle = handle_of(vars(model)["_hotplate"])
+    with run.isolated(handle.device):
+        shadow = CalibrationModel(handle, HuggingFace())
+        meter = ErrorMeter(shadow, handle.quantizer.schemes, [((x,), {})])
+        for name, measured in meter.estimate(16).items():
+            assert measured.error == pytest.approx(meter.error([name]), rel=0.25)
     assert measured.density == pytest.approx(2 * 128 * 64 * 32 / (128 * 64 + 64 * 32 + 128 * 32))
 
 
@@ -352,7 +357,7 @@ def test_a_file_of_version_1_opens(tmp_path):
     )
     hotplate.accelerate(model, quantize=wanted, compile=False)(rows())
     assert calibration(model).seconds is None
-    assert len(calibration_file.read(saved).measured) == len(hotplate.report(model).quantized) == 4
+    assert len(store.read(saved).measured) == len(hotplate.report(model).quantized) == 4
 
 
 def test_quantized_weights_are_not_quantized_twice(quantized):

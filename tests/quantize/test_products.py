@@ -90,7 +90,7 @@ def test_what_each_gpu_computes_in_8_bits(monkeypatch, capability, fp8, int8):
         found = (
             formats.scheme_for(f, torch.device("cuda"), torch.Size(shape)) for f in ("fp8", "int8")
         )
-        return [scheme.product for scheme in found]
+        return [scheme.matmul for scheme in found]
 
     assert products(64, 64) == products(64, 64, 1, 1) == products(1280, 64, 3, 3) == [fp8, int8]
     assert products(64, 60) == products(320, 320, 3, 3) == [False, False]

@@ -8,7 +8,8 @@ import torch
 from helpers import Stack, rows
 
 import hotplate
-from hotplate.quantize import calibration_file, formats
+from hotplate.quantize import formats
+from hotplate.quantize.calibration import store
 from hotplate.weights import binding
 
 
@@ -36,6 +37,6 @@ def test_ranges_are_measured_stored_and_optional(monkeypatch, tmp_path):
     content = {
         k: v for k, v in json.loads(file.read_text()).items() if k not in ("ranges", "checksum")
     }
-    file.write_text(json.dumps({"checksum": calibration_file._checksum(file, content), **content}))
+    file.write_text(json.dumps({"checksum": store._checksum(file, content), **content}))
     output, typical, calibration = run()
     assert (typical, calibration.seconds) == (0, None) and torch.equal(output, expected)

@@ -18,7 +18,8 @@ from hosts import Ram, map_from_a_file
 from torch import nn
 
 import hotplate
-from hotplate.hf.quantizing import quantizer, sampling
+from hotplate.hf import calibration_samples
+from hotplate.quantize import quantizer
 from hotplate.residency.executor import Executor
 
 WIDTH, DEPTH = 128, 8
@@ -28,8 +29,8 @@ FLOAT_BYTES = sum(weight.nbytes for weight in Stack(width=WIDTH, depth=DEPTH).pa
 
 @pytest.fixture
 def quantize(monkeypatch, tmp_path):
-    monkeypatch.setattr(sampling, "PROMPTS", sampling.PROMPTS[:1])
-    monkeypatch.setattr(sampling, "STEPS", 1)
+    monkeypatch.setattr(calibration_samples, "PROMPTS", calibration_samples.PROMPTS[:1])
+    monkeypatch.setattr(calibration_samples, "STEPS", 1)
     monkeypatch.setattr(quantizer, "_BACKWARD_PASSES", 1)
 
     def grad(outputs, *args, real=torch.autograd.grad, **kwargs):
@@ -138,10 +139,10 @@ def test_a_backward_pass_through_two_slots_measures_what_a_cpu_does(tmp_path):
     script = """
         import sys, hotplate, standin, torch
         from helpers import Stack, rows
-        from hotplate.quantize import formats
+        from hotplate.quantize.formats import int8
         # Autograd wants a named backend, and a name stays for the rest of the process.
         torch.utils.rename_privateuse1_backend(standin.TYPE)
-        formats.has_int8_instructions = lambda: False
+        int8.has_int8_instructions = lambda: False
         errors = []
         for device, memory in (("cpu", None), (standin.DEVICE, "900KiB")):
             wanted = hotplate.Quantize(cache_dir=f"{sys.argv[1]}/{bool(memory)}")

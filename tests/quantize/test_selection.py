@@ -6,16 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotplate import Quantize
-from hotplate.quantize import selection
+from hotplate.quantize.calibration import selection
+from hotplate.quantize.calibration.measure import Measurement
 from hotplate.quantize.formats import Scheme
-from hotplate.quantize.layers import Layer
-from hotplate.quantize.measure import Measurement
+from hotplate.quantize.layers import QuantizableLayer
 
 
 def model(seed, blocks=12, roles=6):
     draw = random.Random(seed)
     layers = [
-        Layer(
+        QuantizableLayer(
             f"b{b}.r{r}",
             "conv" if r else "linear",
             f"b{b}",
@@ -54,7 +54,7 @@ def test_levels_meet_their_bounds_and_error_never_rises(seed, understatement):
         chosen, error = selection.choose(
             layers, ranked, measured, wanted, error_of, {}, lambda _: []
         )[level]
-        assert error == error_of(chosen) <= wanted.bound(level)
+        assert error == error_of(chosen) <= selection.error_bound(wanted.format, level)
         assert level or len(chosen) == len(layers)
         assert len(patterns(layers, chosen)) <= 2 * selection.MAX_PATTERNS
         errors.append(error)

@@ -60,7 +60,7 @@ MUTATIONS = {
         "programs/test_disk_cache.py::test_another_machine_or_release_is_another_target",
     ),
     "key-of-a-calibration": Mutation(
-        "hf/quantizing/quantizer.py",
+        "quantize/quantizer.py",
         "digest(self._sources.content(weights), inputs, schemes)",
         "digest(inputs, schemes)",
         "quantize/test_pipelines.py::test_two_checkpoints_never_share_a_calibration",

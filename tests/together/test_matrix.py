@@ -18,7 +18,7 @@ from torch import nn
 from torchao import quantization as ao
 
 import hotplate
-from hotplate.hf.quantizing import sampling
+from hotplate.hf import calibration_samples
 from hotplate.options import DTYPES
 from hotplate.quantize import formats
 from hotplate.quantize.tensor import QuantizedWeight
@@ -90,8 +90,8 @@ NATIVE = [pytest.param(Case("flux", "fp32", "int8", "cpu", *[True] * 4), marks=p
 @pytest.fixture(autouse=True)
 def every_product(monkeypatch):
     """Quick calibration, and the 8-bit products of a CPU with VNNI and of any NVIDIA GPU."""
-    monkeypatch.setattr(sampling, "STEPS", 2)
-    monkeypatch.setattr("hotplate.hf.quantizing.quantizer._BACKWARD_PASSES", 1)
+    monkeypatch.setattr(calibration_samples, "STEPS", 2)
+    monkeypatch.setattr("hotplate.quantize.quantizer._BACKWARD_PASSES", 1)
     monkeypatch.setattr(
         formats,
         "has_fast_matmul",

@@ -219,8 +219,8 @@ def machine_on(device, folder):
 
 @pytest.fixture(params=["cpu", DEVICE], ids=str)
 def device(request, monkeypatch):
-    monkeypatch.setattr("hotplate.hf.quantizing.sampling.STEPS", 2)
-    monkeypatch.setattr("hotplate.hf.quantizing.quantizer._BACKWARD_PASSES", 1)
+    monkeypatch.setattr("hotplate.hf.calibration_samples.STEPS", 2)
+    monkeypatch.setattr("hotplate.quantize.quantizer._BACKWARD_PASSES", 1)
     with torch.no_grad():
         yield request.param
 

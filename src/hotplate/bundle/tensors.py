@@ -10,7 +10,6 @@ from hotplate.bundle import classes, values, weight_file
 from hotplate.bundle.attributes import join, naming
 from hotplate.bundle.changes import modules_of
 from hotplate.bundle.weight_file import WeightFile
-from hotplate.quantize.formats import Scheme
 from hotplate.quantize.stored import StoredWeight
 from hotplate.quantize.tensor import QuantizedWeight
 from hotplate.torch_private import PARAMETERS, TRANSIENT_BUFFERS, WEIGHTS
@@ -121,9 +120,7 @@ def _rebuild(record: Record, name: str, file: WeightFile) -> torch.Tensor:
     }
     shape = torch.Size(record["shape"])
     if "format" in record:
-        # The device decides whether a product is in 8 bits. Only fp8's then has a further part.
-        context = Scheme(record["format"], "typical" in parts), values.decode(record["dtype"])
-        return StoredWeight.__tensor_unflatten__(parts, context, shape, None)
+        return StoredWeight.load(record["format"], parts, values.decode(record["dtype"]), shape)
     cls, context = classes.torchao_named(record["torchao"]), values.decode(record["context"])
     return cls.__tensor_unflatten__(parts, context, shape, tuple(record["stride"]))
 

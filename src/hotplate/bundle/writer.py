@@ -16,10 +16,11 @@ from hotplate.api import checked_models
 from hotplate.bundle import atomic, files, manifest, models, parts, signatures, values
 from hotplate.bundle.tensors import Address
 from hotplate.errors import BundleError, HotplateError, HotplateWarning, summary
+from hotplate.hf import calibration
 from hotplate.hf.pipeline_state import pipeline_state_of
-from hotplate.hf.quantizing import calibrating
 from hotplate.options import Options, require_bool
 from hotplate.programs.disk_cache import DiskCache
+from hotplate.quantize.quantizer import Quantizer
 from hotplate.runtime import bundled
 from hotplate.runtime.calls import boundary
 from hotplate.runtime.runner import ModelRunner, runner_of
@@ -48,7 +49,7 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
             component.follow_changes()
             component.executor.refresh(thoroughly=True)
         description = None if programs_only else _described(target, folder)
-        calibrating.before_saving(components)
+        calibration.before_saving(components)
         with atomic.replacing(folder) as draft:
             _write_programs(components, draft)
             if description is None:
@@ -106,7 +107,7 @@ def _write_calibrations(components: dict[str, ModelRunner], draft: Path) -> None
     """A read-only cache could not take them later."""
     for component in components.values():
         quantizer = component.quantizer
-        if quantizer and quantizer.calibration and not bundled.quantizer_for(component):
+        if isinstance(quantizer, Quantizer) and quantizer.calibration:
             folder = bundled.portable(quantizer.settings).folder(draft)
             folder.mkdir(exist_ok=True)
             shutil.copy(quantizer.calibration.file, folder)

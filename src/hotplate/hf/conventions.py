@@ -15,10 +15,10 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
-from hotplate.lora.layers import base_modules as base_modules
-from hotplate.lora.layers import without_adapters as without_adapters
 from hotplate.programs import code, scan
 from hotplate.torch_private import tensors_in, tree_leaves
+from hotplate.weights.base_layers import base_modules as base_modules
+from hotplate.weights.base_layers import without_adapters as without_adapters
 
 # Three float32 channels, doubled for guidance, and the copies made on the way.
 _BYTES_PER_PIXEL = 64

@@ -12,9 +12,8 @@ from diffusers import DiffusionPipeline
 
 from hotplate import forks
 from hotplate.errors import BudgetError, OptionError
-from hotplate.hf import conventions, methods, minimum_budget, precompile
+from hotplate.hf import calibration, conventions, methods, minimum_budget, precompile
 from hotplate.hf.pipeline_state import PipelineState, models_of, pipeline_state_of
-from hotplate.hf.quantizing import calibrating
 from hotplate.lora import loading
 from hotplate.options import Options
 from hotplate.residency.executor import Offload
@@ -94,7 +93,7 @@ def _call(holder: PipelineState, plain: Callable[..., Any], /, *args: Any, **kwa
         with holder.calling(conventions.pipeline_bytes(args, kwargs)) as (call, components):
             call.has_callback = conventions.has_callback(kwargs)
             call.is_stock = functools.cache(lambda: held.is_stock(holder.pipe, components))
-            calibrating.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
+            calibration.before_pipeline_call(holder.pipe, components, plain, args, kwargs)
             precompile.build_for(holder, call, components, args, kwargs)
             with _caching_steps(holder.pipe, options, components):
                 return plain(*args, **kwargs)

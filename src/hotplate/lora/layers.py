@@ -38,21 +38,6 @@ def adapter_layers(root: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, module) for name, module in root.named_modules() if is_adapter_layer(module))
 
 
-def without_adapters(module: nn.Module) -> nn.Module:
-    """Return the layer that peft has wrapped, or `module` itself if it is no wrapper."""
-    while (base := vars(module)[CHILDREN].get("base_layer")) is not None:
-        module = base
-    return module
-
-
-def base_modules(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """Yield what `named_modules` would if no adapter were loaded."""
-    module = without_adapters(module)
-    yield name, module
-    for child_name, child in module.named_children():
-        yield from base_modules(child, f"{name}.{child_name}".lstrip("."))
-
-
 def is_lora_layer(layer: Any) -> bool:
     """Whether an adapter's layer is a LoRA's, and not a LoKr's or a LoHa's, for example."""
     return type(layer).__module__ in _LORA_MODULES

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from hotplate import hf_private
 from hotplate.errors import HotplateError
-from hotplate.lora.layers import adapter_layers, without_adapters
+from hotplate.lora.layers import adapter_layers
+from hotplate.weights.base_layers import without_adapters
 
 _FACTOR = re.compile(r"(.*?)\.(lora_A|lora_B|lora_magnitude_vector|lokr_\w+)(\..*)?")
 _DOWN = re.compile(r"(.*)\.(lora_down|lora_A)\.weight")

@@ -1,1 +1,1 @@
-"""Quantized weights and products, measuring what each layer costs, and choosing layers."""
+"""Quantization: weight formats, quantized tensors, and the calibration that chooses layers."""

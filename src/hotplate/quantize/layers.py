@@ -1,16 +1,23 @@
-"""The layers that can be quantized."""
+"""Finds the layers of a model that can be quantized."""
 
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from hotplate.quantize.formats import Scheme
-from hotplate.quantize.tensor import QuantizedWeight
+from hotplate.digests import digest
+from hotplate.quantize.formats import Scheme, get_format
+from hotplate.weights.base_layers import base_modules
+from hotplate.weights.group import memory_of
+from hotplate.weights.tables import Slot
 
 
 @dataclass(frozen=True)
-class Layer:
+class QuantizableLayer:
+    """What choosing layers needs to know about one linear or convolution."""
+
     name: str
     kind: str  # "conv" or "linear"
     block: str
@@ -21,6 +28,7 @@ class Layer:
 
     @property
     def role(self) -> str:
+        """Its name within its block."""
         return self.name.removeprefix(self.block)
 
     @property
@@ -28,8 +36,22 @@ class Layer:
         return self.float_bytes - self.quantized_bytes
 
 
+def quantizable(
+    blocks: Mapping[str, nn.Module], slots: Mapping[str, Sequence[Slot]]
+) -> Iterator[tuple[str, str, nn.Module]]:
+    """Yield the block's name, the name and the module of each layer that can be quantized.
+
+    `slots` holds all the model's weights, by group. They tell which are tied, and so stay in float.
+    """
+    uses = Counter(memory_of(table[name]) for group in slots.values() for table, name in group)
+    for block, block_module in blocks.items():
+        for name, module in base_modules(block_module, block):
+            if kind_of(module) and uses[memory_of(module.get_parameter("weight"))] == 1:
+                yield block, name, module
+
+
 def kind_of(module: nn.Module) -> str | None:
-    """None for all but plain layers with a float weight, so nothing is quantized twice."""
+    """Return "linear" or "conv" for a plain layer with a float weight, and otherwise None."""
     if type(module) not in (nn.Linear, nn.Conv2d) or getattr(module, "groups", 1) != 1:
         return None
     weight = module.weight
@@ -38,6 +60,23 @@ def kind_of(module: nn.Module) -> str | None:
     return "linear" if type(module) is nn.Linear else "conv"
 
 
-def quantized_bytes(weight: torch.Tensor, scheme: Scheme) -> int:
-    row = QuantizedWeight.of(torch.zeros(1, *weight.shape[1:], dtype=weight.dtype), scheme)
-    return len(weight) * (row.codes.nbytes + row.scale.nbytes + row.offset.nbytes)
+def block_kind(block: nn.Module) -> str:
+    """A digest of a block's structure, which is equal for blocks that can share a program."""
+    shapes = [
+        (name, type(module).__name__, [p.shape for p in module.parameters(recurse=False)])
+        for name, module in base_modules(block, "")
+    ]
+    return digest(shapes)
+
+
+def quantized_bytes(weight: torch.Tensor, format: str) -> int:
+    """The size of `weight` in `format`, found by quantizing one row of zeros."""
+    row = get_format(format).quantize(torch.zeros(1, weight.shape[1:].numel(), dtype=weight.dtype))
+    return len(weight) * sum(part.nbytes for part in row.values())
+
+
+def is_cast_layerwise(weights: Iterable[torch.Tensor]) -> bool:
+    """Whether a model uses layerwise casting. It is then in 8 bits already, and needs its hooks."""
+    return any(
+        type(w) is nn.Parameter and w.is_floating_point() and w.itemsize == 1 for w in weights
+    )

@@ -1,4 +1,4 @@
-"""What is derived from the user's weights: a digest of their content, and quantized copies."""
+"""Caches what is derived from the user's weights: their digests, and their quantized copies."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -19,6 +19,8 @@ _ROUNDING_BYTES, _ROUNDING_ROOM = 32, 128 << 20
 
 
 class _Derived:
+    """The digest and the quantized copy of one weight, which hold until it is edited."""
+
     def __init__(self, source: torch.Tensor) -> None:
         self._held = Held([source])
         self.snapshot = Snapshot(self._leaves())
@@ -49,7 +51,7 @@ class _Derived:
 
 
 class Sources:
-    """Does each piece of work once for as long as a weight is not edited."""
+    """Hashes and rounds each weight once, for as long as it is not edited."""
 
     def __init__(self) -> None:
         self._derived: dict[int, _Derived] = {}
@@ -61,7 +63,7 @@ class Sources:
         return derived
 
     def content(self, weights: Mapping[str, torch.Tensor]) -> str:
-        """Covers every byte, so two checkpoints never look alike."""
+        """Return a digest of every byte of `weights`, so that two checkpoints never look alike."""
         derived = {name: self._of(weights[name]) for name in sorted(weights)}
         self._derived = {id(each.source): each for each in derived.values()}
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -71,26 +73,26 @@ class Sources:
         self,
         source: torch.Tensor,
         scheme: Scheme,
-        typical: float,
+        input_range: float,
         device: torch.device,
         make_room: Callable[[int], int],
     ) -> torch.Tensor:
         """Round on `device`, as many rows at a time as fit, and keep the result on the host."""
         derived = self._of(source)
-        if derived.quantized is None or derived.made_for != (scheme, typical):
+        if derived.quantized is None or derived.made_for != (scheme, input_range):
             row_bytes = _ROUNDING_BYTES * source.shape[1:].numel()
             rows = max(1, make_room(min(len(source) * row_bytes, _ROUNDING_ROOM)) // row_bytes)
             with torch.inference_mode(False), torch.no_grad():
                 pieces = [
-                    QuantizedWeight.of(each.to(device), scheme, typical).with_parts(
+                    QuantizedWeight.of(each.to(device), scheme, input_range).map_parts(
                         torch.Tensor.cpu
                     )
                     for each in source.detach().split(rows)
                 ]
                 derived.quantized = QuantizedWeight.stacked(pieces)
-            derived.made_for = scheme, typical
+            derived.made_for = scheme, input_range
         return derived.quantized
 
     def keep_only(self, quantized: set[int]) -> None:
-        """Forget the data of other weights, so that it is freed when they move into a pack."""
+        """Forget all weights but those with these ids, whose old memory can then be freed."""
         self._derived = {key: each for key, each in self._derived.items() if key in quantized}

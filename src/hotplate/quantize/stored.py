@@ -1,14 +1,16 @@
-"""A quantized weight with no float one behind it, as a bundle holds."""
+"""Quantized weights that have no float original, as in a bundle, and the errors for that."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from hotplate.errors import BundleError
-from hotplate.quantize.formats import scheme_for
+from hotplate.quantize.formats import Scheme, scheme_for
+from hotplate.quantize.formats.base import INPUT_RANGE, Parts
 from hotplate.quantize.tensor import QuantizedWeight
+from hotplate.quantize_options import FORMATS
 from hotplate.torch_private import CAST, TENSOR_DATA, is_mutating
 
 
@@ -20,16 +22,28 @@ def lacks_floats(what: str, alternative: str = "") -> BundleError:
 
 
 class StoredWeight(QuantizedWeight):
-    """It can be read and copied. Anything that would take it for the float weight is refused."""
+    """A quantized parameter that can be read and copied, but not edited, cast or trained."""
+
+    @classmethod
+    def load(cls, format: str, parts: Parts, dtype: torch.dtype, shape: torch.Size) -> Self:
+        """Make a weight from the parts in a file."""
+        if format not in FORMATS:
+            raise BundleError(
+                f"the bundle has weights in the format {format!r}, which this version of hotplate "
+                "lacks; upgrade hotplate"
+            )
+        # `for_device` picks the matmul. Here it only says whether there is an input range.
+        return cls.from_parts(parts, Scheme(format, INPUT_RANGE in parts), dtype, shape)
 
     def for_device(self, device: torch.device) -> QuantizedWeight:
-        """The same codes, multiplied in 8 bits or in float as suits `device`."""
+        """Return a weight on the same parts, with the matmul that suits `device`."""
         scheme = scheme_for(self.scheme.format, device, self.shape)
-        parts = {"codes": self.codes, "scale": self.scale, "offset": self.offset}
-        if scheme.is_calibrated:
-            uncalibrated = torch.zeros(1, dtype=torch.float32, device=self.device)
-            parts["typical"] = uncalibrated if self.typical is None else self.typical
-        return QuantizedWeight.__tensor_unflatten__(parts, (scheme, self.dtype), self.shape, None)
+        parts = self.parts()
+        if not scheme.has_input_range:
+            parts.pop(INPUT_RANGE, None)
+        elif INPUT_RANGE not in parts:
+            parts[INPUT_RANGE] = torch.zeros(1, dtype=torch.float32, device=self.device)
+        return QuantizedWeight.from_parts(parts, scheme, self.dtype, self.shape)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,7 +66,7 @@ class StoredWeight(QuantizedWeight):
             is_copy = func.overloadpacket in (CAST, torch.ops.aten.clone)
             if is_copy and kwargs.get("dtype") in (None, weight.dtype):
                 device = kwargs.get("device") or weight.device
-                return weight.with_parts(lambda part: part.to(device, copy=True))
+                return weight.map_parts(lambda part: part.to(device, copy=True))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 

@@ -13,11 +13,10 @@ from torch import nn
 
 from hotplate.hf import conventions
 from hotplate.hf.callers import calling_pipeline
-from hotplate.hf.quantizing.quantizer import Quantizer
 from hotplate.programs.disk_cache import DiskCache
 from hotplate.programs.program_cache import ProgramCache, program_cache_for
 from hotplate.programs.rewrites import autotunes
-from hotplate.quantize.formats import scheme_for
+from hotplate.quantize.quantizer import StoredQuantizer
 from hotplate.quantize.stored import StoredWeight, lacks_floats, require_floats, stored_weights
 from hotplate.quantize_options import Quantize
 from hotplate.reports import Calibration
@@ -27,7 +26,6 @@ from hotplate.runtime.hooks import Patch, call_method
 from hotplate.torch_private import APPLY
 from hotplate.weights.leases import MappedFile
 from hotplate.weights.mapped import checkpoints_of
-from hotplate.weights.tables import Slot
 
 if TYPE_CHECKING:
     from hotplate.runtime.runner import ModelRunner
@@ -136,44 +134,14 @@ def _was_saved_with(settings: Quantize | None, model: nn.Module) -> bool:
     return given == own
 
 
-def quantizer_for(component: "ModelRunner") -> Quantizer | None:
-    root = component.root
-    if has_settled(component.options.quantize, root) or stored_weights(root):
-        return _Settled(component)
+def quantizer_for(
+    model: nn.Module, settings: Quantize | None, device: torch.device
+) -> StoredQuantizer | None:
+    """The quantizer of a model that came quantized, or calibrated for `settings`."""
+    if has_settled(settings, model) or stored_weights(model):
+        origin = _origins.get(model)
+        return StoredQuantizer(origin.calibration if origin else None, device)
     return None
-
-
-class _Settled(Quantizer):
-    """Nothing is left to measure or to round. Only the kind of product follows the device."""
-
-    def __init__(self, component: "ModelRunner") -> None:
-        origin = _origins.get(component.root)
-        self._stored = origin.calibration if origin else None
-        super().__init__(component, (origin and origin.settings) or Quantize(), component.name)
-
-    def survey(self) -> None:
-        self._layers, self._covered = [], []
-        if self._stored is None:
-            return
-        device, format = self._component.device, self._stored.format
-        in_8_bits = {
-            name
-            for name, module in conventions.base_modules(self._component.root, "")
-            if isinstance(weight := getattr(module, "weight", None), StoredWeight)
-            and scheme_for(format, device, weight.shape).product
-        }
-        layers = [dataclasses.replace(x, product=x.name in in_8_bits) for x in self._stored.layers]
-        self.calibration = dataclasses.replace(self._stored, layers=layers)
-
-    def converts(self, slot: Slot) -> bool:
-        return isinstance(slot.table[slot.name], StoredWeight)
-
-    def convert(self, slot: Slot, source: torch.Tensor) -> torch.Tensor:
-        assert isinstance(source, StoredWeight)
-        return source.for_device(self._component.device)
-
-    def notes(self) -> list[str]:
-        return super().notes() if self.calibration else []
 
 
 # What needs float weights is refused before it has changed anything.

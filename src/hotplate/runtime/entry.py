@@ -12,8 +12,7 @@ import torch
 from torch.nn.utils.parametrize import ParametrizationList
 
 from hotplate.errors import BudgetError
-from hotplate.hf import conventions
-from hotplate.hf.quantizing import calibrating
+from hotplate.hf import calibration, conventions
 from hotplate.programs.failures import is_out_of_memory
 from hotplate.runtime import bundled, held
 from hotplate.runtime.calls import Call, boundary
@@ -74,7 +73,7 @@ def _enter(gate: Gate, args: Any, given: Any) -> Any:
         if inspection.enables_gradients or _wants_gradients(component, args, kwargs):
             return _run_with_gradients(gate, args, given)
         if component.quantizer and not call.ledger and gate.is_step:
-            calibrating.before_module_call(component, args, kwargs)
+            calibration.before_module_call(component, args, kwargs)
         if component.adapters.unmerged or inspection.sees_arguments:
             kwargs = given  # peft must scale those itself
         if call.ledger and not gate.name:

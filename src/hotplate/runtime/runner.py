@@ -1,5 +1,6 @@
 """One accelerated model. All state lives here, so any pipeline that holds the model is right."""
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -8,17 +9,16 @@ import torch
 from torch import nn
 
 from hotplate import forks, garbage
-from hotplate.hf import conventions, fuse_lora, methods
+from hotplate.hf import calibration, conventions, fuse_lora, methods
 from hotplate.hf.casts import Casts
 from hotplate.hf.offload_hooks import offloading_of, remove_offloading
-from hotplate.hf.quantizing import calibrating
-from hotplate.hf.quantizing.quantizer import Quantizer
 from hotplate.lora.manager import LoraManager
 from hotplate.options import Options, records_folder
 from hotplate.programs.cpu_graph import Recorder
 from hotplate.programs.graphs import Capturer, Graphs
 from hotplate.programs.program_cache import BuildStats, ProgramCache
 from hotplate.programs.watch import Watch
+from hotplate.quantize.quantizer import BaseQuantizer, Quantizer
 from hotplate.residency.device import resolve_device
 from hotplate.residency.executor import Executor
 from hotplate.residency.manager import manager_for
@@ -50,7 +50,8 @@ def runner_of(module: nn.Module) -> "ModelRunner | None":
 class ModelRunner(patches.Attachment):
     def __init__(self, root: nn.Module, options: Options, name: str) -> None:
         self.name = name  # in the pipeline that adopted it, or "" for a lone module
-        self.quantizer: Quantizer | None = None
+        self.quantizer: BaseQuantizer | None = None
+        self._quantizer_revision = 0
         self._root = weakref.ref(root, self._dissolve)
         self.label = type(root).__name__
         self.ledger = Stats()
@@ -121,11 +122,14 @@ class ModelRunner(patches.Attachment):
             self.blocks = {}
             if self.quantizer or options.quantize:
                 self.quantizer, self.groups = None, {}
-            self.quantizer = bundled.quantizer_for(self)
-            self._survey()
-            is_reachable = calibrating.is_reachable(self.name, self.root)
+            self.quantizer = bundled.quantizer_for(self.root, options.quantize, self.device)
+            is_reachable = calibration.is_reachable(self.name, self.root)
             if options.quantize and is_reachable and not self.quantizer:
-                self.quantizer = Quantizer(self, options.quantize, self.name)
+                make_room = functools.partial(self.manager.make_room, but=self.executor)
+                self.quantizer = Quantizer(
+                    options.quantize, self.name, self.label, self.device, cache, make_room
+                )
+            self._survey()
             self.manager.executors.add(self.executor)
 
     def move_to(self, device: torch.device) -> None:
@@ -170,7 +174,9 @@ class ModelRunner(patches.Attachment):
             self.structure.slots, self.structure.blocks = {REST: []}, []
 
         if self.quantizer:
-            self.quantizer.survey()
+            modules = {name: self.structure.modules[name] for name in self.structure.blocks}
+            self.quantizer.find_layers(root, modules, self.structure.slots)
+            self._quantizer_revision = self.quantizer.revision
         earlier = {identity_of(group.slots): group for group in self.groups.values()}
         self.groups = {
             name: earlier.get(identity_of(slots))
@@ -207,10 +213,6 @@ class ModelRunner(patches.Attachment):
         bundled.mind_checkpoints(self)
         self._patch(root, watch)
 
-    def follow_quantizer(self) -> None:
-        """Catch up with units in which it has chosen other layers."""
-        self._survey()
-
     def _patch(self, root: nn.Module, watch: Watch) -> None:
         for name, module in {"": root, **self.structure.modules}.items():
             attributes = vars(module)
@@ -240,6 +242,8 @@ class ModelRunner(patches.Attachment):
                 remove_offloading(root)
                 self.move_to(resolve_device(offloading[0]))
                 self.executor.offload = offloading[1]
+            self._survey()
+        elif self.quantizer and self.quantizer.revision != self._quantizer_revision:
             self._survey()
 
     def follow_weights(self, thoroughly: bool, hashes_held: bool = False) -> None:

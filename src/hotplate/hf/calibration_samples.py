@@ -1,4 +1,4 @@
-"""Inputs to calibrate on: what a pipeline gives its models for built-in prompts and seeds."""
+"""Gathers calibration samples: the inputs that a pipeline gives its models for fixed prompts."""
 
 import copy
 import functools
@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from hotplate.errors import HotplateError
-from hotplate.hf.quantizing.loan import Loan
-from hotplate.quantize.measure import Sample
-from hotplate.quantize.randomness import OwnRandomness
+from hotplate.quantize.calibration.measure import Sample
+from hotplate.quantize.calibration.model import CalibrationModel
+from hotplate.quantize.calibration.randomness import OwnRandomness
 from hotplate.torch_private import CALL_SLOT, dispatching, tree_map_only, without_dispatch_modes
 
 PROMPTS = (
@@ -33,28 +33,35 @@ _PERSONAL = re.compile(
 
 
 def gather(
-    pipe: Any, loans: Mapping[str, Loan], given: Mapping[str, Any], prompts: Sequence[str]
+    pipe: Any,
+    shadows: Mapping[str, CalibrationModel],
+    given: Mapping[str, Any],
+    prompts: Sequence[str],
 ) -> dict[str, list[Sample]]:
-    """Run a twin of `pipe`, and keep early, middle and late calls of each model in `loans`."""
-    twin = object.__new__(pipe._plain_class)
-    vars(twin).update({name: value for name, value in vars(pipe).items() if name != "_hotplate"})
+    """Run a copy of `pipe` on `shadows`, and keep early, middle and late calls of each of them."""
+    stand_in = object.__new__(pipe._plain_class)
+    vars(stand_in).update(
+        {name: value for name, value in vars(pipe).items() if name != "_hotplate"}
+    )
     models = {name: m for name, m in pipe.components.items() if isinstance(m, nn.Module)}
-    vars(twin).update({name: _unobserved(model) for name, model in models.items()})
-    vars(twin).update({name: loan.module for name, loan in loans.items() if "." not in name})
+    vars(stand_in).update({name: _unobserved(model) for name, model in models.items()})
+    vars(stand_in).update(
+        {name: shadow.module for name, shadow in shadows.items() if "." not in name}
+    )
     schedulers = (name for name in pipe.components if "scheduler" in name)
-    vars(twin).update({name: copy.deepcopy(getattr(pipe, name)) for name in schedulers})
-    twin.set_progress_bar_config(disable=True)
+    vars(stand_in).update({name: copy.deepcopy(getattr(pipe, name)) for name in schedulers})
+    stand_in.set_progress_bar_config(disable=True)
 
     samples: dict[str, list[Sample]] = defaultdict(list)
     for index, prompt in enumerate(prompts or PROMPTS):
-        calls: dict[str, list[Sample]] = {name: [] for name in loans}
-        for name, loan in loans.items():
-            loan.on_call = _recorder(calls[name])
-        own = _own_arguments(twin, given, prompt)
+        calls: dict[str, list[Sample]] = {name: [] for name in shadows}
+        for name, shadow in shadows.items():
+            shadow.on_call = _recorder(calls[name])
+        own = _own_arguments(stand_in, given, prompt)
         randomness = OwnRandomness(_FIRST_SEED + index)
         try:
             with dispatching(randomness):
-                twin(**_needed(twin, given) | own)
+                stand_in(**_needed(stand_in, given) | own)
         except (HotplateError, torch.OutOfMemoryError):
             raise
         except Exception:  # its conditioning depends on other arguments, or it has its own rules
@@ -63,7 +70,7 @@ def gather(
             rest = {name: value for name, value in given.items() if not _PERSONAL.search(name)}
             fixed = {name: own[name] for name in ("prompt", "output_type") if name in own}
             with dispatching(randomness):
-                twin(**rest | _needed(twin, given) | fixed)
+                stand_in(**rest | _needed(stand_in, given) | fixed)
         for name, seen in calls.items():
             last = SAMPLES_PER_PROMPT - 1
             picks = {round(i * (len(seen) - 1) / last) for i in range(last + 1)} if seen else ()
@@ -72,17 +79,20 @@ def gather(
 
 
 def _unobserved(model: nn.Module) -> nn.Module:
-    """A front for a model that runs as it is, such as a VAE. A mode would make it run eagerly."""
+    """Return a proxy that calls a model, such as a VAE, outside calibration's dispatch mode.
+
+    Under the mode it would run eagerly.
+    """
 
     def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         with without_dispatch_modes():
             return method(*args, **kwargs)
 
-    front = object.__new__(type(model))
+    proxy = object.__new__(type(model))
     methods = {name: getattr(model, name) for name in ("encode", "decode") if hasattr(model, name)}
     entries = methods | {CALL_SLOT: model}
-    vars(front).update(vars(model) | {n: functools.partial(call, m) for n, m in entries.items()})
-    return front
+    vars(proxy).update(vars(model) | {n: functools.partial(call, m) for n, m in entries.items()})
+    return proxy
 
 
 def on_host(args: Any, kwargs: Any) -> Sample:
@@ -100,7 +110,7 @@ def lacks_encoders(pipe: Any, given: Mapping[str, Any]) -> bool:
 
 
 def _needed(pipe: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """From the user's call come only the size, and what the pipeline cannot run without."""
+    """Pick from the user's call the size, and what the pipeline cannot run without."""
     parameters = inspect.signature(pipe.__call__).parameters
     required = {name for name, p in parameters.items() if p.default is p.empty} - {"prompt"}
     if lacks_encoders(pipe, given):
@@ -111,6 +121,7 @@ def _needed(pipe: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _own_arguments(pipe: Any, given: Mapping[str, Any], prompt: str) -> dict[str, Any]:
+    """Calibration's own settings, as far as the pipeline takes them."""
     own: dict[str, Any] = {
         "num_inference_steps": STEPS,
         "strength": 1.0,  # or image-to-image would show only late steps

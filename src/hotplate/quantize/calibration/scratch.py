@@ -1,11 +1,10 @@
-"""Copies of what a model's code may note down as it runs, such as a count of steps."""
+"""Copies the state that a model's code may change as it runs, such as a count of steps."""
 
 import copy
 from collections import OrderedDict, defaultdict, deque
 from types import SimpleNamespace
 from typing import Any
 
-from diffusers import DiffusionPipeline
 from torch import nn
 
 from hotplate.programs.code import release_of
@@ -14,10 +13,15 @@ _MAPPINGS, _COLLECTIONS = (dict, defaultdict, OrderedDict), (list, deque, set)
 _DEPTH = 6  # an attribute may lead on to a whole application
 
 
-def scratch_copy(value: Any, copies: dict[int, Any], depth: int = _DEPTH) -> Any:
-    """Copy containers and the user's own objects. `copies`, by id, keeps what is shared so."""
+def scratch_copy(
+    value: Any, copies: dict[int, Any], shared: tuple[type, ...], depth: int = _DEPTH
+) -> Any:
+    """Copy containers and the user's own objects, but no module and nothing of a `shared` type.
+
+    `copies` is the memo, by id, so that two references to one object get one copy.
+    """
     kind = type(value)
-    if id(value) in copies or not depth:
+    if id(value) in copies or not depth or isinstance(value, (nn.Module, *shared)):
         return copies.get(id(value), value)
     if not (is_container := kind in _MAPPINGS + _COLLECTIONS) and not _is_record(value):
         return value
@@ -25,14 +29,14 @@ def scratch_copy(value: Any, copies: dict[int, Any], depth: int = _DEPTH) -> Any
     if kind is not set:
         members = result if is_container else vars(result)
         for key in list(members) if isinstance(members, dict) else range(len(members)):
-            members[key] = scratch_copy(members[key], copies, depth - 1)
+            members[key] = scratch_copy(members[key], copies, shared, depth - 1)
     return result
 
 
 def _is_record(value: Any) -> bool:
     """Whether it is an object of the user's that consists of its `__dict__` alone."""
     kind: Any = type(value)
-    if isinstance(value, nn.Module | DiffusionPipeline) or hasattr(kind, "__del__"):
+    if hasattr(kind, "__del__"):
         return False
     is_plain = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
     return kind is SimpleNamespace or (
@@ -41,8 +45,8 @@ def _is_record(value: Any) -> bool:
 
 
 def _shallow(record: Any) -> Any:
-    """`copy.copy` would run its code."""
+    """Copy an object without running its code, as `copy.copy` would."""
     kind: Any = type(record)
-    twin = kind.__new__(kind)
-    vars(twin).update(vars(record))
-    return twin
+    result = kind.__new__(kind)
+    vars(result).update(vars(record))
+    return result

@@ -1,4 +1,4 @@
-"""Random numbers for calibration that come from no generator of the user's."""
+"""Gives calibration its own random numbers, so that the user's generators do not advance."""
 
 import functools
 from typing import Any

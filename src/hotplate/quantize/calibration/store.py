@@ -1,16 +1,18 @@
-"""A model's measurements and the choices made from them, as one JSON file."""
+"""Reads and writes calibration files: one model's measurements and choices, as JSON."""
 
 import contextlib
 import json
 import os
+import tempfile
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hotplate.digests import digest
-from hotplate.errors import HotplateWarning
+from hotplate.errors import CacheError, HotplateWarning
 from hotplate.folders import write_text
-from hotplate.quantize.measure import Measurement
+from hotplate.quantize.calibration.measure import Measurement
 
 FORMAT_VERSION = 1
 _NEIGHBOURS = 32
@@ -18,6 +20,8 @@ _NEIGHBOURS = 32
 
 @dataclass
 class Record:
+    """The contents of one calibration file."""
+
     measured: dict[str, Measurement] = field(default_factory=dict)
     # By the settings: the layers that were chosen, and the model's error with them.
     choices: dict[str, tuple[frozenset[str], float]] = field(default_factory=dict)
@@ -25,7 +29,7 @@ class Record:
 
 
 def read(file: Path) -> Record:
-    """A file that is missing, damaged or another model's reads as empty, and is made again."""
+    """Read `file`. One that is missing, damaged or another model's is empty, and is made again."""
     is_there = os.path.lexists(file)  # asked first, since another process may be about to write it
     record = _parse(file)
     if record is None and is_there:
@@ -55,7 +59,7 @@ def _parse(file: Path) -> Record | None:
 
 
 def neighbours(file: Path) -> list[Record]:
-    """The latest few other calibrations in `file`'s folder."""
+    """Read the latest few other calibrations in `file`'s folder."""
     others = [other for other in file.parent.glob("*.json") if other != file]
     with contextlib.suppress(OSError):  # someone is clearing the folder
         others.sort(key=lambda other: other.stat().st_mtime, reverse=True)
@@ -63,7 +67,40 @@ def neighbours(file: Path) -> list[Record]:
     return []
 
 
-def write(file: Path, record: Record) -> None:
+def update(file: Path, record: Record) -> Record:
+    """Add `record` to `file`, and return what the file then holds.
+
+    If another process has finished first, its results stand, so that both give the same image.
+    """
+    stored = read(file)
+    if not stored.measured:
+        stored.measured, stored.ranges = record.measured, record.ranges
+    stored.choices = record.choices | stored.choices
+    with writing(file):
+        _write(file, stored)
+    return stored
+
+
+def require_writable(file: Path) -> None:
+    """Raise now if `file` could not be written, and not after minutes of calibrating."""
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=file.parent).close()
+
+
+@contextlib.contextmanager
+def writing(file: Path) -> Iterator[None]:
+    """Turn a failure to write `file` into a `CacheError` that names the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise CacheError(
+            f"the calibration cannot be written to {file.parent} ({error.strerror}); choose "
+            "another folder with cache_dir"
+        ) from error
+
+
+def _write(file: Path, record: Record) -> None:
     content = {
         "version": FORMAT_VERSION,
         "layers": {name: vars(each) for name, each in record.measured.items()},

@@ -1,4 +1,4 @@
-"""A backward pass that holds one block's weights and activations at a time."""
+"""Activation checkpointing that also releases a block's weights until the backward pass."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -14,7 +14,10 @@ Holding = Callable[[], contextlib.AbstractContextManager[None]]
 def checkpointed(
     anchor: torch.Tensor, run: Callable[..., Any], holding: Holding, args: Any, kwargs: Any
 ) -> Any:
-    """Keep only a block's inputs, and run it again on the way back, when it is held again."""
+    """Run a block and keep only its inputs. The backward pass holds it and runs it again.
+
+    `anchor` requires a gradient, so the block takes part even if none of its inputs does.
+    """
     leaves, spec = tree_flatten((args, kwargs))
     shape: list[Any] = []
 

@@ -1,4 +1,4 @@
-"""How much quantizing changes a model's output: estimated for each layer, and exact for a set.
+"""Measures the error that quantizing adds: estimated for each layer, and exact for a set.
 
 To first order a layer's rounding error d moves the output by J d. For a random v, one backward pass
 gives v·J at every layer at once, and the mean of (v·J d)² is |J d|². Each output channel of a layer
@@ -17,71 +17,77 @@ import torch.nn.functional as F
 from torch import nn
 
 from hotplate.errors import HotplateError
+from hotplate.quantize.calibration.randomness import OwnRandomness
+from hotplate.quantize.calibration.recompute import Holding, checkpointed
 from hotplate.quantize.formats import Scheme
-from hotplate.quantize.randomness import OwnRandomness
-from hotplate.quantize.recompute import Holding, checkpointed
 from hotplate.quantize.tensor import QuantizedWeight
 from hotplate.torch_private import dispatching, tree_map_only, without_dispatch_modes
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
-Around = Callable[[Callable[..., Any], Holding, Any, Any], Any]
+BlockWrapper = Callable[[Callable[..., Any], Holding, Any, Any], Any]
 _Forward = Callable[[str, torch.Tensor], torch.Tensor]  # takes the place of the named layer
 _NUDGE = 1.25
 
 
-class Subject(Protocol):
+class MeasuredModel(Protocol):
     """A float model whose blocks have their weights only while they are held."""
 
     module: nn.Module
     device: torch.device
 
-    def running(self, around: Around | None = None) -> contextlib.AbstractContextManager[None]:
-        """One pass. `around(run, holding, args, kwargs)` takes over each call of a block."""
+    def running(
+        self, wrapper: BlockWrapper | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Run one forward pass. `wrapper(run, holding, args, kwargs)` makes each block's call."""
 
-    def turn_back(self) -> None:
-        """The blocks will now be wanted in reverse."""
+    def prepare_backward(self) -> None:
+        """Expect the blocks in reverse order from now on."""
 
-    def result(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    def outputs(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         """Call the model, and return the outputs that its user goes on with."""
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """The estimate for one layer. Calibration files store these fields by name."""
+
     error: float  # the relative error of the model's output with this layer alone quantized
     density: float  # operations for each element that the layer reads or writes
 
 
-class Bench:
+class ErrorMeter:
+    """Measures on sample inputs how far quantizing layers moves a model's output."""
+
     def __init__(
         self,
-        subject: Subject,
+        model: MeasuredModel,
         schemes: Mapping[str, Scheme],
         samples: Sequence[Sample],
         progress: Callable[[], Any] = lambda: None,
     ) -> None:
-        self._subject, self._schemes, self._samples = subject, schemes, samples
+        self._model, self._schemes, self._samples = model, schemes, samples
         self._progress = progress
-        self._layers = {name: subject.module.get_submodule(name) for name in schemes}
+        self._layers = {name: model.module.get_submodule(name) for name in schemes}
         self._row_maxima: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._is_random = False  # whether the model draws random numbers
         self._reference = list(self._outputs((), self._quantized, is_first=True))
 
     @contextlib.contextmanager
-    def _running(self, around: Around | None = None, is_first: bool = False) -> Iterator[None]:
-        """Each pass gets the same random numbers. A mode is slow, so it stays only if needed."""
+    def _running(
+        self, wrapper: BlockWrapper | None = None, is_first: bool = False
+    ) -> Iterator[None]:
+        """Run a pass with fixed random numbers. That mode is slow, so it stays only if needed."""
         mode = OwnRandomness(0)
         with (
             dispatching(mode) if is_first or self._is_random else contextlib.nullcontext(),
-            self._subject.running(around),
+            self._model.running(wrapper),
         ):
             yield
         self._is_random |= mode.has_drawn
 
     def _on_device(self) -> Iterator[Sample]:
         for sample in self._samples:
-            yield tree_map_only(
-                torch.Tensor, lambda t: t.to(self._subject.device, copy=True), sample
-            )
+            yield tree_map_only(torch.Tensor, lambda t: t.to(self._model.device, copy=True), sample)
             self._progress()
 
     def _quantized(self, name: str, x: torch.Tensor) -> torch.Tensor:
@@ -100,7 +106,7 @@ class Bench:
         for args, kwargs in self._on_device():
             with _replaced({self._layers[n]: functools.partial(forward, n) for n in names}):
                 with self._running(is_first=is_first):
-                    outputs = self._subject.result(*args, **kwargs)
+                    outputs = self._model.outputs(*args, **kwargs)
                 on_host = [output.float().cpu() for output in outputs]
             yield on_host
 
@@ -113,13 +119,16 @@ class Bench:
         return torch.stack(ratios).mean()
 
     def _nudged(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        """The float layer, on an input of which some elements are off by their last bit."""
+        """Run the float layer on an input of which some elements are off by their last bit."""
         layer = self._layers[name]
         return type(layer).forward(layer, x * _NUDGE / _NUDGE)
 
     @functools.cached_property
     def _own_rounding(self) -> torch.Tensor:
-        """Any change makes a bf16 model round otherwise, which alone can exceed a level's bound."""
+        """The squared error that any change at all causes in a bf16 model, by its own rounding.
+
+        It can exceed a level's bound by itself, so `error` subtracts it.
+        """
         if all(layer.weight.dtype != torch.bfloat16 for layer in self._layers.values()):
             return torch.zeros(())
         return self._mean_square(self._layers, self._nudged)
@@ -149,13 +158,13 @@ class Bench:
         errors = {name: (total / count).sqrt().nan_to_num(1, 1) for name, total in totals.items()}
         return {name: Measurement(float(errors[name]), densities[name]) for name in errors}
 
-    def ranges(self) -> dict[str, float]:
+    def input_ranges(self) -> dict[str, float]:
         """The median maximum of an input row, as `estimate` saw it, for layers that can use it."""
         medians = {name: torch.stack(seen).nanmedian() for name, seen in self._row_maxima.items()}
         return {name: float(median.nan_to_num(0, 0)) for name, median in medians.items()}
 
     def _note_range(self, name: str, x: torch.Tensor) -> None:
-        if self._schemes[name].is_calibrated and isinstance(self._layers[name], nn.Linear):
+        if self._schemes[name].has_input_range and isinstance(self._layers[name], nn.Linear):
             maxima = x.abs().amax(-1).float()
             # A prompt's padding may be rows of zeros, and outnumber its words.
             self._row_maxima[name].append(maxima.where(maxima > 0, torch.nan).nanmedian())
@@ -163,7 +172,8 @@ class Bench:
     def _probe(
         self, args: Any, kwargs: Any, generator: torch.Generator, densities: dict[str, float]
     ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        device = self._subject.device
+        """Run one backward pass. Return each layer's squared error, and the output's energy."""
+        device = self._model.device
         # Everything that depends on this takes part in the backward pass, and no weight does.
         anchor = torch.zeros((), device=device, requires_grad=True)
         squares: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=device))
@@ -198,11 +208,11 @@ class Bench:
             self._running(functools.partial(checkpointed, anchor)),
         ):
             with torch.autograd.graph.save_on_cpu():
-                outputs = [o for o in self._subject.result(*args, **kwargs) if o.requires_grad]
+                outputs = [o for o in self._model.outputs(*args, **kwargs) if o.requires_grad]
             with without_dispatch_modes():  # these must differ from pass to pass
                 noise = [torch.randn(o.shape, generator=generator, device="cpu") for o in outputs]
             probes = [each.to(o) for each, o in zip(noise, outputs, strict=True)]
-            self._subject.turn_back()
+            self._model.prepare_backward()
             if not all(output.isfinite().all() for output in outputs):
                 raise HotplateError(
                     "the model's output is not finite in calibration; check the call's inputs, "
@@ -228,6 +238,7 @@ def _energy(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give each layer another `forward` for a while."""
     try:
         for layer, forward in forwards.items():
             vars(layer)["forward"] = forward

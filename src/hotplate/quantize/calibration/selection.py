@@ -1,4 +1,4 @@
-"""Choosing layers. Plain data in, plain data out."""
+"""Chooses the layers to quantize from their measured errors. It runs no model itself."""
 
 import bisect
 import functools
@@ -7,9 +7,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from hotplate.quantize.layers import Layer
-from hotplate.quantize.measure import Measurement
-from hotplate.quantize_options import Quantize
+from hotplate.quantize.calibration.measure import Measurement
+from hotplate.quantize.formats import get_format
+from hotplate.quantize.layers import QuantizableLayer
+from hotplate.quantize_options import DEFAULT_LEVEL, Quantize
 
 Choice = frozenset[str]
 # Each pattern of quantized layers within a kind of block is a program.
@@ -21,6 +22,13 @@ _MARGIN = 0.92
 _FAMILIAR_SHARE = 0.9
 
 
+def error_bound(format: str, level: int) -> float:
+    """The relative error of a model's output that a quality level allows: 2/3 of the one below."""
+    if not level:
+        return math.inf
+    return get_format(format).error_bound * (2 / 3) ** (level - DEFAULT_LEVEL)
+
+
 def scaled_errors(measured: Mapping[str, Measurement]) -> dict[str, float]:
     """OneDiff's MAE: each layer's error, scaled to 0..1 over all layers."""
     errors = [each.error for each in measured.values()]
@@ -29,19 +37,19 @@ def scaled_errors(measured: Mapping[str, Measurement]) -> dict[str, float]:
 
 
 def eligible(
-    layers: Sequence[Layer], measured: Mapping[str, Measurement], settings: Quantize
-) -> list[Layer]:
-    """The layers within the thresholds, those that cost least error for a byte first."""
+    layers: Sequence[QuantizableLayer], measured: Mapping[str, Measurement], settings: Quantize
+) -> list[QuantizableLayer]:
+    """Return the layers within the thresholds, sorted by error for each byte saved."""
     maes = scaled_errors(measured)
 
-    def passes(layer: Layer) -> bool:
+    def passes(layer: QuantizableLayer) -> bool:
         highest, lowest = settings.thresholds(layer.kind)
         if layer.name not in measured:  # calibration never reached it
             return highest is None and not lowest and settings.level == 0
         is_accurate = highest is None or maes[layer.name] <= highest
         return is_accurate and measured[layer.name].density >= lowest
 
-    def cost(layer: Layer) -> tuple[float, str]:
+    def cost(layer: QuantizableLayer) -> tuple[float, str]:
         error = measured[layer.name].error if layer.name in measured else math.inf
         return error**2 / layer.saved_bytes, layer.name
 
@@ -49,8 +57,8 @@ def eligible(
 
 
 def choose(
-    layers: Sequence[Layer],
-    ranked: Sequence[Layer],
+    layers: Sequence[QuantizableLayer],
+    ranked: Sequence[QuantizableLayer],
     measured: Mapping[str, Measurement],
     settings: Quantize,
     error_of: Callable[[Choice], float],
@@ -73,7 +81,8 @@ def choose(
         return math.hypot(*(measured[name].error for name in choice if name in measured))
 
     def back_off(choice: Choice, error: float, level: int) -> Choice:
-        bound, margin, count = settings.bound(level), _MARGIN, len(ranked)
+        """Drop the costliest layers until the measured error is within the level's bound."""
+        bound, margin, count = error_bound(settings.format, level), _MARGIN, len(ranked)
         while error > bound:
             # Errors add up in squares, and the measurement says by how much that is off.
             aim = margin * estimate(choice) * bound / error
@@ -96,8 +105,8 @@ def choose(
     return levels
 
 
-def within_patterns(layers: Sequence[Layer], wanted: Choice) -> Choice:
-    """The most bytes of `wanted` that need at most MAX_PATTERNS programs for a kind of block."""
+def within_patterns(layers: Sequence[QuantizableLayer], wanted: Choice) -> Choice:
+    """Cut `wanted` down to MAX_PATTERNS programs for each kind of block, losing fewest bytes."""
     kinds: dict[str, dict[str, set[str]]] = defaultdict(dict)
     savings: dict[str, dict[str, int]] = defaultdict(dict)
     for layer in layers:
@@ -113,19 +122,22 @@ def within_patterns(layers: Sequence[Layer], wanted: Choice) -> Choice:
     return frozenset(chosen)
 
 
-def _best_patterns(wishes: Counter[Choice], savings: Mapping[str, int]) -> list[Choice]:
-    """Return patterns, largest first. The last one fits every wish."""
+def _best_patterns(wanted: Counter[Choice], savings: Mapping[str, int]) -> list[Choice]:
+    """Pick the patterns that save most, largest first. The last is a subset of every block's.
+
+    `wanted` counts the blocks that want each set of roles quantized.
+    """
 
     @functools.cache
     def rank(pattern: Choice) -> tuple[int, list[str]]:
         return sum(savings[role] for role in pattern), sorted(pattern)
 
     def saved(patterns: Sequence[Choice]) -> int:
-        best = (max(rank(p)[0] for p in patterns if p <= wish) for wish in wishes)
-        return sum(size * count for size, count in zip(best, wishes.values(), strict=True))
+        best = (max(rank(p)[0] for p in patterns if p <= roles) for roles in wanted)
+        return sum(size * count for size, count in zip(best, wanted.values(), strict=True))
 
-    common = frozenset.intersection(*wishes)
-    shared = {a & b for a, b in itertools.combinations_with_replacement(wishes, 2)} - {common}
+    common = frozenset.intersection(*wanted)
+    shared = {a & b for a, b in itertools.combinations_with_replacement(wanted, 2)} - {common}
     promising = sorted(shared, key=lambda p: (saved([common, p]), rank(p)))[-_CANDIDATE_PATTERNS:]
     sets = itertools.combinations(promising, min(len(promising), MAX_PATTERNS - 1))
     best = max(sets, key=lambda patterns: saved([common, *patterns]))

@@ -1,1 +1,0 @@
-"""Quantizing a pipeline's components: when they are calibrated, on what, and the outcome."""
