@@ -3,7 +3,7 @@
 import torch
 
 from hotplate.programs.kernels import activation, epilogue, group_norm, heads, norm
-from hotplate.programs.kernels.operands import Product, columns
+from hotplate.programs.kernels.operands import MatmulOutput, columns
 from hotplate.weights.eight_bit import FLOAT8, Rounded
 
 INT8 = torch.int8
@@ -19,23 +19,23 @@ class Maker:
         return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
 
     def rows(self, width, tokens=None):
-        """A slice in both dimensions, as of a stacked product."""
+        """A slice in both dimensions, as of a stacked matmul."""
         return self(self.batch, (tokens or self.tokens) + 1, width + 8)[:, 1:, 8:]
 
-    def product(self, width, codes=None, tokens=None):
+    def matmul(self, width, codes=None, tokens=None):
         sums = self.rows(width, tokens)
         if codes is None:
-            return Product(sums)
+            return MatmulOutput(sums)
         zero, scale = (self(*sums.shape[:2], 1, dtype=torch.float32) for _ in range(2))
         per_column = (self(width, dtype=torch.float32) for _ in range(2))
         if codes == INT8:
-            return Product((50 * sums).int(), scale / 50, zero, *per_column, self(width))
-        return Product(sums, scale, None, *per_column, self(width))
+            return MatmulOutput((50 * sums).int(), scale / 50, zero, *per_column, self(width))
+        return MatmulOutput(sums, scale, None, *per_column, self(width))
 
 
 def modulated_norm(make, codes):
     gate, gain, shift = make(make.batch, 1, 3 * 200).chunk(3, 2)
-    residual = norm.Residual(make.product(200, codes), gate, make.dtype)
+    residual = norm.Residual(make.matmul(200, codes), gate, make.dtype)
     settings = norm.Norm(True, 1e-6, gain=gain, gain_base=1.0, shift=shift)
     return (
         norm.normalize,
@@ -54,7 +54,7 @@ def joined_heads(make, codes):
     cos, sin = (make(1, make.tokens + 2, 12, dtype=torch.float32) for _ in range(2))
     rotation = heads.Rotation(cos, sin, paired=False, joint=True)
     parts = [
-        heads.Part(make.product(36, codes, tokens), "head", 0.1, make(12), rotation)
+        heads.Part(make.matmul(36, codes, tokens), "head", 0.1, make(12), rotation)
         for tokens in (2, make.tokens)
     ]
     return heads.join_heads, heads.reference, (parts, 3, make.dtype)
@@ -63,26 +63,26 @@ def joined_heads(make, codes):
 def paired_heads(make, codes):
     rotation = heads.Rotation(make.rows(40), make.rows(40), paired=True, joint=False)
     parts = [
-        heads.Part(make.product(200, codes, 1)),
-        heads.Part(make.product(200, codes), "token", 0.1, make(200), rotation),
+        heads.Part(make.matmul(200, codes, 1)),
+        heads.Part(make.matmul(200, codes), "token", 0.1, make(200), rotation),
     ]
     return heads.join_heads, heads.reference, (parts, 5, make.dtype)
 
 
 def gelu_after_prefix(make, codes):
-    given = activation.Activation("gelu_tanh", make.product(1100, codes), prefix=make.rows(70))
+    given = activation.Activation("gelu_tanh", make.matmul(1100, codes), prefix=make.rows(70))
     typical = torch.tensor([2.0], device=make.device)
     return activation.activate, activation.reference, (given, codes or make.dtype, typical)
 
 
 def geglu(make, codes):
-    both = make.product(2 * 90, codes)
+    both = make.matmul(2 * 90, codes)
     given = activation.Activation("gelu", columns(both, 90, 180), columns(both, 0, 90))
     return activation.activate, activation.reference, (given, codes or make.dtype)
 
 
 def gelu_epilogue(make, codes):
-    layer = epilogue.Layer(make(300, 64) / 8, make(300))
+    layer = epilogue.LinearWeights(make(300, 64) / 8, make(300))
     return (
         epilogue.project,
         epilogue.reference,
@@ -91,7 +91,10 @@ def gelu_epilogue(make, codes):
 
 
 def gated_epilogue(make, codes):
-    layers = epilogue.Layer(make(136, 72) / 8, None), epilogue.Layer(make(136, 72) / 8, make(136))
+    layers = (
+        epilogue.LinearWeights(make(136, 72) / 8, None),
+        epilogue.LinearWeights(make(136, 72) / 8, make(136)),
+    )
     return epilogue.project, epilogue.reference, (make.rows(72), "silu", *layers, None)
 
 

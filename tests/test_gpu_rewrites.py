@@ -10,7 +10,7 @@ from kernel_cases import CASES, FLOAT8, Maker, assert_same
 import hotplate
 from hotplate.programs import block, program_cache
 from hotplate.programs.kernels import activation, epilogue, group_norm, heads, norm
-from hotplate.programs.kernels.operands import Product
+from hotplate.programs.kernels.operands import MatmulOutput
 from hotplate.quantize import formats
 
 pytestmark = pytest.mark.gpu
@@ -28,8 +28,8 @@ def test_a_kernel_equals_its_reference(case, codes, batch, tokens, dtype):
 
 def large_cases(make):
     """For each kernel: itself, its reference, and its arguments given (batch, tokens, 256)."""
-    dtype, layer = make.dtype, epilogue.Layer(make(256, 256) / 16, make(256))
-    residual = lambda x: norm.Residual(Product(x), None, dtype)  # noqa: E731
+    dtype, layer = make.dtype, epilogue.LinearWeights(make(256, 256) / 16, make(256))
+    residual = lambda x: norm.Residual(MatmulOutput(x), None, dtype)  # noqa: E731
     return {
         "norm": (
             norm.normalize,
@@ -39,12 +39,12 @@ def large_cases(make):
         "heads": (
             heads.join_heads,
             heads.reference,
-            lambda x: ([heads.Part(Product(x), "head", 1e-6)], 2, dtype),
+            lambda x: ([heads.Part(MatmulOutput(x), "head", 1e-6)], 2, dtype),
         ),
         "activation": (
             activation.activate,
             activation.reference,
-            lambda x: (activation.Activation("gelu", Product(x)), dtype),
+            lambda x: (activation.Activation("gelu", MatmulOutput(x)), dtype),
         ),
         "epilogue": (
             epilogue.project,

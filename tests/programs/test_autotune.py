@@ -17,7 +17,7 @@ from hotplate.programs.disk_cache import DiskCache
 from hotplate.programs.failures import BuildFailed, Cause
 from hotplate.weights import layout
 
-STACKED = "stacked products"
+STACKED = "stacked matmuls"
 
 
 class Sharing(nn.Module):

@@ -283,7 +283,7 @@ def test_a_rewrite_that_kills_its_process_loses_and_gets_another_trial(
     assert machine.start(**tuning)[0].rewrites == {}
     later(monkeypatch, 2)
     report, warned = machine.start(**tuning)
-    assert (report.rewrites, report.programs_built, warned) == ({"stacked products": 3}, 0, [])
+    assert (report.rewrites, report.programs_built, warned) == ({"stacked matmuls": 3}, 0, [])
 
 
 @pytest.mark.parametrize("spoil", [scaled, raising(RuntimeError("no kernel image"))])
@@ -296,8 +296,8 @@ def test_a_winner_that_is_wrong_on_another_machine_gives_way_to_the_plain_progra
     for options, built in [({"layer": Sharing}, 1), (tuning, 0)]:
         report, warned = machine.start(**options)
         assert (report.compiled_blocks, report.rewrites, report.programs_built) == (3, {}, built)
-        assert len(warned) == 1 and "without stacked products" in warned[0]
-        assert "stacked products" in report.notes[-1]
+        assert len(warned) == 1 and "without stacked matmuls" in warned[0]
+        assert "stacked matmuls" in report.notes[-1]
 
 
 def test_an_entry_that_cannot_be_loaded_stays(machine, monkeypatch):

@@ -17,7 +17,7 @@ from kernel_cases import (
 )
 
 from hotplate.programs.kernels import activation, epilogue, group_norm, heads, norm
-from hotplate.programs.kernels.operands import Product
+from hotplate.programs.kernels.operands import MatmulOutput
 
 triton = pytest.importorskip("triton")
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -50,7 +50,7 @@ def test_no_calibration_spoils_a_row(interpreted, typical):
     gains = torch.tensor([0, 1e-6, 0.05, 0.3, 1, 5, 20, 1e6])[:, None]
     x = Maker(1, 8, torch.float32).rows(300) * gains
     rounded = activation.activate(
-        activation.Activation("none", Product(x)), FLOAT8, torch.tensor([typical])
+        activation.Activation("none", MatmulOutput(x)), FLOAT8, torch.tensor([typical])
     )
     assert ((decoded(rounded) - x).norm(dim=2) <= 0.035 * x.norm(dim=2)).all()
     calibrated = torch.isclose(rounded.scale.flatten(), torch.tensor(3.0 * 8 / 448))
@@ -118,11 +118,13 @@ def test_every_kernel_compiles(compile_for, capability, codes):
 def test_rows_of_a_real_width_move_in_vectors(compile_for, codes):
     built, make = compile_for(90), Maker(1, 2, torch.bfloat16)
     x, table = make(1, 2, 3072), make(1, 2, 128, dtype=torch.float32)
-    given = activation.Activation("gelu_tanh", Product(x), prefix=x)
+    given = activation.Activation("gelu_tanh", MatmulOutput(x), prefix=x)
     activation.activate(given, codes or x.dtype, torch.ones(1))
-    norm.normalize(x, norm.Residual(Product(x), x, x.dtype), norm.Norm(True, 1e-6), x.dtype, codes)
+    norm.normalize(
+        x, norm.Residual(MatmulOutput(x), x, x.dtype), norm.Norm(True, 1e-6), x.dtype, codes
+    )
     rotation = heads.Rotation(table, table, paired=False, joint=False)
-    heads.join_heads([heads.Part(Product(x), "head", 1e-6, None, rotation)], 24, x.dtype)
+    heads.join_heads([heads.Part(MatmulOutput(x), "head", 1e-6, None, rotation)], 24, x.dtype)
     assert len(built) == 3
     for binary in built.values():
         assert not re.search(r"(ld|st)\.global\.b(8|16)\b", binary.asm["ptx"])

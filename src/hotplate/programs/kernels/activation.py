@@ -1,4 +1,4 @@
-"""An activation, its gate and rounding to 8 bits, written straight into the next product's input.
+"""An activation, its gate and rounding to 8 bits, written straight into the next matmul's input.
 
 A row's own scale is known only after a sweep over it. With fp8 the kernel rounds during that sweep
 with a calibrated scale, and sweeps again only the rows that it did not fit. So nothing saturates,
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from hotplate.programs.kernels.operands import (
-    Product,
+    MatmulOutput,
     empty_rounded,
     launch,
     power_of_two,
@@ -34,24 +34,24 @@ FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class Activation(NamedTuple):
-    """`prefix`, and after it in each row `kind(product) * factor`."""
+    """`prefix`, and after it in each row `kind(matmul) * factor`."""
 
     kind: str
-    product: Product
-    factor: Product | None = None
+    matmul: MatmulOutput
+    factor: MatmulOutput | None = None
     prefix: torch.Tensor | None = None
 
     @property
     def widths(self) -> tuple[int, int]:
         before = 0 if self.prefix is None else self.prefix.shape[2]
-        return int(before), int(self.product.sums.shape[2])
+        return int(before), int(self.matmul.sums.shape[2])
 
 
 def activate(
     activation: Activation, dtype: torch.dtype, typical: torch.Tensor | None = None
 ) -> torch.Tensor | Rounded:
     """Return the values in `dtype`, which are codes with their scales if it has 8 bits."""
-    like, width = activation.product.sums, sum(activation.widths)
+    like, width = activation.matmul.sums, sum(activation.widths)
     if dtype.itemsize == 1:
         rounded = empty_rounded(like, width, dtype)
         write(activation, *rounded, typical if dtype == FLOAT8 else None)
@@ -80,7 +80,7 @@ def write(
         zero,
         typical,
         *strided(activation.prefix),
-        *unpacked(activation.product),
+        *unpacked(activation.matmul),
         *unpacked(activation.factor),
         tokens,
         KIND=activation.kind,
@@ -96,8 +96,8 @@ def write(
 def reference(
     activation: Activation, dtype: torch.dtype, typical: torch.Tensor | None = None
 ) -> Any:
-    kind, product, factor, prefix = activation
-    x = FUNCTIONS[kind](product.values())
+    kind, matmul, factor, prefix = activation
+    x = FUNCTIONS[kind](matmul.values())
     x = x if factor is None else x * factor.values()
     x = x if prefix is None else torch.cat([prefix.float(), x], 2)
     if dtype.itemsize > 1:

@@ -1,4 +1,4 @@
-"""A 16-bit product with its activation and gate, whose wide intermediate never reaches memory."""
+"""A 16-bit matmul with its activation and gate, whose wide intermediate never reaches memory."""
 
 from typing import NamedTuple
 
@@ -7,20 +7,24 @@ import torch.nn.functional as F
 
 from hotplate.programs.kernels import activation
 from hotplate.programs.kernels.activation import Activation
-from hotplate.programs.kernels.operands import Product, blocks, dense, launch
+from hotplate.programs.kernels.operands import MatmulOutput, blocks, dense, launch
 
 _BLOCK_ROWS = 128
 # These generations have the 144 KiB of shared memory that three stages of deep tiles take.
 _ROOMY_GENERATIONS = (9, 10)
 
 
-class Layer(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
 
 
 def project(
-    x: torch.Tensor, kind: str, layer: Layer, factor: Layer | None, prefix: torch.Tensor | None
+    x: torch.Tensor,
+    kind: str,
+    layer: LinearWeights,
+    factor: LinearWeights | None,
+    prefix: torch.Tensor | None,
 ) -> torch.Tensor:
     """Return `prefix`, and after it in each row `kind(layer(x)) * factor(x)`."""
     batch, tokens, _ = x.shape
@@ -28,7 +32,7 @@ def project(
     start = 0 if prefix is None else int(prefix.shape[2])
     out = x.new_empty((batch, tokens, start + width))
     if prefix is not None:
-        activation.write(Activation("none", Product(prefix)), out)
+        activation.write(Activation("none", MatmulOutput(prefix)), out)
     block_columns = 128 if factor else 256  # the accumulators fill the registers either way
     launch(
         "epilogue.epilogue_kernel",
@@ -58,10 +62,14 @@ def block_depth(device: torch.device) -> int:
 
 
 def reference(
-    x: torch.Tensor, kind: str, layer: Layer, factor: Layer | None, prefix: torch.Tensor | None
+    x: torch.Tensor,
+    kind: str,
+    layer: LinearWeights,
+    factor: LinearWeights | None,
+    prefix: torch.Tensor | None,
 ) -> torch.Tensor:
-    def product(layer: Layer) -> Product:
-        return Product(F.linear(x.float(), layer.weight.float()), bias=layer.bias)
+    def matmul(layer: LinearWeights) -> MatmulOutput:
+        return MatmulOutput(F.linear(x.float(), layer.weight.float()), bias=layer.bias)
 
-    factors = product(factor) if factor else None
-    return activation.reference(Activation(kind, product(layer), factors, prefix), x.dtype)
+    factors = matmul(factor) if factor else None
+    return activation.reference(Activation(kind, matmul(layer), factors, prefix), x.dtype)

@@ -1,4 +1,4 @@
-"""From products to one input of attention: RMS norm, rotary embedding, and joining sequences."""
+"""From matmuls to one input of attention: RMS norm, rotary embedding, and joining sequences."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hotplate.programs.kernels.operands import (
-    Product,
+    MatmulOutput,
     dense,
     launch,
     power_of_two,
@@ -28,7 +28,7 @@ class Rotation(NamedTuple):
 class Part(NamedTuple):
     """One run of tokens, such as the prompt's or the image's."""
 
-    product: Product
+    matmul: MatmulOutput
     norm: str = "none"  # or over each "head", or over all heads of a "token"
     eps: float = 0.0
     weight: torch.Tensor | None = None
@@ -37,20 +37,20 @@ class Part(NamedTuple):
 
 def join_heads(parts: Sequence[Part], heads: int, dtype: torch.dtype) -> torch.Tensor:
     """Return (batch, tokens, heads, head size). Each part is written straight to its place."""
-    first = parts[0].product.sums
+    first = parts[0].matmul.sums
     batch, size = first.shape[0], int(first.shape[2]) // heads
-    total = sum(part.product.sums.shape[1] for part in parts)
+    total = sum(part.matmul.sums.shape[1] for part in parts)
     out = first.new_empty((batch, total, heads, size), dtype=dtype)
     start: Any = 0
-    for product, norm, eps, weight, rotation in parts:
-        tokens = product.sums.shape[1]
+    for matmul, norm, eps, weight, rotation in parts:
+        tokens = matmul.sums.shape[1]
         launch(
             "heads.heads_kernel",
             batch * tokens,
             out,
             total,
             start,
-            *unpacked(product),
+            *unpacked(matmul),
             dense(weight),
             *strided(rotation.cos if rotation else None),
             *strided(rotation.sin if rotation else None),
@@ -71,8 +71,8 @@ def join_heads(parts: Sequence[Part], heads: int, dtype: torch.dtype) -> torch.T
 
 def reference(parts: Sequence[Part], heads: int, dtype: torch.dtype) -> torch.Tensor:
     results, start = [], 0
-    for product, norm, eps, weight, rotation in parts:
-        x = product.values().unflatten(2, (heads if norm == "head" else 1, -1))
+    for matmul, norm, eps, weight, rotation in parts:
+        x = matmul.values().unflatten(2, (heads if norm == "head" else 1, -1))
         if norm != "none":
             x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
             x = x if weight is None else x * weight

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from hotplate.programs.kernels.operands import (
-    Product,
+    MatmulOutput,
     dense,
     empty_rounded,
     launch,
@@ -20,7 +20,7 @@ from hotplate.weights.eight_bit import Rounded, round_over
 class Residual(NamedTuple):
     """`gate * branch` is added first, and the sum is kept in `dtype`."""
 
-    branch: Product
+    branch: MatmulOutput
     gate: torch.Tensor | None
     dtype: torch.dtype
 

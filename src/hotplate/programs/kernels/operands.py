@@ -12,8 +12,8 @@ from hotplate.weights.eight_bit import Rounded, restore
 WIDEST_ROW = 16384
 
 
-class Product(NamedTuple):
-    """A product whose scales and bias are applied by the kernel that reads it, or any tensor."""
+class MatmulOutput(NamedTuple):
+    """A matmul whose scales and bias are applied by the kernel that reads it, or any tensor."""
 
     sums: torch.Tensor
     row_scale: torch.Tensor | None = None
@@ -29,9 +29,9 @@ class Product(NamedTuple):
         return restore(*parts, torch.float32)  # type: ignore[call-arg]
 
 
-def columns(product: Product, start: int, stop: int) -> Product:
-    per_column = (None if each is None else each[start:stop] for each in product[3:])
-    return Product(product.sums[..., start:stop], *product[1:3], *per_column)
+def columns(matmul: MatmulOutput, start: int, stop: int) -> MatmulOutput:
+    per_column = (None if each is None else each[start:stop] for each in matmul[3:])
+    return MatmulOutput(matmul.sums[..., start:stop], *matmul[1:3], *per_column)
 
 
 def dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -54,13 +54,13 @@ def strided(tensor: torch.Tensor | None) -> tuple[Any, Any, Any]:
     return tensor, steps[0], steps[1]
 
 
-def unpacked(product: Product | None) -> tuple[Any, ...]:
-    """The eight arguments by which a kernel takes a product."""
-    if product is None:
+def unpacked(matmul: MatmulOutput | None) -> tuple[Any, ...]:
+    """The eight arguments by which a kernel takes a matmul."""
+    if matmul is None:
         return *strided(None), *[None] * 5
-    if product.row_zero is None:
-        product = product._replace(column_sums=None)
-    return *strided(product.sums), *map(dense, product[1:])
+    if matmul.row_zero is None:
+        matmul = matmul._replace(column_sums=None)
+    return *strided(matmul.sums), *map(dense, matmul[1:])
 
 
 def empty_rounded(like: torch.Tensor, width: int, dtype: torch.dtype) -> Rounded:

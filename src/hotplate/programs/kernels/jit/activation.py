@@ -10,7 +10,7 @@ from hotplate.programs.kernels.jit.rows import (
     activated,
     locate_row,
     read,
-    read_product,
+    read_matmul,
     scale_of,
     write_codes,
     write_scale,
@@ -65,13 +65,13 @@ def activation_kernel(
             for start in range(0, WIDTH, BLOCK):
                 columns = start + tl.arange(0, BLOCK)
                 mask = columns < WIDTH
-                x = read_product(
+                x = read_matmul(
                     X + batch * x_batch + token * x_token,
                     X_SCALE, X_ZERO, X_COLUMN_SCALE, X_COLUMN_SUMS, X_BIAS, row, columns, mask,
                 )  # fmt: skip
                 x = activated(x, KIND)
                 if Y is not None:
-                    x *= read_product(
+                    x *= read_matmul(
                         Y + batch * y_batch + token * y_token,
                         Y_SCALE, Y_ZERO, Y_COLUMN_SCALE, Y_COLUMN_SUMS, Y_BIAS, row, columns, mask,
                     )  # fmt: skip

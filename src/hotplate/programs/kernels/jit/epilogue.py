@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""A tiled product, or two that share their input, with the activation applied in registers."""
+"""A tiled matmul, or two that share their input, with the activation applied in registers."""
 
 import triton
 import triton.language as tl

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from hotplate.programs.kernels.jit.rows import locate_row, read, read_product
+from hotplate.programs.kernels.jit.rows import locate_row, read, read_matmul
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def heads_kernel(
     head, within = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
     columns = head * SIZE + within
     mask = (head < HEADS) & (within < SIZE)
-    x = read_product(
+    x = read_matmul(
         X + batch * x_batch + token * x_token,
         X_SCALE, X_ZERO, X_COLUMN_SCALE, X_COLUMN_SUMS, X_BIAS, row, columns, mask,
     )  # fmt: skip

@@ -7,7 +7,7 @@ import triton.language as tl
 from hotplate.programs.kernels.jit.rows import (
     locate_row,
     read,
-    read_product,
+    read_matmul,
     scale_of,
     write_codes,
     write_scale,
@@ -35,7 +35,7 @@ def norm_kernel(
     x = read(X + batch * x_batch + token * x_token + columns, mask)
 
     if Y is not None:
-        y = read_product(
+        y = read_matmul(
             Y + batch * y_batch + token * y_token,
             Y_SCALE, Y_ZERO, Y_COLUMN_SCALE, Y_COLUMN_SUMS, Y_BIAS, row, columns, mask,
         )  # fmt: skip

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""What the kernels share: finding a row, reading a product, activations, and rounding to 8 bits."""
+"""What the kernels share: finding a row, reading a matmul, activations, and rounding to 8 bits."""
 
 import triton
 import triton.language as tl
@@ -22,7 +22,7 @@ def read(POINTERS: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_product(
+def read_matmul(
     SUMS: tl.tensor, ROW_SCALE: tl.tensor, ROW_ZERO: tl.tensor,
     COLUMN_SCALE: tl.tensor, COLUMN_SUMS: tl.tensor, BIAS: tl.tensor,
     row: tl.tensor, columns: tl.tensor, mask: tl.tensor,

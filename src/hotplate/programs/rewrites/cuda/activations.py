@@ -1,4 +1,4 @@
-"""An activation with its gate, a concatenation after it, and rounding for the next product."""
+"""An activation with its gate, a concatenation after it, and rounding for the next matmul."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,10 +7,10 @@ import torch
 from torch import fx
 
 from hotplate.programs.kernels.activation import Activation, activate
-from hotplate.programs.kernels.epilogue import Layer, project
+from hotplate.programs.kernels.epilogue import LinearWeights, project
 from hotplate.programs.rewrites.cuda.draft import Draft
 from hotplate.programs.rewrites.cuda.linears import identity, linear
-from hotplate.programs.rewrites.cuda.products import column_range, emit_product, rounding_of
+from hotplate.programs.rewrites.cuda.matmuls import column_range, emit_matmul_output, rounding_of
 from hotplate.programs.rewrites.patterns import (
     aten,
     calls,
@@ -81,20 +81,22 @@ def fuse_activations(draft: Draft) -> bool:
 
 def _fuse(site: _Site, rounding: Any) -> None:
     old = rounding or site.end
-    factor = site.factor and emit_product(old, site.factor)
-    given = emit(old, Activation, site.kind, emit_product(old, site.source), factor, site.prefix)
+    factor = site.factor and emit_matmul_output(old, site.factor)
+    given = emit(
+        old, Activation, site.kind, emit_matmul_output(old, site.source), factor, site.prefix
+    )
     replace(old, activate, given, *(rounding.args[1:] if rounding else [value(old).dtype]))
 
 
 def fuse_epilogues(draft: Draft) -> bool:
-    """Where the activation follows a 16-bit product, make both one kernel."""
+    """Where the activation follows a 16-bit matmul, make both one kernel."""
     fired = False
     for site in _sites(draft.graph):
         runs = [column_range(node) for node in (site.source, site.factor) if node]
-        if not all(is_call(product, linear) for product, _, _ in runs):
+        if not all(is_call(matmul, linear) for matmul, _, _ in runs):
             continue
         x, dtype = runs[0][0].args[0], value(site.end).dtype
-        inputs = {identity(product.args[0]) for product, _, _ in runs}
+        inputs = {identity(matmul.args[0]) for matmul, _, _ in runs}
         if len(inputs) == 1 and value(x).dtype == dtype and dtype.itemsize == 2:
             layers = [
                 emit(site.end, layer_rows, *p.args[1:], start, stop) for p, start, stop in runs
@@ -105,5 +107,7 @@ def fuse_epilogues(draft: Draft) -> bool:
     return fired
 
 
-def layer_rows(weight: torch.Tensor, bias: torch.Tensor | None, start: int, stop: int) -> Layer:
-    return Layer(weight[start:stop], None if bias is None else bias[start:stop])
+def layer_rows(
+    weight: torch.Tensor, bias: torch.Tensor | None, start: int, stop: int
+) -> LinearWeights:
+    return LinearWeights(weight[start:stop], None if bias is None else bias[start:stop])

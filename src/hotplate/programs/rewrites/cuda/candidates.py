@@ -12,28 +12,28 @@ from hotplate.programs.rewrites.cuda.draft import Draft
 from hotplate.programs.rewrites.cuda.heads import fuse_heads
 from hotplate.programs.rewrites.cuda.norms import fuse_norms
 from hotplate.programs.rewrites.cuda.resnets import fuse_group_norms
-from hotplate.programs.rewrites.cuda.stacking import stack_products
+from hotplate.programs.rewrites.cuda.stacking import stack_matmuls
 from hotplate.programs.rewrites.cuda.tidying import tidy
 from hotplate.programs.rewrites.cuda.upsampling import fold_upsamplers
 
 
-class Pass(NamedTuple):
+class Rewrite(NamedTuple):
     name: str
     tier: int  # a candidate has the passes of one tier and of those below
     apply: Callable[[Draft], bool]  # returns whether it changed the graph
 
 
 # In the order in which they run. Each tier costs a build, and risks more than the one below: the
-# libraries' kernels alone, then ours between their products, then products of our own.
-PASSES = (
-    Pass("product epilogues", 2, fuse_epilogues),
-    Pass("stacked products", 0, stack_products),
-    Pass("attention backend", 0, choose_attention),
-    Pass("folded upsamplers", 0, fold_upsamplers),
-    Pass("fused heads", 1, fuse_heads),
-    Pass("fused norms", 1, fuse_norms),
-    Pass("fused activations", 1, fuse_activations),
-    Pass("fused group norms", 1, fuse_group_norms),
+# libraries' kernels alone, then ours between their matmuls, then matmuls of our own.
+REWRITES = (
+    Rewrite("matmul epilogues", 2, fuse_epilogues),
+    Rewrite("stacked matmuls", 0, stack_matmuls),
+    Rewrite("attention backend", 0, choose_attention),
+    Rewrite("folded upsamplers", 0, fold_upsamplers),
+    Rewrite("fused heads", 1, fuse_heads),
+    Rewrite("fused norms", 1, fuse_norms),
+    Rewrite("fused activations", 1, fuse_activations),
+    Rewrite("fused group norms", 1, fuse_group_norms),
 )
 
 
@@ -46,10 +46,10 @@ class Candidate(NamedTuple):
 def candidates(module: fx.GraphModule, inputs: Inputs, actual: dict[Any, int]) -> list[Candidate]:
     """One for each tier that has a pass which applies, the most cautious first."""
     found = []
-    for tier in sorted({each.tier for each in PASSES}):
+    for tier in sorted({each.tier for each in REWRITES}):
         draft, fired = Draft(module, inputs, actual), []
         tidy(draft.graph)
-        for each in PASSES:
+        for each in REWRITES:
             if each.tier <= tier and each.apply(draft):
                 draft.graph.eliminate_dead_code()
                 fired.append(each)

@@ -1,4 +1,4 @@
-"""The way from products to attention: RMS norm, rotary embedding, and joining sequences."""
+"""The way from matmuls to attention: RMS norm, rotary embedding, and joining sequences."""
 
 import operator
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from hotplate.programs.kernels.heads import Part, Rotation, join_heads
 from hotplate.programs.kernels.operands import WIDEST_ROW, power_of_two
 from hotplate.programs.rewrites.attention import attentions
 from hotplate.programs.rewrites.cuda.draft import Draft
+from hotplate.programs.rewrites.cuda.matmuls import emit_matmul_output, is_unfinished
 from hotplate.programs.rewrites.cuda.norms import Normalised, normalised
-from hotplate.programs.rewrites.cuda.products import emit_product, is_unfinished
 from hotplate.programs.rewrites.cuda.writes import interleave
 from hotplate.programs.rewrites.patterns import (
     END,
@@ -106,7 +106,9 @@ def _emit_part(before: Any, position: int, part: _Part, joint_tables: _Tables | 
         cos, sin = (emit(before, table_rows, table, tables.axis, size) for table in tables[:2])
         rotation = emit(before, Rotation, cos, sin, tables.paired, joint_tables is not None)
     eps, weight = (part.norm.eps, part.norm.weight) if part.norm else (0.0, None)
-    return emit(before, Part, emit_product(before, part.source), part.over, eps, weight, rotation)
+    return emit(
+        before, Part, emit_matmul_output(before, part.source), part.over, eps, weight, rotation
+    )
 
 
 def table_rows(table: torch.Tensor, head_axis: int, size: int) -> torch.Tensor:

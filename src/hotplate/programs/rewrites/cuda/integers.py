@@ -1,7 +1,7 @@
-"""torchao's int8 products on a GPU.
+"""torchao's int8 matmuls on a GPU.
 
 Run eagerly, they catch cuBLAS's refusal of a shape and compute in another way. A trace records the
-bare product, which would fail for a time embedding's few rows.
+bare matmul, which would fail for a time embedding's few rows.
 """
 
 import torch
@@ -16,14 +16,14 @@ _WIDTH_ALIGNMENT = 8
 
 
 def pad_integer_products(graph: fx.Graph) -> None:
-    for node in filter(_is_integer_product, graph.nodes):
+    for node in filter(_is_integer_matmul, graph.nodes):
         operands = node.args[2:]
         if any(width(operand) % _WIDTH_ALIGNMENT for operand in operands):
             raise Uncompilable("it has an int8 layer whose widths are not multiples of 8")
         node.target, node.args = padded_int8_product, operands
 
 
-def _is_integer_product(node: fx.Node) -> bool:
+def _is_integer_matmul(node: fx.Node) -> bool:
     """`out_dtype(mm, int32, rows, columns)`."""
     return (
         isinstance(node.target, HigherOrderOperator)

@@ -8,7 +8,7 @@ from torch import fx
 from hotplate.programs.kernels.norm import Norm, Residual, normalize
 from hotplate.programs.kernels.operands import WIDEST_ROW
 from hotplate.programs.rewrites.cuda.draft import Draft
-from hotplate.programs.rewrites.cuda.products import emit_product, is_unfinished, rounding_of
+from hotplate.programs.rewrites.cuda.matmuls import emit_matmul_output, is_unfinished, rounding_of
 from hotplate.programs.rewrites.patterns import (
     aten,
     emit,
@@ -67,7 +67,7 @@ def _fuse(node: fx.Node, norm: Normalised) -> None:
     if added := _residual(norm.x):
         x, branch, gate = added
         total = last_copy(norm.x)
-        residual = emit(end, Residual, emit_product(end, branch), gate, value(total).dtype)
+        residual = emit(end, Residual, emit_matmul_output(end, branch), gate, value(total).dtype)
     # A LoRA, or a layer that stays in float, reads the values beside their codes.
     dtype = value(end).dtype if set(end.users) != {rounding} else None
     settings = emit(end, Norm, norm.centred, norm.eps, *modulation)
@@ -104,7 +104,7 @@ def _modulation(node: fx.Node, norm: Normalised) -> tuple[fx.Node, tuple[Any, ..
 
 
 def _residual(total: fx.Node) -> tuple[Any, Any, Any] | None:
-    """Read `total` as `x + gate * branch`, so that the branch is a product if any term is."""
+    """Read `total` as `x + gate * branch`, so that the branch is a matmul if any term is."""
     readings = [
         (found["x"], found["branch"], found.get("gate"))
         for term in ((aten.mul, "gate", "branch"), "branch")

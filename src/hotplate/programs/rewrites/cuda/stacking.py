@@ -1,4 +1,4 @@
-"""One product for all layers that share an input, over weights that are neighbours in memory."""
+"""One matmul for all layers that share an input, over weights that are neighbours in memory."""
 
 import itertools
 import operator
@@ -19,7 +19,7 @@ from hotplate.weights.layout import neighbours
 _COLUMN_ALIGNMENT = 8
 
 
-def stack_products(draft: Draft) -> bool:
+def stack_matmuls(draft: Draft) -> bool:
     places = {
         draft.weights[index]: (group, rank, index)
         for group, members in enumerate(neighbours(draft.inputs.weights))

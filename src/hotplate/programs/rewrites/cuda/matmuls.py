@@ -1,11 +1,11 @@
-"""Finding the product behind a tensor, so that the kernel which reads it can finish it."""
+"""Finding the matmul behind a tensor, so that the kernel which reads it can finish it."""
 
 import operator
 from typing import Any
 
 from torch import fx
 
-from hotplate.programs.kernels.operands import Product, columns
+from hotplate.programs.kernels.operands import MatmulOutput, columns
 from hotplate.programs.rewrites.patterns import (
     aten,
     emit,
@@ -54,15 +54,15 @@ def is_unfinished(node: fx.Node) -> bool:
     return _unfinished(column_range(node)[0]) is not None
 
 
-def emit_product(before: fx.Node, node: fx.Node) -> fx.Node:
+def emit_matmul_output(before: fx.Node, node: fx.Node) -> fx.Node:
     whole, start, stop = column_range(node)
     parts = _unfinished(whole)
     if parts is None:
-        return emit(before, Product, origin(node))
-    product = emit(before, Product, *parts)
-    return product if whole is origin(node) else emit(before, columns, product, start, stop)
+        return emit(before, MatmulOutput, origin(node))
+    matmul = emit(before, MatmulOutput, *parts)
+    return matmul if whole is origin(node) else emit(before, columns, matmul, start, stop)
 
 
 def rounding_of(node: fx.Node) -> Any:
-    """The node that rounds `node` for an 8-bit product, if there is one."""
+    """The node that rounds `node` for an 8-bit matmul, if there is one."""
     return next((reader for reader in node.users if is_call(reader, round_rows)), None)
