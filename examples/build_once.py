@@ -1,4 +1,4 @@
-"""Build a bundle once, then start workers from it with no warm-up.
+"""Build a bundle once, then start workers from it without a warm-up.
 
 A worker needs neither the checkpoint nor a compiler, only the same kind of machine and the same
 versions of torch, Python and hotplate. Writes worker-0.png and so on.
@@ -20,14 +20,14 @@ import hotplate
 def build(args):
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     pipe = hotplate.accelerate(StableDiffusionXLPipeline.from_pretrained(args.model, dtype=dtype))
-    for batch in (1, 2):  # the programs of these two calls serve every batch and size
+    for batch in (1, 2):  # after these two calls, other usual batches and sizes compile nothing
         pipe(["a red fox"] * batch, num_inference_steps=2)
     hotplate.save(pipe, args.bundle)
     return pipe
 
 
 def work(args):
-    # Another machine or user lacks the key that signed the programs, which are native code.
+    # Programs are native code, so those that another machine or user saved need permission to run.
     pipe = hotplate.load(args.bundle, trust_programs=True)
     generator = torch.Generator().manual_seed(0)
     images = pipe(args.prompts, num_inference_steps=args.steps, generator=generator).images

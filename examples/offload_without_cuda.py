@@ -1,8 +1,8 @@
 """Offload SDXL on a device that is not CUDA, and call it twice.
 
-The device is named once and holds for every call. It has only the running model, and nothing
-between calls. On an accelerator other than CUDA the blocks run eagerly, and a warning says so.
-Writes offload-0.png and offload-1.png.
+You name the device once, and every call uses it. Only the running model is on the device, and
+nothing stays there between calls. On an accelerator other than CUDA the blocks run eagerly, and a
+warning says so. Writes offload-0.png and offload-1.png.
 
     python examples/offload_without_cuda.py xpu
 """

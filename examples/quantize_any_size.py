@@ -1,7 +1,7 @@
 """Calibrated quantization of SDXL, warmed up at one size and run at another.
 
-The warm-up chooses the layers to quantize and builds the programs. The other size needs neither
-again, and a later run finds both in the cache. Writes quantized.png.
+The warm-up calibrates and compiles. The second size repeats neither, and a later run finds both
+results in the cache. Writes quantized.png.
 
     python examples/quantize_any_size.py --warm-up 768 768 --size 1152 896
 """

@@ -1,7 +1,7 @@
 """Qwen-Image with torchao's int8 weights, offloaded and compiled.
 
-Even in int8 the transformer is larger than the budget, so some of its blocks stream from RAM while
-others compute. Needs torchao, and RAM for about 40 GB of weights. Writes qwen.png.
+Even in int8 the transformer is larger than the budget, so some of its blocks are offloaded and
+prefetched while others compute. Needs torchao, and RAM for about 40 GB of weights. Writes qwen.png.
 
     python examples/qwen_torchao.py --memory 12GiB
 """
@@ -28,7 +28,7 @@ pipe = QwenImagePipeline.from_pretrained(
     dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float32,
     quantization_config=PipelineQuantizationConfig(quant_mapping={"transformer": int8}),
 )
-# In place of enable_group_offload and compile_repeated_blocks.
+# This replaces enable_group_offload and compile_repeated_blocks.
 hotplate.accelerate(pipe, memory=args.memory)
 
 prompt = 'a red fox that holds a sign saying "hello"'

@@ -1,7 +1,7 @@
 """Three SDXL checkpoints take turns on one GPU, with DeepCache.
 
-The first request builds the programs, and all three checkpoints use them. Those that do not fit
-wait in RAM, so a switch is a copy. Writes rotation-0.png and so on.
+The first request compiles, and all three checkpoints use that code. Checkpoints that do not fit are
+offloaded to RAM, so a switch costs one copy. Writes rotation-0.png and so on.
 
     python examples/rotate_checkpoints.py --memory 12GiB
 """
