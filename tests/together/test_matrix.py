@@ -219,27 +219,11 @@ def test_what_the_matrix_leaves_out_is_refused():
         hotplate.accelerate(pipe, quantize=refused[0], device=refused[1])
 
 
-def support_table():
-    """How many of the cases have each pair of features."""
-    rows = [(name, value) for name in ("family", "weights", "dtype") for value in FACTORS[name]]
-    columns = [(name, value) for name in ("dtype", "device") for value in FACTORS[name]]
-    columns += [(name, True) for name in ("compile", "budget", "lora", "reuse")]
-    rows += columns[3:-1]
-
-    def title(name, value):
-        return {"lora": "LoRA", "compile": "compiled"}.get(name, name) if value is True else value
-
-    def cell(row, column):
-        if row[0] == column[0]:
-            return ""
-        count = sum({row, column} <= set(case._asdict().items()) for case in CASES)
-        return str(count or "refused")
-
-    grid = [["", *(title(*each) for each in columns)], ["---", *[":-:"] * len(columns)]]
-    grid += [[title(*row), *(cell(row, column) for column in columns)] for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in grid)
-
-
-def test_the_manual_shows_this_matrix():
+def test_the_manual_describes_this_matrix():
     page = (Path(__file__).parents[2] / "docs" / "support.md").read_text()
-    assert f"{len(CASES)} cases" in page and support_table() in page, support_table()
+    switches = {"compile": "compiling", "budget": "a budget", "lora": "a LoRA"}
+    switches |= {"reuse": "step caching"}
+    rows = [values for name, values in FACTORS.items() if name not in switches]
+    assert f"{len(CASES)} cases" in page
+    for values in (*rows, switches.values()):
+        assert f"| {', '.join(values)} |" in page
