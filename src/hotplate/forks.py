@@ -1,8 +1,9 @@
-"""Renewing locks, threads and temporary state after `fork`, as under `gunicorn --preload`.
+"""Locks, threads and temporary state that survive `fork`, as under `gunicorn --preload`.
 
 A child has all of its parent's memory, but only the thread that forked. So a fork first lets other
-threads finish what they do under a `Lock`, and pauses those that are drawing. The child then frees
-their locks and leaves their `contextmanager`s, as if an exception had ended their calls.
+threads finish what they do under a `Lock`, and pauses those that are generating at their next
+`checkpoint`. The child then frees their locks and exits their `contextmanager`s, as if an
+exception had ended their calls.
 """
 
 import contextlib
@@ -39,7 +40,7 @@ _REMEDY = "load the model after the fork, or start processes with the 'spawn' me
 
 @dataclass(eq=False)
 class _Hold:
-    """What a thread is inside: a lock, a context with an `undo`, or else `interruptible`."""
+    """A region that a thread has entered: a lock, a context with `undo`, or `interruptible`."""
 
     lock: "Lock | None" = None
     undo: Callable[[], Any] | None = None
@@ -50,7 +51,7 @@ _holds: list[_Hold] = []  # of all threads, outermost first
 _paused: set[int] = set()
 _turnstile = threading.RLock()  # held during a fork
 _forking: contextlib.ExitStack | None = None  # what to release after it
-_modules = 0  # how many were imported when we last took the lead among the hooks
+_module_count = 0  # of `sys.modules`, when our fork hook was last registered
 _failure = ""  # why a child cannot use anything that it inherited
 _before: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _in_child: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
@@ -67,13 +68,13 @@ def in_child(owner: Owner, renew: Callable[[Owner], None]) -> None:
 
 
 def finalize(owner: Any, clean_up: Callable[..., Any], *args: Any) -> "weakref.finalize[Any, Any]":
-    """As `weakref.finalize`, but a child leaves the cleaning to this process."""
+    """Like `weakref.finalize`, but run `clean_up` only in this process and never in a child."""
     pid = os.getpid()
     return weakref.finalize(owner, lambda: os.getpid() == pid and clean_up(*args))
 
 
 class TemporaryFolder:
-    """As `tempfile.TemporaryDirectory`, which a child would delete as it exits."""
+    """Like `tempfile.TemporaryDirectory`, but a child does not delete it when it exits."""
 
     def __init__(self, prefix: str = "hotplate-", dir: Path | None = None) -> None:
         self.name = tempfile.mkdtemp(prefix=prefix, dir=dir)
@@ -101,8 +102,8 @@ class Lock:
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         if self._refusal:
             raise HotplateError(f"this process was forked {self._refusal}; {_REMEDY}")
-        if len(sys.modules) != _modules:
-            _take_the_lead()
+        if len(sys.modules) != _module_count:
+            _register_first()
         while self._lock.acquire(blocking, timeout):
             _holds.append(hold := _Hold(self))
             if _forking is None or _lock_of(hold.thread, but=hold) or _is_forking():
@@ -124,6 +125,7 @@ class Lock:
     __exit__ = release
 
     def _renew(self) -> None:
+        """In a child, free the lock, or refuse it for good if what it guards is unusable."""
         holders = {hold.thread for hold in _holds if hold.lock is self}
         if threading.get_ident() not in holders:
             self._lock = threading.RLock()
@@ -144,7 +146,7 @@ class Worker:
         in_child(self, Worker._renew)
 
     def submit(self, run: Callable[[], Value]) -> Callable[[], Value]:
-        """Return what waits for the result."""
+        """Queue `run`, and return a function that waits for its result."""
         pool, job = self._running(), _Job(run)
         self._unfinished.append(job)
         job.future = pool.submit(self._run, job)
@@ -167,6 +169,7 @@ class Worker:
         return job.result
 
     def _running(self) -> ThreadPoolExecutor:
+        """Return the thread's pool. A new one first gets the jobs that a fork cut short."""
         if self._pool is None:
             self._pool = self._start()
             for job in list(self._unfinished):
@@ -198,7 +201,10 @@ def _holding(hold: _Hold) -> Iterator[None]:
 def contextmanager(
     function: Callable[Arguments, Iterator[Value]],
 ) -> "Callable[Arguments, contextlib._GeneratorContextManager[Value]]":
-    """As contextlib's, for state that other threads see. A child exits it if its thread is gone."""
+    """Like `contextlib.contextmanager`, but a child exits the context if another thread was in it.
+
+    Use it for state that other threads see, which would otherwise stay set in the child for good.
+    """
     plain = contextlib.contextmanager(function)
 
     @contextlib.contextmanager
@@ -213,12 +219,15 @@ def contextmanager(
 
 
 def interruptible() -> contextlib.AbstractContextManager[None]:
-    """Around long work under a lock that a child can undo, so that a fork need not wait for it."""
+    """Mark long work under a lock as safe for a child to abandon, so that a fork need not wait."""
     return _holding(_Hold())
 
 
 def checkpoint() -> None:
-    """Wait here if another thread is forking. A library's native code may hold locks elsewhere."""
+    """Pause here while another thread forks.
+
+    Anywhere else, this thread might be in native code and hold a lock that no child could free.
+    """
     if _forking is not None and not _lock_of(thread := threading.get_ident()):
         _paused.add(thread)
         with _turnstile:
@@ -226,29 +235,34 @@ def checkpoint() -> None:
 
 
 def _is_forking() -> bool:
-    """Whether the fork is this thread's own."""
+    """Tell whether the fork in progress is this thread's own."""
     if is_ours := _turnstile.acquire(blocking=False):
         _turnstile.release()
     return is_ours
 
 
 def _lock_of(thread: int, but: _Hold | None = None) -> Lock | None:
-    """The lock under which `thread` does what a child could not undo, if it does."""
+    """Return the innermost lock that `thread` holds, unless it is `interruptible` inside that."""
     holds = (h for h in _holds[::-1] if h.thread == thread and not h.undo and h is not but)
     return next((hold.lock for hold in holds), None)
 
 
 def _others() -> set[int]:
+    """Return the other threads that are inside one of our locks or contexts."""
     return {hold.thread for hold in _holds[:]} - {threading.get_ident()}
 
 
 def _alive(hooks: weakref.WeakKeyDictionary[Any, Any]) -> Iterator[Callable[[], None]]:
+    """Bind each hook to its owner, if that still lives."""
     owners = [reference() for reference in hooks.keyrefs()]  # other threads may add some
     return (functools.partial(hooks[owner], owner) for owner in owners if owner is not None)
 
 
 def _wait_for_others() -> None:
-    """One that is busy may be importing, or in a library, and hold locks that nobody renews."""
+    """Wait until the other threads have paused or left, or have stopped using the CPU.
+
+    A busy thread may be importing, or inside a library, and hold locks that nobody would renew.
+    """
     began = progressed = time.monotonic()
     spent = 0.0
     while running := _others() - _paused:
@@ -262,15 +276,20 @@ def _wait_for_others() -> None:
         time.sleep(0.002)
 
 
-def _take_the_lead() -> None:
-    """The hook that was registered last runs first. filelock's would stop those we wait for."""
-    global _modules
-    _modules = len(sys.modules)
+def _register_first() -> None:
+    """Register our fork hook again, so that it runs before those of modules imported since.
+
+    The hook that was registered last runs first, and filelock's would block the threads that ours
+    waits for.
+    """
+    global _module_count
+    _module_count = len(sys.modules)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_prepare)
 
 
 def _prepare() -> None:
+    """Before a fork, bring the other threads to rest and run the `before` hooks."""
     global _forking, _failure
     # `subprocess` comes here only with a `preexec_fn`, and its child is about to be replaced.
     caller = getattr(inspect.currentframe(), "f_back", None)
@@ -296,7 +315,7 @@ def _prepare() -> None:
 
 
 def _resume() -> bool:
-    """Return whether this fork was prepared."""
+    """After a fork, let the other threads go on. Return whether `_prepare` had stopped them."""
     global _forking
     if _forking is None or not _is_forking():
         return False
@@ -306,6 +325,7 @@ def _resume() -> bool:
 
 
 def _renew() -> None:
+    """In the child, run the `in_child` hooks and exit the contexts of threads that are gone."""
     if not _resume():
         return
     for renew in _alive(_in_child):

@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of work that it would slow or harm."""
+"""Pauses Python's garbage collector during work that it would slow down or break."""
 
 import contextlib
 import gc
@@ -9,6 +9,7 @@ from hotplate import forks
 
 @forks.contextmanager
 def paused() -> Iterator[None]:
+    """Turn automatic collection off inside the block."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()
@@ -20,11 +21,14 @@ def paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Searching what imports create for garbage, again and again, is a quarter of their time."""
+    """Pause collection, and then move all objects to the oldest generation.
+
+    This is for imports, which spend a quarter of their time on collections that find nothing.
+    """
     with paused():
         try:
             yield
         finally:
-            if not gc.get_freeze_count():  # this makes it all old, without a search
+            if not gc.get_freeze_count():  # or `unfreeze` would undo the user's own `freeze`
                 gc.freeze()
                 gc.unfreeze()

@@ -33,7 +33,7 @@ MUTATIONS = {
         "residency/copies.py",
         "def __del__(self) -> None:\n        self.settle()",
         "def __del__(self) -> None:\n        pass",
-        "residency/test_plan.py::test_every_block_is_there_when_needed_whatever_the_real_order",
+        "residency/test_executor.py::test_every_block_is_there_when_needed_whatever_the_real_order",
     ),
     "wait-for-the-device": Mutation(
         "hf/pipeline_state.py",

@@ -355,11 +355,11 @@ class Manager:
         """Return the error for a pass whose weights and activations take `nbytes`."""
         return self.budget_error(budget.budget_for(self._state(self.backend.memory()), nbytes))
 
-    def budget_error(self, needed: int, budget: int | None = None) -> BudgetError:
-        """Return the error that asks for a budget of `needed`, in place of `budget` or our own."""
+    def budget_error(self, needed: int, proposed: int | None = None) -> BudgetError:
+        """Return the error that asks for `needed` in place of the `proposed` or current budget."""
         # No model is looked at, so the lock need not be held.
         state = DeviceState(
-            budget or self.budget,
+            proposed or self.budget,
             self.backend.memory(),
             counts_activations=self.backend.counts_activations,
         )
