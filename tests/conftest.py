@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 
 from hotplate.programs import program_cache
-from hotplate.residency import device, manager
+from hotplate.residency import backends, manager
 from hotplate.runtime.activations import estimates
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -61,7 +61,7 @@ def runtime(request, monkeypatch, caches):
         monkeypatch.setattr(standin.Streaming, "compiles", True)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr("hotplate.api.best_device", lambda: torch.device("cpu"))
-    monkeypatch.setitem(device.DRIVERS, standin.TYPE, standin.Streaming)
+    monkeypatch.setitem(backends.BACKENDS, standin.TYPE, standin.Streaming)
     monkeypatch.setattr(manager, "_managers", {})
     monkeypatch.setattr(estimates, "_known", {})
     program_cache.program_cache_for.cache_clear()

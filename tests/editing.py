@@ -31,7 +31,7 @@ class Shifted(Convolutional):
 def accelerated(model, offloaded=False, **options):
     hotplate.accelerate(model, **options)
     if offloaded:
-        vars(model)["_hotplate"].executor.offload = Offload.BLOCKS
+        vars(model)["_hotplate"].executor.set_offload(Offload.BLOCKS)
     return model
 
 

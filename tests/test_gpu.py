@@ -21,7 +21,8 @@ from helpers import (
 
 import hotplate
 from hotplate.quantize import formats
-from hotplate.residency.device import Cuda, resolve_device
+from hotplate.residency.backends import resolve_device
+from hotplate.residency.backends.cuda import CudaBackend
 
 pytestmark = pytest.mark.gpu
 
@@ -81,7 +82,7 @@ def test_a_failed_capture_leaves_the_gpu_usable():
 
 
 def test_a_graph_outlives_another_and_its_workspace():
-    driver, x = Cuda(resolve_device("cuda")), rows(64, 65536).to("cuda", torch.bfloat16)
+    driver, x = CudaBackend(resolve_device("cuda")), rows(64, 65536).to("cuda", torch.bfloat16)
     graphs = [driver.capture(lambda: x @ x.T) for _ in range(2)]  # a product that is split
     replay, result = graphs.pop()
     allocated = torch.cuda.memory_allocated()
@@ -148,7 +149,7 @@ def test_memory_that_is_taken_in_mid_pass_is_planned_around():
 
 
 def test_refused_pinning_leaves_no_error_behind():
-    driver, buffer = Cuda(resolve_device("cuda")), torch.zeros(1 << 20, dtype=torch.uint8)
+    driver, buffer = CudaBackend(resolve_device("cuda")), torch.zeros(1 << 20, dtype=torch.uint8)
     unpin = driver.pin(buffer)
     assert driver.pin(buffer) is None
     assert torch.ones(2, device="cuda").sum().item() == 2

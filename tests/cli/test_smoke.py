@@ -90,13 +90,13 @@ def test_a_crash_an_error_and_a_hang_in_the_real_process(tmp_path, monkeypatch):
         import interpreter, standin
         from hotplate.cli import smoke
         from hotplate.programs import program_cache
-        from hotplate.residency.device import DRIVERS
+        from hotplate.residency.backends import BACKENDS
 
         def fail(self):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        DRIVERS[standin.TYPE], standin.Streaming.compiles = standin.Streaming, True
+        BACKENDS[standin.TYPE], standin.Streaming.compiles = standin.Streaming, True
         library.Workers, library.load_program = interpreter.Workers, interpreter.load_program
         smoke.Checks.run = lambda self: ctypes.string_at(0)
         smoke.Checks.stream = fail

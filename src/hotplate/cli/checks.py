@@ -17,7 +17,7 @@ from hotplate.errors import CacheError, OptionError
 from hotplate.options import cache_limit
 from hotplate.programs.disk_cache import DiskCache
 from hotplate.programs.toolchain import Requirement, requirements
-from hotplate.residency.device import DRIVERS, Device
+from hotplate.residency.backends import backend_class
 from hotplate.sizes import format_bytes
 
 _PACKAGES = ("hotplate", "torch", "diffusers", "transformers", "accelerate", "peft")
@@ -36,7 +36,7 @@ def check_machine(device: torch.device, cache: Path) -> Iterator[Requirement]:
     if given := [f"{name}={os.environ[name]!r}" for name in _VARIABLES if name in os.environ]:
         yield Requirement("environment", "\n".join(given))
     yield _cache(cache)
-    if compiles := DRIVERS.get(device.type, Device).compiles:
+    if compiles := backend_class(device).compiles:
         tools = requirements(device.type)
         yield from tools
         compiles = not any(tool.remedy for tool in tools)

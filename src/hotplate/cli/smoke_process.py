@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from hotplate.programs.toolchain import Requirement
-from hotplate.residency.device import DRIVERS, Device
+from hotplate.residency.backends import Backend, GraphKind, backend_class
 
 COMMAND = (sys.executable, "-P", "-m", "hotplate.cli.smoke")
 MARK = "result: "  # libraries may print too
@@ -28,21 +28,21 @@ _WORKAROUNDS = {
 
 def smoke_test(device: torch.device, folder: Path, compile: bool = True) -> Iterator[Requirement]:
     """Yield the result of each check that applies to `device`. `folder` gets programs and logs."""
-    driver = DRIVERS.get(device.type, Device)
-    names = [name for name in _WORKAROUNDS if _applies(name, driver, compile)]
+    backend = backend_class(device)
+    names = [name for name in _WORKAROUNDS if _applies(name, backend, compile)]
     while names:
         for name, finding in _until_failure(device, folder, compile, list(names)):
             names.remove(name)
             yield finding
             if finding.remedy and name == "build":  # moving weights can be checked all the same
                 compile = False
-                names = [name for name in names if _applies(name, driver, compile)]
+                names = [name for name in names if _applies(name, backend, compile)]
 
 
-def _applies(name: str, driver: type[Device], compile: bool) -> bool:
+def _applies(name: str, backend: type[Backend], compile: bool) -> bool:
     if name in ("stream", "swap"):
-        return not driver.is_host
-    return compile and (name != "capture" or driver.captures)
+        return backend.counts_activations
+    return compile and (name != "capture" or backend.graph_kind is GraphKind.DEVICE)
 
 
 def _until_failure(

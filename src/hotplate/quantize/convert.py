@@ -36,7 +36,7 @@ class ModelHandle:
 
     @property
     def device(self) -> torch.device:
-        return self.manager.device.torch_device
+        return self.manager.backend.torch_device
 
 
 def apply(model: ModelHandle, quantizer: Quantizer, selection: Selection) -> None:
@@ -68,7 +68,7 @@ def _convert(model: ModelHandle, quantizer: Quantizer, selection: Selection) -> 
         if group.is_converted:
             group.use.count()
             manager = model.manager
-            group.ensure_flat_buffer(in_file=manager.device.is_host and not manager.in_place)
+            manager.loader.pack(group)
 
 
 def require_host_memory(model: ModelHandle, nbytes: int) -> None:
@@ -84,7 +84,7 @@ def require_host_memory(model: ModelHandle, nbytes: int) -> None:
 
 def flat_buffer_bytes(models: Iterable[ModelHandle]) -> int:
     """The RAM that running `models` takes, for flat buffers of weights that are not in RAM yet."""
-    copying = (m for m in models if m.manager.device.streams and not m.manager.in_place)
+    copying = (m for m in models if m.manager.loader.prefetches)
     groups = (group for model in copying for group in model.groups.values())
     return sum(group.nbytes for group in groups if not group.flat_buffer and not _is_on_heap(group))
 

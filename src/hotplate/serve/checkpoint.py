@@ -13,7 +13,7 @@ import hotplate
 from hotplate.errors import HotplateError, OptionError
 from hotplate.hf import loading
 from hotplate.hf.loading import image_sizes
-from hotplate.residency.device import best_device, resolve_device
+from hotplate.residency.backends import best_device, resolve_device
 from hotplate.residency.manager import manager_for
 from hotplate.serve import images
 from hotplate.serve.adapters import Adapters
@@ -140,13 +140,13 @@ class Checkpoint:
         Moving a pipeline in evicts nothing, so as many of `idle` are parked as that takes.
         """
         manager = manager_for(self.device)
-        if manager.in_place or not manager.device.streams:
+        if not manager.loader.prefetches:
             return False
         own, busy = (hotplate.report(each._pipe).plan.values() for each in (self, running))
         missing = sum(max(0, part.weight_bytes - part.device_bytes) for part in own)
         wanted = missing + max(part.activation_bytes for part in (*own, *busy))
         # Read once, since the manager walks every checkpoint to tell.
-        lacking = wanted - manager.spare_bytes(manager.device.memory()) if missing else 0
+        lacking = wanted - manager.spare_bytes(manager.backend.memory()) if missing else 0
         to_park = (each for each in idle if not each.is_parked)
         while lacking > 0:
             if (each := next(to_park, None)) is None:

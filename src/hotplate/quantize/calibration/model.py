@@ -12,7 +12,7 @@ from hotplate.programs.replica import replicate
 from hotplate.quantize.calibration.measure import BlockWrapper, Sample
 from hotplate.quantize.calibration.scratch import scratch_copy
 from hotplate.quantize.convert import ModelHandle
-from hotplate.residency.manager import UNLIMITED, Activations
+from hotplate.residency.budget import UNLIMITED, Activations
 from hotplate.torch_private import (
     CALL_SLOT,
     CHILDREN,
@@ -89,7 +89,7 @@ class CalibrationModel:
         return self._library.used_outputs(self._forward(args, kwargs))
 
     def _plan(self, order: list[WeightGroup]) -> None:
-        memory = self._manager.reading()
+        memory = self._manager.backend.memory()
         # No fake run estimates a backward pass, so where memory is short it gets all there is.
         wanted = UNLIMITED if self._manager.is_crowded(self._executor, memory) else 0
         self._manager.prepare(self._executor, order, Activations(0, wanted, self._slots), memory)

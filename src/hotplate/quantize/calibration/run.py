@@ -71,7 +71,7 @@ def calibrate(
             selections = choose(slots=2)
         if selections is None:  # the activations may fit in the second slot's place
             first.executor.forget_plan()
-            first.manager.device.release()
+            first.manager.backend.release()
             selections = choose(slots=1)
     for name, quantizer in quantizers.items():
         seconds = time.perf_counter() - started
