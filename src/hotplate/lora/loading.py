@@ -1,13 +1,15 @@
-"""Loading a LoRA: diffusers parses and injects it, and it arrives whole or not at all."""
+"""Loading a LoRA atomically: diffusers parses and injects it, and an error undoes everything."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from hotplate import hf_private
+from hotplate.lora.layers import is_adapter_layer
 from hotplate.errors import HotplateError, LoraError
 from hotplate.lora.parsing import LoraFile, adapters_in
 from hotplate.programs.watch import Watch
@@ -15,14 +17,14 @@ from hotplate.torch_private import CHILDREN, WEIGHTS, version
 
 
 def load(pipe: Any, plain: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> None:
-    """Run diffusers' `load_lora_weights`, mend what it gets wrong, and undo it all on an error."""
+    """Run `plain`, which is the pipeline's own `load_lora_weights`, with checks and fixes.
+
+    Any failure raises `LoraError`, and leaves the pipeline as it was.
+    """
     models = {name: m for name, m in pipe.components.items() if isinstance(m, nn.Module)}
     file = LoraFile(models, pipe.lora_state_dict)
-    label = (
-        "the LoRA"
-        if isinstance(source, dict)
-        else f"the LoRA {kwargs.get('weight_name') or source}"
-    )
+    name = "" if isinstance(source, dict) else kwargs.get("weight_name") or source
+    label = f"the LoRA {name}" if name else "the LoRA"
     if isinstance(source, str | os.PathLike):
         source = os.path.expanduser(source)  # noqa: PTH111
         if source.endswith((".safetensors", ".bin", ".pt")) and not os.path.exists(source):  # noqa: PTH110
@@ -43,6 +45,7 @@ def load(pipe: Any, plain: Callable[..., Any], source: Any, *args: Any, **kwargs
 
 @contextlib.contextmanager
 def _parsing_with(pipe: Any, parse: Callable[..., Any]) -> Iterator[None]:
+    """Make `pipe` call `parse` in place of its `lora_state_dict`."""
     try:
         vars(pipe)["lora_state_dict"] = parse
         yield
@@ -51,14 +54,15 @@ def _parsing_with(pipe: Any, parse: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _undoing_on_error(models: Any, is_hotswap: bool) -> Iterator[None]:
+def _undoing_on_error(models: Collection[nn.Module], is_hotswap: bool) -> Iterator[None]:
+    """Restore the models' layers, flags and overwritten weights if the body raises."""
     watch, parameters = Watch(), [p for model in models for p in model.parameters()]
     for module in (module for model in models for module in model.modules()):
         attributes = vars(module)
         watch.table(attributes)
-        if hasattr(config := attributes.get("_internal_dict"), "__dict__"):
+        if hasattr(config := attributes.get(hf_private.CONFIG_DICT), "__dict__"):
             watch.table(vars(config))  # FLUX's control LoRAs write into it
-        is_peft = "base_layer" in attributes[CHILDREN]
+        is_peft = is_adapter_layer(module)
         for name, value in attributes.items():
             if name in (CHILDREN, *WEIGHTS, "peft_config") or (is_peft and type(value) is dict):
                 watch.table(value)
