@@ -50,7 +50,9 @@ def test_the_readme_links_every_page_of_the_manual():
 )
 def test_every_public_field_is_documented(record, page):
     text = prose(ROOT / "docs" / page)
-    assert [field.name for field in dataclasses.fields(record) if f"`{field.name}`" not in text] == []
+    assert [
+        field.name for field in dataclasses.fields(record) if f"`{field.name}`" not in text
+    ] == []
 
 
 def test_the_changelog_begins_with_this_version():

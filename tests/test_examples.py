@@ -83,7 +83,7 @@ def test_a_worker_needs_no_checkpoint_no_cache_and_no_compiler(run, monkeypatch)
 
     shutil.rmtree("sdxl")
     monkeypatch.setenv("HOTPLATE_CACHE", "empty-cache")
-    monkeypatch.setattr(bundled_cache, "_shelves", {})
+    monkeypatch.setattr(bundled_cache, "_caches", {})
     monkeypatch.setattr(program_cache, "CompilePool", lambda *_: pytest.fail("the worker compiles"))
     program_cache.program_cache_for.cache_clear()
     worker = run("build_once.py", "work", "bundle", *prompts, "--steps", 3)

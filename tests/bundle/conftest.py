@@ -17,7 +17,7 @@ def new_machine(monkeypatch, tmp_path_factory):
     def move():
         cache = tmp_path_factory.mktemp("empty-cache")
         monkeypatch.setenv("HOTPLATE_CACHE", str(cache))
-        monkeypatch.setattr(bundled_cache, "_shelves", {})
+        monkeypatch.setattr(bundled_cache, "_caches", {})
         program_cache.program_cache_for.cache_clear()
         return cache
 

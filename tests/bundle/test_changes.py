@@ -14,7 +14,7 @@ from helpers import assert_same_image, distance, rows
 from tokenizers import normalizers
 
 import hotplate
-from hotplate.bundle import attributes, helpers, manifest, weight_file
+from hotplate.bundle import attributes, manifest, weight_file, weightless
 from hotplate.bundle.comparison import are_alike
 from hotplate.hf import calibration
 
@@ -212,7 +212,7 @@ def test_a_manifest_reaches_only_settings(change, bundle, reseal):
     ["PNDM", "EulerDiscrete", "HeunDiscrete", "DPMSolverMultistep", "SASolver", "LCM", "IPNDM"],
 )
 def test_a_scheduler_that_has_run_differs_in_nothing(name, tmp_path):
-    scheduler = helpers.write(getattr(diffusers, f"{name}Scheduler")(), tmp_path)
+    scheduler = weightless.write(getattr(diffusers, f"{name}Scheduler")(), tmp_path)
     twin, sample = copy.deepcopy(scheduler), rows(1, 4, 2, 2)
     scheduler.set_timesteps(5)
     for timestep in scheduler.timesteps:

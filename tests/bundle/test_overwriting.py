@@ -57,7 +57,7 @@ def test_a_bundle_that_is_overwritten_and_cut(way, saved, small, without_leases,
 def test_in_the_middle_of_a_pass_and_before_the_checksums_are_known(saved, small, monkeypatch):
     old, _, image = saved
     monkeypatch.setattr(reader, "CHECKED_AT_ONCE", 0)
-    monkeypatch.setattr(files, "_check", lambda work: None)
+    monkeypatch.setattr(files, "_verify_chunks", lambda work: None)
     pipe = hotplate.load(old)
     pipe.unet.mid_block.register_forward_pre_hook(lambda *_: os.truncate(old / WEIGHTS, 0))
     assert torch.equal(small.draw(pipe), image)

@@ -1,1 +1,5 @@
-"""Bundles: an accelerated model on disk. docs/bundles.md describes the format."""
+"""Bundles: an accelerated pipeline or model on disk, with no pickles in it.
+
+`writer.save` and `reader.load` are the entry points. docs/internals/bundle-format.md describes the
+format.
+"""

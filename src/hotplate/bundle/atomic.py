@@ -1,4 +1,4 @@
-"""Replacing a folder in one step, so that a kill or a full disk leaves the old bundle whole."""
+"""Replacing a folder atomically, so that a kill or a full disk leaves the old bundle whole."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,10 @@ _CANNOT_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def destination(given: object, name: str) -> Path:
-    """Raise unless a bundle may take the place of `given`. A link stays, and its target changes."""
+    """Return the folder that `given` resolves to, or raise if a bundle may not replace it.
+
+    `name` is what error messages call the argument.
+    """
     folder = checked_folder(given, name).resolve()
     if os.path.ismount(folder) or folder == Path.cwd():
         what = "the current folder" if folder == Path.cwd() else "a mount point"
@@ -36,14 +39,14 @@ def destination(given: object, name: str) -> Path:
 
 @contextlib.contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
-    """Yield a path to work in, on the disk of `folder`. It leaves nothing, not even a parent."""
+    """Yield a temporary path on the disk of `folder`, without creating any of its parents."""
     nearest = next(path for path in (folder, *folder.parents) if path.parent.exists())
     with _writing(folder), draft_of(nearest) as draft:
         yield draft
 
 
 def previous(folder: Path) -> Path:
-    """Where the old bundle is for a moment, on a file system that cannot exchange two folders."""
+    """Return where the old bundle is moved on a file system that cannot exchange two folders."""
     return folder.with_name(f".{folder.name}.previous")
 
 
@@ -66,6 +69,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _writing(folder: Path) -> Iterator[None]:
+    """Turn an `OSError` into a `BundleError` with a remedy."""
     try:
         yield
     except OSError as error:
@@ -78,7 +82,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _listed_files(folder: Path) -> set[str]:
-    """What the old bundle consists of. Raises for a folder that is neither empty nor a bundle."""
+    """Return the old bundle's files. Raise for a folder that is neither empty nor a bundle."""
     if not folder.exists() or not any(folder.iterdir()):
         return set()
     try:
@@ -91,7 +95,7 @@ def _listed_files(folder: Path) -> set[str]:
 
 
 def _carry_over(folder: Path, draft: Path) -> None:
-    """What people have put beside a bundle's files, such as a README, is kept."""
+    """Copy into `draft` what users have put beside a bundle's files, such as a README."""
     listed = _listed_files(folder)
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
@@ -132,7 +136,7 @@ def _flush(path: Path) -> None:
 
 
 def _swap(draft: Path, folder: Path) -> None:
-    """Afterwards the old bundle is in the draft's place."""
+    """Move `draft` to `folder`, and the old bundle, if there is one, to `draft`."""
     try:
         draft.rename(folder)
     except OSError as error:
@@ -143,6 +147,7 @@ def _swap(draft: Path, folder: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
+    """Exchange two folders atomically. Return False if the system cannot."""
     renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if renameat2 is None:
         return False

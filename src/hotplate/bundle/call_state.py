@@ -1,6 +1,6 @@
-"""The attributes that a class fills anew in its calls, such as a scheduler's timesteps.
+"""Finding the attributes that a class sets in each call, such as a scheduler's timesteps.
 
-They are no settings, and may hold the latents of the last image, so a bundle leaves them out.
+They are not settings, and may hold the latents of the last image, so a bundle leaves them out.
 """
 
 import ast
@@ -17,7 +17,7 @@ _LIBRARIES = ("diffusers.", "transformers.")
 
 @functools.cache
 def call_state(cls: type) -> frozenset[str]:
-    """Read from the source of its calls, and of the methods that those call on `self`."""
+    """Return what the source of `cls` assigns in its calls, and in the methods that those use."""
     names: set[str] = set()
     seen, waiting = set(_CALLS), list(_CALLS)
     while waiting:
@@ -34,6 +34,7 @@ def call_state(cls: type) -> frozenset[str]:
 
 
 def _nodes(cls: type, method: str) -> Iterator[ast.AST]:
+    """Yield the syntax nodes of each library definition of `method`."""
     for base in cls.__mro__:
         function: Any = vars(base).get(method)
         if base.__module__.startswith(_LIBRARIES) and inspect.isfunction(function):
@@ -44,6 +45,7 @@ def _nodes(cls: type, method: str) -> Iterator[ast.AST]:
 
 
 def _own(node: ast.AST) -> str | None:
+    """Return `name` if the node is `self.name`."""
     match node:
         case ast.Attribute(ast.Name("self"), name):
             return name

@@ -1,4 +1,4 @@
-"""Whether two values that were made apart would act the same. What cannot be compared differs."""
+"""Structural equality between a live value and one that was rebuilt from saved files."""
 
 import enum
 from types import FunctionType, MethodType, ModuleType
@@ -11,13 +11,14 @@ from torch import nn
 
 from hotplate.bundle.values import tokenizer_as_text
 
-# The ids of objects and of their rebuilt twins, which are compared elsewhere.
+# The ids of objects and of their rebuilt copies, which are compared elsewhere.
 Pairs = set[tuple[int, int]]
 _PRIMITIVES = (bool, int, float, complex, str, bytes)
 
 
 def are_alike(first: Any, second: Any, pairs: Pairs) -> bool:
-    inside: Pairs = set()  # a way back to one of these is no difference
+    """Whether two values would behave the same. What cannot be compared counts as different."""
+    inside: Pairs = set()  # the pairs being compared, which a cycle may lead back to
 
     def alike(a: Any, b: Any) -> bool:
         pair = id(a), id(b)
@@ -47,7 +48,7 @@ def are_alike(first: Any, second: Any, pairs: Pairs) -> bool:
 
 
 def _number_or_text(value: Any) -> Any:
-    """A library reads these back from its JSON as what they are equal to."""
+    """Reduce an enum or a NumPy scalar to the value that a library reads back from its JSON."""
     if isinstance(value, enum.Enum) and isinstance(value, int | str):
         return value.value
     return value.item() if isinstance(value, np.generic) else value
@@ -65,7 +66,7 @@ def _are_equal_arrays(first: Any, second: Any) -> bool:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """All that makes up `value`, or None if that is not known."""
+    """Return all that makes up `value`, or None if that is not known."""
     if isinstance(value, dict):
         return list(value.values())
     if isinstance(value, list | tuple):
@@ -76,7 +77,7 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.__func__, value.__self__]
     if isinstance(value, type | ModuleType):
         return None
-    # A layer of the model is alike only to its own twin.
+    # A layer of the model is alike only to its own rebuilt copy, which is in `pairs`.
     if isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
         return None
     try:

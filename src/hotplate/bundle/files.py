@@ -1,4 +1,4 @@
-"""A bundle's files and their checksums. Each chunk has its own, so threads keep up with a disk."""
+"""A bundle's files and their checksums. Each chunk has its own, so threads can share a file."""
 
 import contextlib
 import json
@@ -17,25 +17,25 @@ from hotplate.bundle.manifest import NAME, REMEDY, is_program
 from hotplate.errors import BundleError
 
 CHUNK_BYTES = 16 << 20  # part of the format
-# After each read and each hash, a thread waits its turn with the one that runs Python.
+# Reads are large, since a thread has to take the GIL again after each read and each hash.
 _READ_BYTES = 8 << 20
-_own = threading.local()
+_per_thread = threading.local()
 
 
-def _readers() -> int:
-    """Even with few cores, a disk is faster with several requests waiting."""
+def _reader_count() -> int:
+    """Return how many threads read. Even with few cores, a disk is faster with a queue."""
     return min(max(os.cpu_count() or 1, 4), 16)
 
 
 def _checksum(descriptor: int, chunk: int) -> str:
     # Read, and not mapped: the pages stay out of this process, and a bad disk is no SIGBUS.
-    if not hasattr(_own, "buffer"):
+    if not hasattr(_per_thread, "buffer"):
         memory = mmap.mmap(-1, _READ_BYTES, access=mmap.ACCESS_COPY)
         # Faulting it in by small pages takes longer than hashing a small model.
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-        _own.buffer = memoryview(memory)
-    state, buffer = xxhash.xxh3_128(), _own.buffer
+        _per_thread.buffer = memoryview(memory)
+    state, buffer = xxhash.xxh3_128(), _per_thread.buffer
     position, end = chunk * CHUNK_BYTES, (chunk + 1) * CHUNK_BYTES
     while position < end and (count := os.preadv(descriptor, [buffer[: end - position]], position)):
         state.update(buffer[:count])
@@ -48,7 +48,7 @@ def _chunks(nbytes: int) -> range:
 
 
 def listing(folder: Path) -> dict[str, Any]:
-    """The size and the checksums of every file, as the manifest has them."""
+    """Return the size and the checksums of every file in `folder`, for the manifest."""
 
     def describe(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
@@ -56,13 +56,13 @@ def listing(folder: Path) -> dict[str, Any]:
             chunks = pool.map(lambda chunk: _checksum(file.fileno(), chunk), _chunks(nbytes))
             return {"bytes": nbytes, "xxh3_128": list(chunks)}
 
-    with ThreadPoolExecutor(_readers()) as pool:
+    with ThreadPoolExecutor(_reader_count()) as pool:
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         return {path.relative_to(folder).as_posix(): describe(path) for path in paths}
 
 
 class File:
-    """It is held open, so it stays the same file when the bundle is replaced."""
+    """One file of a bundle, held open so that replacing the bundle does not change it."""
 
     def __init__(self, path: Path, record: Mapping[str, Any]) -> None:
         self.path, self.nbytes, self._checksums = path, record.get("bytes", -1), record["xxh3_128"]
@@ -110,11 +110,14 @@ class File:
         unchecked.discard(chunk)
 
     def read(self, start: int, end: int) -> bytes:
+        """Return these bytes, verified."""
         self.verify(start, end)
         return os.pread(self.descriptor, end - start, start)
 
 
 class Files:
+    """The files that a manifest lists. No other file, and none outside `folder`, is opened."""
+
     def __init__(self, folder: Path, records: Mapping[str, Any]) -> None:
         self.folder, self.records = folder, records
         self._open: dict[str, File] = {}
@@ -139,12 +142,12 @@ class Files:
         return json.loads(file.read(0, file.nbytes))
 
     def programs(self) -> dict[str, bytes]:
-        """Read the programs' files. What is checked against a signature is then what runs."""
+        """Read the programs' files into memory, so that what is checked is also what runs."""
         opened = ((name, self.open(name)) for name in filter(is_program, self.records))
         return {name: file.read(0, file.nbytes) for name, file in opened}
 
     def checked_folder(self, name: str) -> Path:
-        """A folder for a library to read, which would take up any file that it finds there."""
+        """Return a folder for a library to read. Raise if it has a file that is not listed."""
         folder = self.folder / name
         if not any(listed.startswith(f"{name}/") for listed in self.records):
             raise BundleError(f"{self.folder / NAME} lists no file in {name!r}; {REMEDY}")
@@ -154,16 +157,18 @@ class Files:
         return folder
 
     def read_ahead(self, names: Iterable[str]) -> list[File]:
-        """Start checking these files in order, which brings them into the system's cache too."""
+        """Start verifying these files in order, on threads. That also warms the page cache."""
         self._open |= {name: self.open(name) for name in names}
         opened = list(self._open.values())
         work = iter([(file, chunk) for file in opened for chunk in _chunks(file.nbytes)])
-        for _ in range(_readers()):
-            threading.Thread(target=_check, args=(work,), name="hotplate-read", daemon=True).start()
+        for _ in range(_reader_count()):
+            threading.Thread(
+                target=_verify_chunks, args=(work,), name="hotplate-read", daemon=True
+            ).start()
         return opened
 
 
-def _check(work: Iterator[tuple[File, int]]) -> None:
+def _verify_chunks(work: Iterator[tuple[File, int]]) -> None:
     for file, chunk in work:
         try:
             file.verify(chunk * CHUNK_BYTES, min((chunk + 1) * CHUNK_BYTES, file.nbytes))

@@ -1,4 +1,4 @@
-"""Fetching a bundle from the Hugging Face Hub, and saying why the Hub did not deliver."""
+"""Fetching a bundle from the Hugging Face Hub, and explaining the Hub's errors."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +15,7 @@ _DOWNLOADS = 8
 
 
 def is_id(name: str) -> bool:
+    """Whether `name` has the form of a Hub id. It asks no server."""
     try:
         validate_repo_id(name)
     except hub_errors.HFValidationError:
@@ -23,6 +24,7 @@ def is_id(name: str) -> bool:
 
 
 def has_bundle(repo: str) -> bool:
+    """Whether a repository holds a bundle. False if it cannot be reached."""
     try:
         return manifest.is_in(_fetch(repo, manifest.NAME).parent)
     except BundleError:
@@ -30,7 +32,7 @@ def has_bundle(repo: str) -> bool:
 
 
 def download(repo: str, trust_programs: bool) -> Path:
-    """Return the folder in the Hub's cache. Files that are there already need no network."""
+    """Download a bundle, without untrusted programs, and return its folder in the Hub's cache."""
     folder = _fetch(repo, manifest.NAME).parent
     content = manifest.read(folder)
     with_programs = trust_programs or signatures.signed_by_user(content)
@@ -51,9 +53,10 @@ def _fetch(repo: str, name: str, revision: str | None = None) -> Path:
 
 
 def fault(repo: str, error: BaseException, lacking: str) -> str | None:
-    """Give a cause and a remedy. diffusers buries the Hub's answer under errors of its own.
+    """Return the cause and the remedy of a Hub error, or None if `error` came from elsewhere.
 
-    `lacking` is what to say if the repository is there and the file is not.
+    diffusers wraps the Hub's answer in errors of its own. `lacking` is what to say if the
+    repository exists and the file does not.
     """
     causes = list(_chain(error))
 
@@ -84,6 +87,7 @@ def fault(repo: str, error: BaseException, lacking: str) -> str | None:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an exception, and all that it was raised from or during."""
     if error is not None:
         yield error
         yield from _chain(error.__cause__)

@@ -1,4 +1,4 @@
-"""A model's LoRAs. peft injects their layers again, so they stay ordinary ones."""
+"""Saving and restoring a model's LoRAs, as ordinary peft layers."""
 
 import copy
 import dataclasses
@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotplate import hf_private
 from hotplate.bundle import skeletons, values
-from hotplate.bundle.attributes import join, naming
-from hotplate.bundle.classes import Unsavable
+from hotplate.bundle.refusals import Unsavable, join, naming
 from hotplate.bundle.tensors import Collector, Record
 from hotplate.bundle.weight_file import WeightFile
-from hotplate.lora.layers import adapter_layers
+from hotplate.lora.layers import adapter_layers, has_unknown_variant, is_lora_layer
 from hotplate.lora.parsing import add_dora
 
 # The dicts in which a layer keeps a value for each adapter.
 _TABLES = ("r", "lora_alpha", "scaling", "lora_bias", "use_rslora")
-_PATTERN = "pattern"
+_TEMPLATE = "template"  # a temporary adapter, whose layers are copied for each saved one
+_CACHED_NORM = "{}-weight_norm"  # where peft keeps the norm that unfusing a DoRA needs
 _FACTORS = ("lora_A", "lora_B", "lora_magnitude_vector")
-# The layers hold all that computes. These say how a LoRA was made, for diffusers to report or save.
+# The fields of peft's config that diffusers reports or saves. No result depends on them.
 _CONFIG = (
     "r",
     "lora_alpha",
@@ -35,7 +36,7 @@ _CONFIG = (
 
 
 def describe(model: nn.Module, label: str) -> Record | None:
-    """All but the factors, which `collect` gives."""
+    """Return the state of the model's LoRAs without their factors, or None if it has none."""
     layers: dict[str, Record] = {}
     for path, layer in adapter_layers(model):
         with naming(join(label, path)):
@@ -51,6 +52,7 @@ def describe(model: nn.Module, label: str) -> Record | None:
 
 
 def collect(model: nn.Module, collector: Collector) -> dict[str, Record]:
+    """Add the LoRAs' tensors to `collector`, and return the records of the factors."""
     weights: dict[str, Record] = {}
     for path, layer in adapter_layers(model):
         for factors in _FACTORS:
@@ -62,26 +64,29 @@ def collect(model: nn.Module, collector: Collector) -> dict[str, Record]:
 
 
 def norms_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the norms that peft needs to unfuse DoRAs, by their names in the weight file."""
     return {
-        _norm(path, name): layer._caches[f"{name}-weight_norm"]
+        _norm_name(path, name): _caches(layer)[_CACHED_NORM.format(name)]
         for path, layer in adapter_layers(model)
         for name in _fused_doras(layer)
     }
+
+
+def _caches(layer: Any) -> dict[str, torch.Tensor]:
+    return getattr(layer, hf_private.LORA_CACHES)
 
 
 def _fused_doras(layer: Any) -> list[str]:
     return [name for name in layer.merged_adapters if name in layer.lora_variant]
 
 
-def _norm(path: str, adapter: str) -> str:
-    """What peft needs to unfuse a DoRA."""
+def _norm_name(path: str, adapter: str) -> str:
+    """Return the name of a fused DoRA's norm in the weight file."""
     return join(path, "fused_norm", adapter)
 
 
 def _describe_layer(layer: Any) -> Record:
-    is_lora = type(layer).__module__ in ("peft.tuners.lora.layer", "peft.tuners.lora.torchao")
-    variants = [type(each).__name__ for each in getattr(layer, "lora_variant", {}).values()]
-    if not is_lora or layer.lora_embedding_A or any("Dora" not in name for name in variants):
+    if not is_lora_layer(layer) or layer.lora_embedding_A or has_unknown_variant(layer):
         raise Unsavable(f"a {type(layer).__name__} adapter that is neither a LoRA nor a DoRA")
     adapters = {
         name: {
@@ -102,7 +107,7 @@ def _describe_layer(layer: Any) -> Record:
 
 
 def inject(model: Any, record: Record, file: WeightFile | dict[str, torch.Tensor]) -> None:
-    """Leaves the factors empty, for `tensors.assign`."""
+    """Put peft's layers into `model`, with empty factors for `tensors.assign` to fill."""
     from peft import LoraConfig
 
     layers = {path: layer for path, layer in record["layers"].items() if layer["adapters"]}
@@ -115,32 +120,33 @@ def inject(model: Any, record: Record, file: WeightFile | dict[str, torch.Tensor
         name: LoraConfig(**{k: v for k, v in values.decode_all(fields).items() if k in known})
         for name, fields in record["configs"].items()
     }
-    model._hf_peft_config_loaded = True
+    setattr(model, hf_private.PEFT_CONFIG_LOADED, True)
 
 
 def _wrapped(layers: list[nn.Module]) -> nn.ModuleList:
-    """Each in peft's layer for its kind, with one adapter for `_restore` to copy.
+    """Wrap each layer in peft's class for it, with a template adapter for `_restore` to copy.
 
     Given the model, peft would compare every module with every adapted layer, for each adapter.
     """
     from peft import LoraConfig, inject_adapter_in_model
 
-    holder = nn.ModuleList(layers).eval()
-    flags = [(weight, weight.requires_grad) for weight in holder.parameters()]
+    container = nn.ModuleList(layers).eval()
+    flags = [(weight, weight.requires_grad) for weight in container.parameters()]
     try:
         if layers:
             config = LoraConfig(target_modules=r"\d+", init_lora_weights=False)
-            with skeletons.CONSTRUCTING:
-                inject_adapter_in_model(config, holder, _PATTERN, low_cpu_mem_usage=True)
+            with skeletons.constructing():
+                inject_adapter_in_model(config, container, _TEMPLATE, low_cpu_mem_usage=True)
     finally:
         for weight, flag in flags:
             weight.requires_grad_(flag)
-    return holder
+    return container
 
 
 def _restore(layer: Any, described: Record, path: str, file: Any) -> None:
-    factors = layer.lora_A[_PATTERN], layer.lora_B[_PATTERN]
-    layer.delete_adapter(_PATTERN)
+    """Replace a layer's template adapter with the saved adapters and their state."""
+    factors = layer.lora_A[_TEMPLATE], layer.lora_B[_TEMPLATE]
+    layer.delete_adapter(_TEMPLATE)
     size = "features" if isinstance(factors[0], nn.Linear) else "channels"
     for name, adapter in described["adapters"].items():
         for table in _TABLES:
@@ -157,4 +163,4 @@ def _restore(layer: Any, described: Record, path: str, file: Any) -> None:
         layer.enable_adapters(False)
     layer.merged_adapters[:] = described["fused"]
     for name in described["norms"]:
-        layer._caches[f"{name}-weight_norm"] = file[_norm(path, name)]
+        _caches(layer)[_CACHED_NORM.format(name)] = file[_norm_name(path, name)]

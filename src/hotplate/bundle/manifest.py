@@ -1,4 +1,4 @@
-"""The manifest, which says what a bundle holds and vouches for every file of it."""
+"""Reading and writing the manifest, which lists a bundle's components and checksums."""
 
 import importlib.metadata
 import json
@@ -23,7 +23,7 @@ Manifest = dict[str, Any]
 
 
 def is_in(folder: Path) -> bool:
-    """Whether `folder` is meant as a bundle, be it whole or not."""
+    """Whether `folder` is meant as a bundle, even a damaged one."""
     if (folder / "model_index.json").exists():
         return False
     return (folder / NAME).is_file() or any(folder.glob("*/model.json"))
@@ -34,7 +34,8 @@ def is_program(name: str) -> bool:
 
 
 def write(folder: Path, content: Manifest) -> None:
-    # Names of layers are theirs, and a later reader must know which renamings to apply.
+    """Write the manifest, with a header and its own checksum added to `content`."""
+    # The libraries name the layers, so a later reader may need to know which renamings apply.
     libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     header = {"format": FORMAT, "version": VERSION, "hotplate": hotplate.__version__}
     content = {**header, "libraries": libraries, **content}
@@ -43,7 +44,7 @@ def write(folder: Path, content: Manifest) -> None:
 
 
 def parse(folder: Path) -> Manifest:
-    """The manifest of any version, unchecked."""
+    """Return a manifest of any version, unchecked."""
     file = folder / NAME
     try:
         content = json.loads(file.read_bytes())
@@ -65,6 +66,7 @@ def parse(folder: Path) -> Manifest:
 
 
 def read(folder: Path) -> Manifest:
+    """Return the manifest, after checking its version, its checksum and its paths."""
     file, content = folder / NAME, parse(folder)
     version = content.get("version")
     # Asked first, since a later version may be sealed in another way.

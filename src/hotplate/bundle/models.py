@@ -1,4 +1,4 @@
-"""One model's folder: its configuration, what was changed since, and its weights."""
+"""Writing and reading one model's folder: its configuration, later changes, and weights."""
 
 import dataclasses
 import json
@@ -9,52 +9,59 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotplate.bundle import attributes, changes, loras, skeletons, tensors, values, weight_file
+from hotplate.bundle import loras, modules, skeletons, tensors, values, weight_file
 from hotplate.bundle.files import Files
 from hotplate.bundle.manifest import WEIGHTS
+from hotplate.bundle.refusals import naming
 from hotplate.bundle.tensors import Address, Collector
 from hotplate.reports import Calibration, LayerChoice
-from hotplate.runtime.partition import REST
-from hotplate.runtime.runner import ModelRunner
+from hotplate.weights.group import WeightGroup
 
 CONFIG, DESCRIPTION, CALIBRATION = "config.json", "model.json", "calibration.json"
 
 
 @dataclasses.dataclass(frozen=True)
-class Outline:
-    """A model's folder but for its weights, and the model that is rebuilt from that."""
+class ModelOutline:
+    """All of a model's folder but its weights, and the model that is rebuilt from that."""
 
     folder: str
     config: dict[str, Any]
     record: dict[str, Any]
-    twin: nn.Module
+    rebuilt: nn.Module
 
 
-def outline(model: nn.Module, folder: str) -> Outline:
-    with attributes.naming(folder):
+def outline(model: nn.Module, folder: str) -> ModelOutline:
+    """Describe `model`, and rebuild it from the description, sharing its weights."""
+    with naming(folder):
         record = skeletons.describe(model)
     config = skeletons.config_of(model)
-    twin = skeletons.build(record, config)
-    record["changes"] = changes.reshape(model, twin, folder)
-    # People widen a layer or a table by hand, and leave the configuration as it was.
-    record["reshaped"] = tensors.mismatches(tensors.shapes_of(model), tensors.shapes_of(twin))
-    tensors.share(model, twin, folder)
+    rebuilt = skeletons.build(record, config)
+    record["changes"] = modules.make_alike(model, rebuilt, folder)
+    # Users widen a layer or a table by hand, and leave the configuration as it was.
+    record["reshaped"] = tensors.mismatches(tensors.shapes_of(model), tensors.shapes_of(rebuilt))
+    tensors.share(model, rebuilt, folder)
     record["loras"] = loras.describe(model, folder)
     if record["loras"]:
-        loras.inject(twin, record["loras"], loras.norms_of(model))
-    return Outline(folder, config, record, twin)
+        loras.inject(rebuilt, record["loras"], loras.norms_of(model))
+    return ModelOutline(folder, config, record, rebuilt)
 
 
 def write(
-    component: ModelRunner, outline: Outline, bundle: Path, seen: dict[Hashable, Address]
+    model: nn.Module,
+    outline: ModelOutline,
+    groups: list[WeightGroup],
+    calibration: Calibration | None,
+    bundle: Path,
+    seen: dict[Hashable, Address],
 ) -> None:
-    model, record, folder = component.root, dict(outline.record), bundle / outline.folder
-    own = dict.fromkeys(component.groups.values())
-    used = [group for group in component.executor.order if group in own]
-    groups = dict.fromkeys([component.groups[REST], *used, *own, *component.adapters.groups])
-    collector = Collector(folder.name, list(groups), seen)
+    """Write the model's folder in `bundle`, with its weights in the order of `groups`.
+
+    `seen` is shared by the models of a bundle, so that a weight they share is written once.
+    """
+    record, folder = dict(outline.record), bundle / outline.folder
+    collector = Collector(folder.name, groups, seen)
     record["weights"] = {}
-    for path, module in changes.modules_of(model):
+    for path, module in modules.modules_of(model):
         record["weights"] |= collector.describe(module, path)
     if record["loras"]:
         record["loras"] = record["loras"] | {"weights": loras.collect(model, collector)}
@@ -62,7 +69,7 @@ def write(
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(outline.config, indent=1), encoding="utf-8")
     (folder / DESCRIPTION).write_text(json.dumps(record), encoding="utf-8")
-    if component.quantizer and (calibration := component.quantizer.calibration):
+    if calibration:
         portable = dataclasses.replace(calibration, seconds=None, file="")
         text = json.dumps(values.encode_all(dataclasses.asdict(portable)))
         (folder / CALIBRATION).write_text(text, encoding="utf-8")
@@ -72,9 +79,13 @@ def write(
 def read(
     files: Files, folder: str, file: weight_file.WeightFile, made: dict[Address, torch.Tensor]
 ) -> nn.Module:
+    """Construct the model in `folder`, with weights that are views of `file`.
+
+    `made` gains its tensors, which later models may be tied to.
+    """
     record = files.json(f"{folder}/{DESCRIPTION}")
     model = skeletons.build(record, files.json(f"{folder}/{CONFIG}"))
-    changes.apply(model, record["changes"])
+    modules.apply(model, record["changes"])
     configured = tensors.shapes_of(model)
     tensors.assign(model, record["weights"], file, folder, made)
     if "reshaped" in record:  # without it, as from 0.1.0, any other shape may be meant
@@ -96,6 +107,7 @@ def read(
 
 
 def read_calibration(files: Files, folder: str) -> Calibration | None:
+    """Return the calibration that a quantized model was saved with."""
     name = f"{folder}/{CALIBRATION}"
     if name not in files.records:
         return None

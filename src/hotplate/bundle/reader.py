@@ -1,4 +1,7 @@
-"""`load`. It imports no torch, so that the disk is busy while the libraries are being imported."""
+"""`hotplate.load`: finding a bundle, checking it, and deciding whether to trust its programs.
+
+This file imports no torch, so that the disk is busy while the libraries are being imported.
+"""
 
 import os
 import warnings
@@ -15,7 +18,7 @@ from hotplate.options import Options, require_bool
 # `load` waits for the checksums of this many bytes of weights. The first call waits for the rest.
 CHECKED_AT_ONCE = 1 << 30
 # A text encoder runs first and a VAE last, so their files are read in that order.
-_TURNS = {"text_encoder": 0, "image_encoder": 0, "vae": 2, "safety_checker": 3}
+_READ_ORDER = {"text_encoder": 0, "image_encoder": 0, "vae": 2, "safety_checker": 3}
 
 
 def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **options: Any) -> Any:
@@ -40,7 +43,9 @@ def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **o
     is_allowed = trust_programs or folder == Path(os.path.realpath(cache))
     signed = signatures.signed_by_user(content)
     names = [name for name in files.records if not manifest.is_program(name)]
-    large = sorted((name for name in names if name.endswith(f"/{manifest.WEIGHTS}")), key=_turn)
+    large = sorted(
+        (name for name in names if name.endswith(f"/{manifest.WEIGHTS}")), key=_read_rank
+    )
     weights = files.read_ahead(large)
     for name in sorted({*names} - {*large}):
         files.open(name).verify()
@@ -59,6 +64,7 @@ def load(source: str | os.PathLike[str], /, *, trust_programs: bool = False, **o
 
 
 def _locate(source: Any, trust_programs: bool) -> Path:
+    """Return the bundle's folder, downloading it if `source` is a Hub id."""
     folder = checked_folder(source, "the bundle").resolve()
     try:
         for candidate in (folder, atomic.previous(folder)) if folder.name else (folder,):
@@ -71,11 +77,12 @@ def _locate(source: Any, trust_programs: bool) -> Path:
     return hub.download(repo, trust_programs).resolve()
 
 
-def _turn(file: str) -> int:
-    return next((turn for name, turn in _TURNS.items() if file.startswith(name)), 1)
+def _read_rank(file: str) -> int:
+    return next((rank for name, rank in _READ_ORDER.items() if file.startswith(name)), 1)
 
 
 def _verify_the_start(weights: list[File]) -> None:
+    """Wait for the checksums of the first `CHECKED_AT_ONCE` bytes."""
     left = CHECKED_AT_ONCE
     for file in weights:
         file.verify(0, min(left, file.nbytes))

@@ -1,4 +1,4 @@
-"""From a bundle's files to the pipeline or model, ready for `accelerate`."""
+"""Turning a bundle's checked files into a pipeline or model, ready for `accelerate`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,16 +7,15 @@ import diffusers
 import torch
 import transformers
 
-from hotplate.bundle import manifest, models, parts, values
+from hotplate.bundle import components, manifest, models, values
 from hotplate.bundle.bundled_cache import bundled_cache_of
 from hotplate.bundle.files import Files
 from hotplate.bundle.tensors import Address
 from hotplate.bundle.weight_file import WeightFile
 from hotplate.errors import BundleError, HotplateError, summary
+from hotplate.options import SAVED_OPTIONS
 from hotplate.quantize_options import Quantize
 from hotplate.runtime import bundled
-
-_SAVED_OPTIONS = {"quantize", "compile", "cache_interval", "cache_layer_id", "cache_block_id"}
 
 
 def restore(
@@ -24,7 +23,7 @@ def restore(
 ) -> tuple[Any, dict[str, Any]]:
     """Return what was saved, and the options that it was saved with. `programs` are trusted."""
     try:
-        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        with torch.inference_mode(False):
             return _restore(files, content, programs, cache)
     except HotplateError:
         raise
@@ -40,7 +39,7 @@ def _restore(
     files: Files, content: manifest.Manifest, programs: dict[str, bytes], cache: Path
 ) -> tuple[Any, dict[str, Any]]:
     saved = values.decode_all(content["options"])
-    options = {name: value for name, value in saved.items() if name in _SAVED_OPTIONS}
+    options = {name: value for name, value in saved.items() if name in SAVED_OPTIONS}
     if options["quantize"]:
         options["quantize"] = bundled.portable(Quantize(**options["quantize"]))
     bundled_cache = bundled_cache_of(files, programs, cache) if programs else None
@@ -48,10 +47,10 @@ def _restore(
     notes = [manifest.DISTRUSTED] if is_distrusted else []
     made: dict[Address, torch.Tensor] = {}
     opened = {
-        name: files.open(f"{name}/{manifest.WEIGHTS}") for name in parts.model_folders(content)
+        name: files.open(f"{name}/{manifest.WEIGHTS}") for name in components.model_folders(content)
     }
     weights = {folder: WeightFile(file) for folder, file in opened.items()}
-    # Models may share weights, so each one minds every file.
+    # Models may share weights, so each one is checked against overwrites of every file.
     mapped = {file.protect(cache) for file in weights.values()}
     loaded = {folder: models.read(files, folder, file, made) for folder, file in weights.items()}
     for folder, model in loaded.items():
@@ -61,4 +60,4 @@ def _restore(
             model, bundled.Origin(bundled_cache, verify, options["quantize"], calibration, notes)
         )
         bundled.mind_files(model, mapped)
-    return parts.assemble(content, files, loaded), options
+    return components.assemble(content, files, loaded), options

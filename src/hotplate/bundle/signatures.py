@@ -23,7 +23,7 @@ def key_file() -> Path:
 
 
 def fingerprint(programs: Iterable[tuple[str, bytes]]) -> str:
-    """SHA-256 of these files' names and contents. The manifest's own checksums can be forged."""
+    """Return the SHA-256 of these files' names and contents. XXH3 checksums can be forged."""
     lines = sorted(f"{hashlib.sha256(data).hexdigest()} {name}\0" for name, data in programs)
     return hashlib.sha256("".join(lines).encode(errors="surrogatepass")).hexdigest()
 
@@ -35,7 +35,7 @@ def sign(programs: Iterable[tuple[str, bytes]]) -> dict[str, str]:
 
 
 def signed_by_user(content: Manifest) -> str | None:
-    """The fingerprint of the programs that this user's key vouches for in a manifest, if any."""
+    """Return the fingerprint that a manifest has signed, if this user's key made the signature."""
     match content.get("signature"):
         case {"sha256": str(signed), "hmac": str(seal)} if (signed + seal).isascii():
             with contextlib.suppress(BundleError):
@@ -48,6 +48,7 @@ def _hmac(key: bytes, signed: str) -> str:
 
 
 def _key(create: bool = False) -> bytes:
+    """Return the user's key. Raise if it is missing, damaged or open to other users."""
     try:
         path = key_file()
         if create and not os.path.lexists(path):
@@ -67,7 +68,7 @@ def _key(create: bool = False) -> bytes:
 
 
 def _create(path: Path) -> None:
-    """The key appears whole and with mode 0600. Of two processes, the first one's stays."""
+    """Create the key atomically, with mode 0600. If two processes race, the first one's stays."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
         draft.write(secrets.token_bytes(_KEY_BYTES))

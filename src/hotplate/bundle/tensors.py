@@ -1,4 +1,4 @@
-"""Parameters and buffers as named plain tensors, with what it takes to make them whole again."""
+"""Flattening parameters and buffers into named plain tensors, and assigning them again."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from hotplate.bundle import classes, values, weight_file
-from hotplate.bundle.attributes import join, naming
-from hotplate.bundle.changes import modules_of
+from hotplate.bundle.modules import modules_of
+from hotplate.bundle.refusals import join, naming
 from hotplate.bundle.weight_file import WeightFile
 from hotplate.quantize.stored import StoredWeight
 from hotplate.quantize.tensor import QuantizedWeight
@@ -37,7 +37,7 @@ class Collector:
         self._leaves: dict[Hashable, Group] = {}
 
     def describe(self, module: nn.Module, path: str) -> dict[str, Record]:
-        """The module's own weights, by their full names."""
+        """Collect the module's own weights, and return their records by full name."""
         records = {}
         for slot, kind in _slots(module):
             name, source = join(path, slot.name), slot.table[slot.name]
@@ -52,10 +52,11 @@ class Collector:
         return records
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
+        """Collect a tensor that is no parameter or buffer."""
         self._leaves[name] = {name: tensor}
 
     def groups(self) -> Iterator[Group]:
-        """One for each unit, in their order, and then one for all that is left."""
+        """Yield the tensors of each weight group in order, and then all that are left."""
         for group in self._groups:
             parts = (self._leaves.pop(memory_of(source), {}) for source in group.sources)
             yield {name: leaf for part in parts for name, leaf in part.items()}
@@ -63,6 +64,7 @@ class Collector:
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[Slot, str]]:
+    """Yield the slots of the module's own weights, each with its "kind" in the format."""
     attributes = vars(module)
     for table in WEIGHTS:
         for name, tensor in attributes[table].items():
@@ -83,20 +85,22 @@ def shapes_of(model: nn.Module) -> dict[str, list[int]]:
     }
 
 
-def share(model: nn.Module, twin: nn.Module, label: str) -> None:
-    """Give `twin` the weights of `model`. Raises for one that a bundle cannot hold."""
+def share(model: nn.Module, rebuilt: nn.Module, label: str) -> None:
+    """Give `rebuilt` the weights of `model`. Raise for one that a bundle cannot hold."""
     for path, module in modules_of(model):
         for slot, kind in _slots(module):
             with naming(join(label, path, slot.name)):
                 _flatten(weight := slot.table[slot.name], slot.name, {})
-            _put(twin.get_submodule(path), slot.name, kind, weight)
+            _put(rebuilt.get_submodule(path), slot.name, kind, weight)
 
 
 def mismatches(shapes: Mapping[str, list[int]], configured: Mapping[str, list[int]]) -> list[str]:
+    """Return the weights whose shapes are not the configured ones."""
     return [name for name, shape in shapes.items() if shape != configured.get(name, shape)]
 
 
 def _flatten(tensor: Any, name: str, group: Group) -> Record:
+    """Add the plain tensors inside `tensor` to `group`, and return the record for `_rebuild`."""
     if type(tensor) in (torch.Tensor, nn.Parameter):
         weight_file.check(tensor)
         group[name] = tensor

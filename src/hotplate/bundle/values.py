@@ -1,4 +1,4 @@
-"""Python values as JSON and back, with their types: a program's guards tell a tuple from a list."""
+"""Python values as JSON and back. Types are kept, since guards tell a tuple from a list."""
 
 import base64
 import dataclasses
@@ -14,18 +14,20 @@ from tokenizers import AddedToken, Tokenizer
 from torch import nn
 
 from hotplate.bundle import classes
+from hotplate.bundle.refusals import Unsavable
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "size": torch.Size}
 _MAX_TENSOR_BYTES = 1 << 20  # of an attribute, such as a scheduler's table
 
 
 def is_processor(cls: type) -> bool:
-    """Attention processors share no base class."""
+    """Whether `cls` is an attention processor of diffusers. They share no base class."""
     is_model_code = cls.__module__.startswith("diffusers.models.")
     return is_model_code and "Processor" in cls.__name__ and not issubclass(cls, nn.Module)
 
 
 def encode(value: Any) -> Any:
+    """Return `value` as JSON data, or raise `Unsavable`."""
     value = value.item() if isinstance(value, np.generic) else value
     cls = type(value)
     if cls is float and not math.isfinite(value):
@@ -65,24 +67,24 @@ def encode(value: Any) -> Any:
     elif isinstance(value, tuple):
         fields = value._asdict()  # type: ignore[attr-defined]
     else:
-        raise classes.Unsavable(f"a {name}, which is not plain data")
+        raise Unsavable(f"a {name}, which is not plain data")
     return {"torchao": [name, encode_all(fields)]}
 
 
 def _tensor_as_text(tensor: torch.Tensor) -> str:
     if not tensor.is_cpu:
-        raise classes.Unsavable(f"a tensor on {tensor.device} that is no parameter or buffer")
+        raise Unsavable(f"a tensor on {tensor.device} that is no parameter or buffer")
     if tensor.nbytes > _MAX_TENSOR_BYTES:
-        raise classes.Unsavable("a tensor of over 1 MiB that is no parameter or buffer")
+        raise Unsavable("a tensor of over 1 MiB that is no parameter or buffer")
     return base64.b64encode(safetensors.torch.save({"": tensor.detach().contiguous()})).decode()
 
 
 def tokenizer_as_text(tokenizer: Tokenizer) -> str:
-    """Without its padding and truncation, which transformers sets in each call."""
+    """Serialize a tokenizer without padding and truncation, which each call sets."""
     try:
         return json.dumps(json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None})
     except Exception as error:  # the library has no class of errors
-        raise classes.Unsavable("a tokenizer with a step that is written in Python") from error
+        raise Unsavable("a tokenizer with a step that is written in Python") from error
 
 
 def encode_all(values: dict[str, Any]) -> dict[str, Any]:
@@ -90,6 +92,7 @@ def encode_all(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode(data: Any) -> Any:
+    """Undo `encode`. Only allowlisted classes are constructed."""
     if isinstance(data, list):
         return list(map(decode, data))
     if not isinstance(data, dict):

@@ -1,7 +1,7 @@
-"""A safetensors file in which each unit's bytes lie as they do in a pack.
+"""Writing and mapping a safetensors file in which each weight group lies as in a flat buffer.
 
-The library's own writer sorts tensors and leaves no gaps, and its reader copies or hides where
-bytes are, so the container is written and read here. The library opens these files like any other.
+The library's writer sorts tensors and leaves no gaps, and its reader copies or hides where bytes
+are, so the container is written and read here. The library opens these files like any other.
 """
 
 import json
@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from hotplate.bundle.classes import Unsavable
 from hotplate.bundle.files import File
+from hotplate.bundle.refusals import Unsavable
 from hotplate.weights.layout import Place, lay_out
 from hotplate.weights.leases import MappedFile
 from hotplate.weights.mapped import map_file
@@ -49,12 +49,13 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def check(tensor: torch.Tensor) -> None:
+    """Raise `Unsavable` unless safetensors can hold `tensor`."""
     if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
         raise Unsavable(f"a tensor that a bundle has no form for ({tensor.dtype})")
 
 
 def write(path: Path, groups: Iterable[Mapping[str, torch.Tensor]]) -> None:
-    """Each group starts on a page, and is laid out as a unit of its tensors would be."""
+    """Write the groups in order. Each starts on a page, and is laid out as its flat buffer is."""
     header: dict[str, Any] = {}
     orders, pieces, end = {}, [], 0
 
@@ -96,13 +97,13 @@ def write(path: Path, groups: Iterable[Mapping[str, torch.Tensor]]) -> None:
 
 
 def _order(place: Place, tensor: torch.Tensor) -> list[int]:
-    """The dimensions from the outermost in memory to the innermost."""
+    """Return the dimensions from the outermost in memory to the innermost."""
     dims = range(tensor.ndim)
     return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda d: -place.stride[d])
 
 
 class WeightFile:
-    """Hands out tensors that are views of the mapped file, each with a storage of its own."""
+    """A mapped weight file. Its tensors are views of the mapping, each with its own storage."""
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -114,7 +115,7 @@ class WeightFile:
         self._bytes = memoryview(self._mapping)
 
     def protect(self, cache: Path) -> MappedFile:
-        """Keep the weights as they are, whatever becomes of the file. `cache` may get a copy."""
+        """Shield the mapping from overwrites, by a lease or a copy. A copy may go to `cache`."""
         file = self._file
         mapped = MappedFile(file.descriptor, file.path, cache, before_copy=file.verify)
         mapped.cover(self._mapping, address_of(self._mapping), len(self._mapping))

@@ -1,4 +1,4 @@
-"""`save`."""
+"""`hotplate.save`: writing a bundle. This is the only file of the package that reads a runner."""
 
 import contextlib
 import dataclasses
@@ -13,21 +13,20 @@ import torch
 from torch import nn
 
 from hotplate.api import checked_models
-from hotplate.bundle import atomic, files, manifest, models, parts, signatures, values
+from hotplate.bundle import atomic, components, files, manifest, models, signatures, values
 from hotplate.bundle.tensors import Address
 from hotplate.errors import BundleError, HotplateError, HotplateWarning, summary
 from hotplate.hf import calibration
 from hotplate.hf.pipeline_state import pipeline_state_of
-from hotplate.options import Options, require_bool
+from hotplate.options import SAVED_OPTIONS, Options, require_bool
 from hotplate.programs.disk_cache import DiskCache
 from hotplate.quantize.quantizer import Quantizer
 from hotplate.runtime import bundled
 from hotplate.runtime.calls import boundary
+from hotplate.runtime.partition import REST
 from hotplate.runtime.runner import ModelRunner, runner_of
 from hotplate.torch_private import uncompiled
-
-# These describe the machine, and not the model.
-_LOCAL_OPTIONS = ("device", "memory", "cache_dir")
+from hotplate.weights.group import WeightGroup
 
 
 def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = False) -> Path:
@@ -43,56 +42,57 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
     checked_models(target, "save")
     require_bool(programs_only, "programs_only")
     folder = atomic.destination(folder, "folder")
-    with _held(target) as (options, components):
-        for component in components.values():
-            bundled.verify(component.root)
-            component.follow_changes()
-            component.executor.refresh(thoroughly=True)
-        description = None if programs_only else _described(target, folder)
-        calibration.before_saving(components)
+    with _locked(target) as (options, runners):
+        for runner in runners.values():
+            bundled.verify(runner.root)
+            runner.follow_changes()
+            runner.executor.refresh(thoroughly=True)
+        outline = None if programs_only else _outline(target, folder)
+        calibration.before_saving(runners)
         with atomic.replacing(folder) as draft:
-            _write_programs(components, draft)
-            if description is None:
-                _write_calibrations(components, draft)
+            _write_programs(runners, draft)
+            if outline is None:
+                _write_calibrations(runners, draft)
                 content: dict[str, Any] = {"parts": None}
             else:
-                _write_parts(description, draft)
-                content = description.content | {"options": _describe(options)} | _signature(draft)
-            for component in components.values():
-                bundled.verify(component.root)  # its file may have been overwritten meanwhile
+                _write_components(outline, draft)
+                content = outline.content | {"options": _saved_options(options)} | _signature(draft)
+            for runner in runners.values():
+                bundled.verify(runner.root)  # its file may have been overwritten meanwhile
             manifest.write(draft, content | {"files": files.listing(draft)})
     return folder
 
 
 @contextlib.contextmanager
-def _held(target: Any) -> Iterator[tuple[Options, dict[str, ModelRunner]]]:
-    """No other thread may call or change it meanwhile."""
-    holder = None if isinstance(target, nn.Module) else pipeline_state_of(target)
+def _locked(target: Any) -> Iterator[tuple[Options, dict[str, ModelRunner]]]:
+    """Yield the target's options and runners, while no other thread can call or change it."""
+    state = None if isinstance(target, nn.Module) else pipeline_state_of(target)
     found = {name: runner_of(model) for name, model in checked_models(target, "save").items()}
-    components = {name: component for name, component in found.items() if component}
-    if holder is None and (not found or len(components) < len(found)):
+    runners = {name: runner for name, runner in found.items() if runner}
+    if state is None and (not found or len(runners) < len(found)):
         raise HotplateError(
             f"this {type(target).__name__} has not been accelerated; call hotplate.accelerate first"
         )
     with torch.inference_mode(False), torch.no_grad():
-        if holder:
-            is_parked = holder.is_parked
-            with holder.calling() as (_, components):
-                holder.is_parked = is_parked
-                yield holder.options, components
+        if state:
+            is_parked = state.is_parked
+            with state.calling() as (_, runners):
+                state.is_parked = is_parked
+                yield state.options, runners
         else:
-            first = next(iter(components.values()))
+            first = next(iter(runners.values()))
             with boundary(first.manager):
-                yield first.options.updated(cache_interval=1), components
+                yield first.options.updated(cache_interval=1), runners
 
 
-def _write_programs(components: dict[str, ModelRunner], draft: Path) -> None:
-    for component in components.values():
-        for entry in component.library.entries_for(component.ledger) if component.library else ():
+def _write_programs(runners: dict[str, ModelRunner], draft: Path) -> None:
+    for runner in runners.values():
+        for entry in runner.library.entries_for(runner.ledger) if runner.library else ():
             DiskCache(draft).copy_in(entry)
 
 
 def _signature(draft: Path) -> dict[str, Any]:
+    """Return the manifest's entry that signs the programs, or warn if no key can be kept."""
     paths = [path for path in draft.glob("programs/**/*") if path.is_file()]
     programs = ((path.relative_to(draft).as_posix(), path.read_bytes()) for path in paths)
     try:
@@ -103,32 +103,39 @@ def _signature(draft: Path) -> dict[str, Any]:
         return {}
 
 
-def _write_calibrations(components: dict[str, ModelRunner], draft: Path) -> None:
-    """A read-only cache could not take them later."""
-    for component in components.values():
-        quantizer = component.quantizer
+def _write_calibrations(runners: dict[str, ModelRunner], draft: Path) -> None:
+    """Copy calibration files into a folder of programs, which will serve as a read-only cache."""
+    for runner in runners.values():
+        quantizer = runner.quantizer
         if isinstance(quantizer, Quantizer) and quantizer.calibration:
             folder = bundled.portable(quantizer.settings).folder(draft)
             folder.mkdir(exist_ok=True)
             shutil.copy(quantizer.calibration.file, folder)
 
 
-def _write_parts(description: parts.Description, draft: Path) -> None:
-    for name, data in description.files.items():
+def _write_components(outline: components.BundleOutline, draft: Path) -> None:
+    for name, data in outline.files.items():
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).write_bytes(data)
     seen: dict[Hashable, Address] = {}
-    for model, outline in description.outlines.items():
-        component = runner_of(model)
-        assert component is not None
-        models.write(component, outline, draft, seen)
+    for model, own in outline.outlines.items():
+        runner = runner_of(model)
+        assert runner is not None
+        measured = runner.quantizer.calibration if runner.quantizer else None
+        models.write(model, own, _groups_in_order(runner), measured, draft, seen)
 
 
-def _described(target: Any, folder: Path) -> parts.Description:
+def _groups_in_order(runner: ModelRunner) -> list[WeightGroup]:
+    """Return the weight groups as a first call needs them, so that loading reads sequentially."""
+    own = dict.fromkeys(runner.groups.values())
+    used = [group for group in runner.executor.order if group in own]
+    return list(dict.fromkeys([runner.groups[REST], *used, *own, *runner.adapters.groups]))
+
+
+def _outline(target: Any, folder: Path) -> components.BundleOutline:
     try:
-        # Making a model to compare with may draw random numbers.
-        with torch.random.fork_rng(devices=[]), atomic.scratch(folder) as scratch:
-            return parts.describe(target, scratch)
+        with atomic.scratch(folder) as scratch:
+            return components.describe(target, scratch)
     except HotplateError:
         raise
     except Exception as error:  # each library has errors of its own, for a full disk too
@@ -138,8 +145,8 @@ def _described(target: Any, folder: Path) -> parts.Description:
         ) from error
 
 
-def _describe(options: Options) -> dict[str, Any]:
-    kept = {name: value for name, value in vars(options).items() if name not in _LOCAL_OPTIONS}
+def _saved_options(options: Options) -> dict[str, Any]:
+    kept = {name: getattr(options, name) for name in SAVED_OPTIONS}
     if options.quantize:
         kept["quantize"] = dataclasses.asdict(bundled.portable(options.quantize))
     return values.encode_all(kept)

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from hotplate import hf_private
-from hotplate.lora.layers import is_adapter_layer
 from hotplate.errors import HotplateError, LoraError
-from hotplate.lora.parsing import LoraFile, adapters_in
+from hotplate.lora.layers import is_adapter_layer
+from hotplate.lora.parsing import LoraFile, loaded_adapters
 from hotplate.programs.watch import Watch
 from hotplate.torch_private import CHILDREN, WEIGHTS, version
 
@@ -29,7 +29,7 @@ def load(pipe: Any, plain: Callable[..., Any], source: Any, *args: Any, **kwargs
         source = os.path.expanduser(source)  # noqa: PTH111
         if source.endswith((".safetensors", ".bin", ".pt")) and not os.path.exists(source):  # noqa: PTH110
             raise LoraError(f"{label} does not exist; give a file, a folder or a Hub id")
-    before, is_hotswap = adapters_in(models), bool(kwargs.get("hotswap") or any(args[1:2]))
+    before, is_hotswap = loaded_adapters(models), bool(kwargs.get("hotswap") or any(args[1:2]))
     try:
         with _undoing_on_error(models.values(), is_hotswap):
             with torch.inference_mode(False), _parsing_with(pipe, file.parse):

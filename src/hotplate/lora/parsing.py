@@ -1,4 +1,4 @@
-"""What a LoRA's file holds, checked against the layers that it is for, and what diffusers loses."""
+"""Checking a LoRA file against the pipeline, and restoring what diffusers drops from it."""
 
 import contextlib
 import re
@@ -21,10 +21,11 @@ _DOWN = re.compile(r"(.*)\.(lora_down|lora_A)\.weight")
 _DORA = ".dora_scale"
 _REMEDY = "use a LoRA that was trained for this architecture"
 
-Layer = tuple[str, str]  # a component's name, and a layer's name in it
+LayerName = tuple[str, str]  # a component's name, and a layer's name in it
 
 
-def adapters_in(models: Mapping[str, nn.Module]) -> dict[Layer, tuple[Any, set[str]]]:
+def loaded_adapters(models: Mapping[str, nn.Module]) -> dict[LayerName, tuple[Any, set[str]]]:
+    """Return each of peft's layers in the models, with the names of its adapters."""
     return {
         (component, name): (layer, set(getattr(layer, "r", ())))
         for component, model in models.items()
@@ -33,16 +34,17 @@ def adapters_in(models: Mapping[str, nn.Module]) -> dict[Layer, tuple[Any, set[s
 
 
 class LoraFile:
-    """What diffusers has read from one file, by the layers that it is meant for."""
+    """One LoRA file while it is being loaded: `parse` runs before injection, `finish` after."""
 
     def __init__(self, models: Mapping[str, nn.Module], parse: Callable[..., Any]) -> None:
         self._models, self._parse = models, parse
-        self._keys: dict[Layer, str] = {}
-        self._ranks: dict[Layer, int] = {}
-        self._alphas: dict[Layer, float] = {}
-        self._magnitudes: dict[Layer, torch.Tensor] = {}
+        self._keys: dict[LayerName, str] = {}
+        self._ranks: dict[LayerName, int] = {}
+        self._alphas: dict[LayerName, float] = {}
+        self._magnitudes: dict[LayerName, torch.Tensor] = {}
 
     def parse(self, source: Any, **kwargs: Any) -> Any:
+        """Stand in for the pipeline's `lora_state_dict`: call it, and check what it returns."""
         tensors = hf_private.fetch_lora_state_dict(source, kwargs)
         if isinstance(source, dict):  # some converters scale in place
             tensors.update({k: v.clone() for k, v in tensors.items() if torch.is_tensor(v)})
@@ -54,8 +56,8 @@ class LoraFile:
         if not converted:
             raise HotplateError(f"it has no weights for this pipeline; {_REMEDY}")
         places = self._places(converted)
-        if strays := [key for key, place in places.items() if self._is_stray(*place)]:
-            raise _matches_nothing(strays)
+        if unmatched := [key for key, place in places.items() if self._is_unmatched(*place)]:
+            raise _matches_nothing(unmatched)
         for key, (layer, role) in places.items():
             self._check_shape(key, layer, role, converted[key])
             if role:
@@ -69,8 +71,8 @@ class LoraFile:
             self._alphas[layer] = float(alpha)
         return parsed
 
-    def _places(self, tensors: Mapping[str, Any]) -> dict[str, tuple[Layer, str]]:
-        """Each key's layer, and which of its factors the key holds, if any."""
+    def _places(self, tensors: Mapping[str, Any]) -> dict[str, tuple[LayerName, str]]:
+        """Return each key's layer, and which of its factors the key holds, if any."""
         places = {}
         for component in dict.fromkeys(key.partition(".")[0] for key in tensors):
             keys = {k.partition(".")[2]: k for k in tensors if k.partition(".")[0] == component}
@@ -88,21 +90,24 @@ class LoraFile:
                 places[key] = (component, found[1] if found else name), found[2] if found else ""
         return places
 
-    def _base(self, layer: Layer) -> Any:
+    def _base(self, layer: LayerName) -> Any:
+        """Return the layer without peft's wrapper, or None if the pipeline lacks it."""
         with contextlib.suppress(AttributeError, KeyError):
             return without_adapters(self._models[layer[0]].get_submodule(layer[1]))
         return None
 
-    def _is_stray(self, layer: Layer, role: str) -> bool:
+    def _is_unmatched(self, layer: LayerName, role: str) -> bool:
         if not role:  # such as a norm's weight
             owner, _, name = layer[1].rpartition(".")
             return not hasattr(self._base((layer[0], owner)), name)
         # A LoKr may be for fused projections, and Wan's keys for its second transformer.
         return role.startswith("lora") and layer[0] in self._models and self._base(layer) is None
 
-    def _read_ranks(self, places: dict[str, tuple[Layer, str]], tensors: Mapping[str, Any]) -> None:
-        """transformers would fill a missing factor with random numbers."""
-        ranks: dict[Layer, dict[str, int]] = defaultdict(dict)
+    def _read_ranks(
+        self, places: dict[str, tuple[LayerName, str]], tensors: Mapping[str, Any]
+    ) -> None:
+        """Note each layer's rank. Refuse a lone factor, whose partner would be left random."""
+        ranks: dict[LayerName, dict[str, int]] = defaultdict(dict)
         for key, (layer, role) in places.items():
             if role in ("lora_A", "lora_B") and tensors[key].ndim > 1:
                 ranks[layer][role] = tensors[key].shape[role == "lora_B"]
@@ -112,7 +117,7 @@ class LoraFile:
                 raise HotplateError(f"{self._keys[layer]} {fault}; download it again")
             self._ranks[layer] = found["lora_A"]
 
-    def _check_shape(self, key: str, layer: Layer, role: str, tensor: torch.Tensor) -> None:
+    def _check_shape(self, key: str, layer: LayerName, role: str, tensor: torch.Tensor) -> None:
         weight = getattr(self._base(layer), "weight", None)
         # FLUX pads or widens what does not fit, which is meant only for its input layer.
         if weight is None or tensor.ndim < 2 or layer[1] == "x_embedder":
@@ -127,8 +132,11 @@ class LoraFile:
 
     def _convert_magnitudes(
         self, tensors: Mapping[str, Any], scales: Mapping[str, Any], kwargs: dict[str, Any]
-    ) -> dict[Layer, torch.Tensor]:
-        """diffusers drops DoRA's scales. As LoRAs of rank 1 they get its renaming and splitting."""
+    ) -> dict[LayerName, torch.Tensor]:
+        """Return kohya's DoRA scales, which diffusers drops, by layer.
+
+        Disguised as LoRAs of rank 1, they are renamed and split by diffusers' own converter.
+        """
         disguised: dict[str, torch.Tensor] = {}
         for key, down in tensors.items():
             if found := _DOWN.fullmatch(key):
@@ -143,14 +151,9 @@ class LoraFile:
                 disguised |= {key: torch.ones_like(down[:1]), up: scale.float().view(rows, 1)}
                 if f"{found[1]}.alpha" in tensors:
                     disguised[f"{found[1]}.alpha"] = torch.tensor(1.0)
-        if strays := [
-            key
-            for key in scales
-            if not any(
-                f"{key.removesuffix(_DORA)}.{d}.weight" in tensors for d in ("lora_down", "lora_A")
-            )
-        ]:
-            raise _matches_nothing(strays)
+        stems = {found[1] for key in tensors if (found := _DOWN.fullmatch(key))}
+        if unmatched := [key for key in scales if key.removesuffix(_DORA) not in stems]:
+            raise _matches_nothing(unmatched)
         parsed = self._parse(disguised, **kwargs)
         converted = parsed[0] if isinstance(parsed, tuple) else parsed
         ups = (
@@ -160,20 +163,21 @@ class LoraFile:
         )
         return {layer: up.flatten() for layer, up in ups if not up.isnan().any()}
 
-    def finish(self, before: dict[Layer, tuple[Any, set[str]]], swapped: str | None) -> None:
+    def finish(self, before: dict[LayerName, tuple[Any, set[str]]], swapped: str | None) -> None:
+        """Check that every key has reached a layer, and fix the new adapters' scaling.
+
+        `before` is `loaded_adapters` from before the load. `swapped` names a hot-swapped adapter.
+        """
         loaded = {}
-        for (component, name), (layer, adapters) in adapters_in(self._models).items():
+        for (component, name), (layer, adapters) in loaded_adapters(self._models).items():
             old = before.get((component, name), (None, set()))[1] - {swapped}
             for adapter in adapters - old:
                 # Wan's second transformer reads the keys of its first.
                 is_named = any(named == component for named, _ in self._keys)
-                loaded[component if is_named else component.removesuffix("_2"), name] = (
-                    component,
-                    layer,
-                    adapter,
-                )
-        if strays := [key for layer, key in self._keys.items() if layer not in loaded]:
-            raise _matches_nothing(strays)
+                prefix = component if is_named else component.removesuffix("_2")
+                loaded[prefix, name] = component, layer, adapter
+        if unmatched := [key for layer, key in self._keys.items() if layer not in loaded]:
+            raise _matches_nothing(unmatched)
         for place, (component, layer, adapter) in loaded.items():
             for up in getattr(layer, "lora_B", {}).values():
                 if up.bias is not None and up.bias.is_meta:  # only other layers have one
@@ -181,9 +185,14 @@ class LoraFile:
             if any(p.is_meta for p in layer.parameters()):
                 raise HotplateError(f"it lacks a factor of {'.'.join(place)}; download it again")
             if hasattr(layer, "lora_alpha") and place in self._keys:
-                self._mend(self._models[component], place, layer, adapter, adapter == swapped)
+                self._fix_scaling(
+                    self._models[component], place, layer, adapter, adapter == swapped
+                )
 
-    def _mend(self, model: Any, place: Layer, layer: Any, adapter: str, is_swap: bool) -> None:
+    def _fix_scaling(
+        self, model: Any, place: LayerName, layer: Any, adapter: str, is_swap: bool
+    ) -> None:
+        """Give one layer's new adapter the alpha, scale and DoRA magnitude of the file."""
         config, rank = model.peft_config[adapter], self._ranks.get(place, layer.r[adapter])
         if is_swap:  # peft changes the scale, and keeps the old rank and alpha
             divisor = rank**0.5 if layer.use_rslora.get(adapter) else rank
@@ -194,7 +203,7 @@ class LoraFile:
             layer.lora_alpha[adapter] = alpha = self._alphas.get(place, rank)
             if alpha != config.lora_alpha:
                 config.alpha_pattern[place[1]] = alpha
-        # It also scales a text encoder's by whatever the last call asked for.
+        # diffusers also scales a text encoder's LoRA by whatever the last call asked for.
         layer.set_scale(adapter, 1.0)
         if (magnitude := self._magnitudes.get(place)) is not None:
             add_dora(layer, adapter, magnitude)
@@ -210,7 +219,7 @@ def _matches_nothing(keys: list[str]) -> HotplateError:
 
 
 def add_dora(layer: Any, adapter: str, magnitude: torch.Tensor) -> None:
-    """What peft's own set-up does, less the norms that it would compute and we would overwrite."""
+    """Turn an adapter into a DoRA, as peft does but without computing an initial magnitude."""
     from peft.tuners.lora import dora, variants
 
     down = layer.lora_A[adapter].weight

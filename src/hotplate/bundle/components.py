@@ -1,6 +1,7 @@
-"""A pipeline and its parts, as the manifest lists them.
+"""Describing a pipeline and its components for the manifest, and assembling them again.
 
-Saving rebuilds them as loading will, and compares each with its twin.
+Saving rebuilds everything as loading will, and compares each object with its rebuilt copy. The
+manifest calls the components "parts".
 """
 
 import inspect
@@ -12,9 +13,10 @@ from typing import Any
 from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
-from hotplate.bundle import attributes, changes, classes, helpers, models, values
-from hotplate.bundle.attributes import Change, join, naming
+from hotplate.bundle import attributes, classes, models, modules, values, weightless
+from hotplate.bundle.attributes import Change
 from hotplate.bundle.files import Files
+from hotplate.bundle.refusals import Unsavable, join, naming
 from hotplate.hf.pipeline_state import models_of
 
 Record = dict[str, Any]
@@ -22,64 +24,68 @@ LONE = "model"
 
 
 @dataclass
-class Description:
+class BundleOutline:
     """All of a bundle but its weights and programs."""
 
     content: Record = field(default_factory=dict)  # for the manifest
-    outlines: dict[nn.Module, models.Outline] = field(default_factory=dict)
+    outlines: dict[nn.Module, models.ModelOutline] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)  # of the parts that save themselves
 
 
-def describe(target: Any, scratch: Path) -> Description:
-    """Raise unless `target` would come back as it is. `scratch` is a folder to work in."""
-    description = Description()
+def describe(target: Any, scratch: Path) -> BundleOutline:
+    """Return the outline of `target`, or raise if it would not load as it is now.
+
+    `scratch` is a folder to work in.
+    """
+    outline = BundleOutline()
     is_lone = isinstance(target, nn.Module)
     parts = {LONE: target} if is_lone else target.components
     records: dict[str, Any] = dict.fromkeys(parts)
-    twins: dict[str, Any] = dict.fromkeys(parts)
+    rebuilt_parts: dict[str, Any] = dict.fromkeys(parts)
     for name, part in parts.items():
         if part is not None:
             with naming(name):
-                records[name], twins[name] = _part(part, name, scratch, description.outlines)
+                records[name], rebuilt_parts[name] = _part(part, name, scratch, outline.outlines)
     record = None if is_lone else _pipeline(target)
-    twin = record and _construct(record, twins)
+    rebuilt = record and _construct(record, rebuilt_parts)
 
     # A pipeline's constructor may change its parts, so they are compared only now.
-    for name, path, other, change in _differences(target, twin, parts, twins):
+    for name, path, other, change in _differences(target, rebuilt, parts, rebuilt_parts):
         attributes.apply(other, change)
-        if record and other is twin:
+        if record and other is rebuilt:
             record |= change
         else:
             records[name].setdefault("changes", {})[path] = change
-    for name, path, _, change in _differences(target, twin, parts, twins):
+    for name, path, _, change in _differences(target, rebuilt, parts, rebuilt_parts):
         with naming(attributes.first_place(join(name, path), change)):
-            raise classes.Unsavable("a value that does not come back as it was saved")
+            raise Unsavable("a value that does not come back as it was saved")
 
-    description.content = {"pipeline": record, "parts": records}
+    outline.content = {"pipeline": record, "parts": records}
     for file in filter(Path.is_file, scratch.rglob("*")):
-        description.files[file.relative_to(scratch).as_posix()] = file.read_bytes()
-    return description
+        outline.files[file.relative_to(scratch).as_posix()] = file.read_bytes()
+    return outline
 
 
 def _part(
-    part: Any, name: str, scratch: Path, outlines: dict[nn.Module, models.Outline]
+    part: Any, name: str, scratch: Path, outlines: dict[nn.Module, models.ModelOutline]
 ) -> tuple[Record, Any]:
-    """Return its record and its twin."""
+    """Return a component's record in the manifest, and its rebuilt copy."""
     record: Record = {"class": classes.name_of(type(part))}
     if not isinstance(part, nn.Module):
-        return record | {"folder": name}, helpers.write(part, scratch / name)
+        return record | {"folder": name}, weightless.write(part, scratch / name)
     members = list(models_of(part).values())
     for index, model in enumerate(members):
         if model not in outlines:
             outlines[model] = models.outline(model, name if model is part else f"{name}.{index}")
     own = [outlines[model] for model in members]
     if members == [part]:
-        return record | {"model": own[0].folder}, own[0].twin
+        return record | {"model": own[0].folder}, own[0].rebuilt
     cls: Any = type(part)
-    return record | {"models": [each.folder for each in own]}, cls([each.twin for each in own])
+    return record | {"models": [each.folder for each in own]}, cls([each.rebuilt for each in own])
 
 
 def _pipeline(pipe: Any) -> Record:
+    """Return the pipeline's class, and its constructor's arguments other than components."""
     cls, components = vars(type(pipe)).get("_plain_class", type(pipe)), pipe.components
     accepted = inspect.signature(cls.__init__).parameters.keys()
     arguments = {k: v for k, v in pipe.config.items() if k in accepted and k not in components}
@@ -95,27 +101,29 @@ def _construct(record: Record, parts: dict[str, Any]) -> Any:
 
 
 def _differences(
-    pipe: Any, twin: Any, parts: dict[str, Any], twins: dict[str, Any]
+    pipe: Any, rebuilt: Any, parts: dict[str, Any], rebuilt_parts: dict[str, Any]
 ) -> Iterator[tuple[str, str, Any, Change]]:
-    """For each object that differs: its part, its path there, its twin and the change."""
-    walk: list[tuple[str, str, Any, Any]] = [("pipe", "", pipe, twin)] if twin else []
+    """Yield for each object that differs: its component, its path, its copy and the change."""
+    walk: list[tuple[str, str, Any, Any]] = [("pipe", "", pipe, rebuilt)] if rebuilt else []
     for name, part in parts.items():
         if isinstance(part, nn.Module):
-            walk += [(name, *each) for each in changes.side_by_side(part, twins[name], name)]
+            walk += [
+                (name, *each) for each in modules.side_by_side(part, rebuilt_parts[name], name)
+            ]
         elif part is not None:
-            walk.append((name, "", part, twins[name]))
+            walk.append((name, "", part, rebuilt_parts[name]))
     pairs = {(id(live), id(other)) for *_, live, other in walk}
     for name, path, live, other in walk:
-        place, skip = join(name, path), parts if other is twin else ()
+        place, skip = join(name, path), parts if other is rebuilt else ()
         if isinstance(live, nn.Module):
             with naming(place):
-                changes.refuse_hooks(live, other, pairs)
+                modules.refuse_hooks(live, other, pairs)
         if change := attributes.differences(live, other, place, pairs, skip):
             yield name, path, other, change
 
 
 def model_folders(content: Record) -> list[str]:
-    """In the order in which they were written, so a tied weight comes after its twin."""
+    """Return the models' folders in the order of writing, in which ties point backwards."""
     folders = (
         folder
         for part in filter(None, content["parts"].values())
@@ -125,6 +133,8 @@ def model_folders(content: Record) -> list[str]:
 
 
 def assemble(content: Record, files: Files, loaded: dict[str, nn.Module]) -> Any:
+    """Return the pipeline, or the lone model, given the `loaded` models by folder."""
+
     def part(record: Record) -> Any:
         if "model" in record:
             classes.named(record["class"], type(loaded[record["model"]]))
@@ -132,7 +142,7 @@ def assemble(content: Record, files: Files, loaded: dict[str, nn.Module]) -> Any
         if "models" in record:
             members = [loaded[folder] for folder in record["models"]]
             return classes.named(record["class"], ModelMixin)(members)
-        return helpers.read(record, files)
+        return weightless.read(record, files)
 
     parts = {name: record and part(record) for name, record in content["parts"].items()}
     if record := content["pipeline"]:

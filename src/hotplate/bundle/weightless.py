@@ -1,4 +1,7 @@
-"""The parts that have no weights and save themselves: schedulers, tokenizers and processors."""
+"""Saving and loading components without weights: schedulers, tokenizers and processors.
+
+They have `save_pretrained` and `from_pretrained`, so only paths and classes need checking.
+"""
 
 import json
 from pathlib import Path
@@ -12,12 +15,14 @@ from torch import nn
 from hotplate.bundle import classes, skeletons
 from hotplate.bundle.attributes import NAMES_FILES
 from hotplate.bundle.files import Files
+from hotplate.bundle.refusals import Unsavable
 
 Record = dict[str, Any]
 _SETTINGS = "*_config.json"
 
 
 def _kinds() -> tuple[type, ...]:
+    """Return the base classes that are allowed."""
     from transformers.image_processing_base import ImageProcessingMixin
 
     own = transformers.PreTrainedTokenizerBase, transformers.FeatureExtractionMixin
@@ -26,6 +31,7 @@ def _kinds() -> tuple[type, ...]:
 
 
 def _paths_in(settings: Record) -> list[str]:
+    """Return the keys in `settings` that would make transformers open a file."""
     return [
         name
         for name, value in settings.items()
@@ -34,21 +40,22 @@ def _paths_in(settings: Record) -> list[str]:
     ]
 
 
-def write(helper: Any, folder: Path) -> Any:
-    """Save `helper`, and return what is read back from `folder`."""
-    if not isinstance(helper, _kinds()) or not hasattr(helper, "save_pretrained"):
-        raise classes.Unsavable(f"a {type(helper).__name__}, which cannot save itself")
-    helper.save_pretrained(folder)
+def write(component: Any, folder: Path) -> Any:
+    """Save `component`, and return what is read back from `folder`."""
+    if not isinstance(component, _kinds()) or not hasattr(component, "save_pretrained"):
+        raise Unsavable(f"a {type(component).__name__}, which cannot save itself")
+    component.save_pretrained(folder)
     # Paths are the saving machine's. A part finds its own files by their usual names.
-    for file in () if isinstance(helper, ConfigMixin) else folder.rglob(_SETTINGS):
+    for file in () if isinstance(component, ConfigMixin) else folder.rglob(_SETTINGS):
         settings = json.loads(file.read_bytes())
         if paths := _paths_in(settings):
             kept = {name: value for name, value in settings.items() if name not in paths}
             file.write_text(json.dumps(kept, indent=2), encoding="utf-8")
-    return _open(type(helper), folder)
+    return _open(type(component), folder)
 
 
 def read(record: Record, files: Files) -> Any:
+    """Load a component from its folder, after checking that it can open nothing outside."""
     cls = classes.named(record["class"], _kinds())
     if issubclass(cls, nn.Module | DiffusionPipeline):  # these would open pickles
         raise ValueError(f"it names {record['class']}, which is not a class that belongs there")
@@ -57,13 +64,13 @@ def read(record: Record, files: Files) -> Any:
         is_settings = name.startswith(f"{record['folder']}/") and Path(name).match(_SETTINGS)
         if is_settings and (paths := _paths_in(files.json(name))):
             raise ValueError(f"{name} sets {paths[0]}, which could lead out of the bundle")
-    helper = _open(cls, folder)
+    component = _open(cls, folder)
     for name in files.records:  # the bundle may have been overwritten since they were checked
         if name.startswith(f"{record['folder']}/"):
             files.open(name).verify()
-    if isinstance(helper, ConfigMixin):
-        skeletons.edit(helper.config, record)
-    return helper
+    if isinstance(component, ConfigMixin):
+        skeletons.edit(component.config, record)
+    return component
 
 
 def _open(cls: Any, folder: Path) -> Any:
