@@ -31,8 +31,8 @@ from triton.backends.compiler import GPUTarget
 from hotplate.cli import smoke
 from hotplate.programs.block import BlockRunner
 from hotplate.programs.guards import Guards, size_guards
-from hotplate.programs.replica import pretending, weight_tables
-from hotplate.programs.rewrites.cuda import backends
+from hotplate.programs.rewrites.cuda import attention_choice
+from hotplate.programs.shadow import fake_mode_lock, weight_tables
 from hotplate.programs.trace import trace
 from hotplate.quantize.formats import scheme_for
 from hotplate.quantize.tensor import QuantizedWeight
@@ -126,7 +126,7 @@ def stop_before_tuning(wrapper):
 
 def remove_timing():
     PythonWrapperCodegen.generate_and_run_autotune_block = stop_before_tuning
-    backends.fastest_backend = answer(None)
+    attention_choice.fastest_kernel = answer(None)
     config.joint_graph_constant_folding = False  # it computes on the device
     config.use_static_cuda_launcher = False
     config.force_disable_caches = True
@@ -252,8 +252,8 @@ def generated(name, format, mode="default"):
     """`mode` may be "max", for every rewrite, or "bare", for Inductor's own settings."""
     block = block_of(name, format)
     calls = [call_of(name, block, *sizes) for sizes in SIZES]
-    with pretending():
-        traced = trace(block, calls[0], tunes=mode == "max")
+    with fake_mode_lock():
+        traced = trace(block, calls[0], autotune=mode == "max")
     job = traced.candidates[-1].job if mode == "max" else traced.job
     graph, sizes, inputs = job.lowered()
     options = answer({}) if mode == "bare" else compiler.gpu_options

@@ -12,9 +12,11 @@ from helpers import Stack, assert_same_output, rows, twins
 from torch import nn
 
 import hotplate
-from hotplate.programs import autotune, block, program_cache, rewrites, timing
+from hotplate.programs import block, program_cache, rewrites, timing
 from hotplate.programs.disk_cache import DiskCache
 from hotplate.programs.failures import BuildFailed, Cause
+from hotplate.programs.first_use import EagerReference
+from hotplate.programs.program import SampleCall
 from hotplate.weights import layout
 
 STACKED = "stacked matmuls"
@@ -30,10 +32,10 @@ class Sharing(nn.Module):
 
 
 class Device:
-    """Sets how fast rivals are, and sees each trial and each runner."""
+    """Sets how fast candidates are, and counts each autotuning and each runner."""
 
     def __init__(self, monkeypatch, cache):
-        self.rival_seconds, self.trials, self.cache = 0.5, 0, cache
+        self.candidate_seconds, self.tunings, self.cache = 0.5, 0, cache
         run = block.BlockRunner.run
 
         def seen(runner, *args):
@@ -45,8 +47,8 @@ class Device:
         monkeypatch.setattr(block.BlockRunner, "run", seen)
 
     def seconds(self, runs, device):
-        self.trials += 1
-        return [1.0] + [self.rival_seconds] * (len(runs) - 1)
+        self.tunings += 1
+        return [1.0] + [self.candidate_seconds] * (len(runs) - 1)
 
     def start(self, device=standin.DEVICE, compile="max"):
         """As a new process would. Return how many programs were built and loaded."""
@@ -67,22 +69,22 @@ def device(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("seconds", "kept"), [(0.5, (STACKED,)), (0.999, ())])
-def test_the_first_verdict_holds_in_every_process(device, seconds, kept):
-    device.rival_seconds = seconds
+def test_the_first_result_holds_in_every_process(device, seconds, kept):
+    device.candidate_seconds = seconds
     assert device.start() == (1, 0)
     assert DiskCache(device.cache).usage()[0] == 1
-    device.rival_seconds = 1.5 - seconds
+    device.candidate_seconds = 1.5 - seconds
     assert device.start() == (0, 1)
-    assert (device.runner.rewrites.kept, device.trials) == (kept, 1)
+    assert (device.runner.rewrites.kept, device.tunings) == (kept, 1)
     assert ("not faster" in device.runner.rewrites.lost.get(STACKED, "")) == (not kept)
 
 
 def test_rewrites_are_built_on_request_and_their_winners_then_serve_the_default(device):
     assert device.start(compile=True) == (1, 0)
-    assert (device.runner.rewrites, device.trials) == (((), {}), 0)
-    assert not list(device.cache.rglob("rival*"))
+    assert (device.runner.rewrites, device.tunings) == (((), {}), 0)
+    assert not list(device.cache.rglob("candidate*"))
     assert [device.start(), device.start(compile=True)] == [(1, 0), (0, 1)]
-    assert (device.runner.rewrites.kept, device.trials) == ((STACKED,), 1)
+    assert (device.runner.rewrites.kept, device.tunings) == ((STACKED,), 1)
 
 
 def test_where_rewrites_cannot_be_built_the_plain_program_runs(device, monkeypatch):
@@ -95,7 +97,7 @@ def test_where_rewrites_cannot_be_built_the_plain_program_runs(device, monkeypat
         device.start()
 
 
-def test_a_trial_times_replays(device, monkeypatch):
+def test_autotuning_times_replays(device, monkeypatch):
     def seconds(runs, device):
         before = standin.model.replays
         assert [run() for run in runs] and standin.model.replays == before + len(runs) == before + 2
@@ -129,10 +131,10 @@ def fail(outputs):
         (fail, "no such kernel"),
     ],
 )
-def test_a_wrong_rival_loses_however_fast(device, monkeypatch, spoil, reason):
+def test_a_wrong_candidate_loses_however_fast(device, monkeypatch, spoil, reason):
     def load(folder, device):
         run = interpreter.load_program(folder, device)
-        return (lambda inputs: spoil(run(inputs))) if "rival" in folder.name else run
+        return (lambda inputs: spoil(run(inputs))) if "candidate" in folder.name else run
 
     monkeypatch.setattr(program_cache, "load_program", load)
     with pytest.warns(hotplate.HotplateWarning, match=f"without {STACKED}.*{reason}") as caught:
@@ -141,12 +143,12 @@ def test_a_wrong_rival_loses_however_fast(device, monkeypatch, spoil, reason):
     assert device.runner.rewrites.kept == () and reason in device.runner.rewrites.lost[STACKED]
 
 
-def test_running_out_of_memory_in_a_trial_is_no_verdict(device, monkeypatch):
+def test_running_out_of_memory_in_autotuning_is_no_result(device, monkeypatch):
     def load(folder, device):
         def starved(inputs):
             raise torch.OutOfMemoryError
 
-        return starved if "rival" in folder.name else interpreter.load_program(folder, device)
+        return starved if "candidate" in folder.name else interpreter.load_program(folder, device)
 
     with monkeypatch.context() as patched:
         patched.setattr(program_cache, "load_program", load)
@@ -157,10 +159,10 @@ def test_running_out_of_memory_in_a_trial_is_no_verdict(device, monkeypatch):
 
 
 @pytest.mark.parametrize("cause", [Cause.LASTING, Cause.CROWDING])
-def test_a_rival_that_fails_to_build_loses_for_as_long_as_the_cause(device, monkeypatch, cause):
+def test_a_candidate_that_fails_to_build_loses_for_as_long_as_the_cause(device, monkeypatch, cause):
     class CompilePool(interpreter.CompilePool):
         def submit(self, job, folder):
-            if "rival" not in folder.name:
+            if "candidate" not in folder.name:
                 return super().submit(job, folder)
             failed = interpreter.Future()
             failed.set_exception(BuildFailed("no such instruction", cause))
@@ -171,12 +173,14 @@ def test_a_rival_that_fails_to_build_loses_for_as_long_as_the_cause(device, monk
         with pytest.warns(hotplate.HotplateWarning, match="no such instruction"):
             assert device.start() == (1, 0)
     failure = ((), {STACKED: "no such instruction"})
-    assert (device.runner.rewrites, device.trials) == (failure, 0)
+    assert (device.runner.rewrites, device.tunings) == (failure, 0)
     outcome = ((0, 1), failure) if cause is Cause.LASTING else ((1, 0), ((STACKED,), {}))
     assert (device.start(), device.runner.rewrites) == outcome
 
 
-def test_rivals_wait_in_the_cache_and_a_read_only_one_runs_the_plain_program(device, monkeypatch):
+def test_candidates_wait_in_the_cache_and_a_read_only_one_runs_the_plain_program(
+    device, monkeypatch
+):
     def interrupt(runs, device):
         raise KeyboardInterrupt
 
@@ -186,18 +190,16 @@ def test_rivals_wait_in_the_cache_and_a_read_only_one_runs_the_plain_program(dev
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(timing, "seconds", interrupt)
         device.start()
-    for kept, trials in [((), 0), ((STACKED,), 1)]:
+    for kept, tunings in [((), 0), ((STACKED,), 1)]:
         with monkeypatch.context() as patch:
             patch.setattr("hotplate.programs.disk_cache.tempfile.mkdtemp", refuse)
             assert device.start() == (0, 1)
-            assert (device.runner.rewrites.kept, device.trials) == (kept, trials)
+            assert (device.runner.rewrites.kept, device.tunings) == (kept, tunings)
         assert device.start() == (0, 1)
 
 
-def test_a_verdict_that_another_process_stores_first_is_taken(
-    device, monkeypatch, tmp_path_factory
-):
-    device.rival_seconds = 2.0
+def test_a_result_that_another_process_stores_first_is_taken(device, monkeypatch, tmp_path_factory):
+    device.candidate_seconds = 2.0
     device.start()
     (entry,) = device.cache.glob("programs/*/*/*")
     theirs = shutil.move(entry, tmp_path_factory.mktemp("theirs"))
@@ -225,9 +227,7 @@ def test_stacked_weights_are_views_on_a_device_and_follow_edits(device, monkeypa
 
 def test_a_large_residual_does_not_hide_a_wrong_block():
     x, change = 100 * rows(), rows(seed=1)
-    reference = autotune.Reference(
-        autotune.Evidence([x], lambda given: [given[0] + change], None), 0.01
-    )
+    reference = EagerReference(SampleCall([x], lambda given: [given[0] + change], None), 0.01)
     assert "disagrees" in reference.fault([x + 1.05 * change])
     assert reference.fault([x + 1.001 * change]) == ""
 
@@ -245,6 +245,6 @@ def test_matrices_that_stack_are_laid_out_side_by_side():
 
 @pytest.mark.slow
 @pytest.mark.native
-def test_native_programs_go_through_a_trial(device):
+def test_native_programs_are_autotuned(device):
     assert [device.start("cpu"), device.start("cpu")] == [(1, 0), (0, 1)]
     assert device.runner.rewrites == ((STACKED,), {})

@@ -1,6 +1,7 @@
 """The GPU's passes on real blocks, with their kernels under Triton's interpreter."""
 
 import copy
+import dataclasses
 from collections import Counter
 
 import interpreter
@@ -15,12 +16,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hotplate.programs import rewrites, timing
 from hotplate.programs.agreement import disagreement
-from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.attention import KERNELS as ATTENTION_KERNELS
+from hotplate.programs.attention.sdpa import SdpaKernel
 from hotplate.programs.block import BlockRunner
+from hotplate.programs.failures import Uncompilable
 from hotplate.programs.guards import Guards, size_guards
+from hotplate.programs.inputs import InputPlan, Keeps
 from hotplate.programs.kernels import group_norm
 from hotplate.programs.rewrites import attention
-from hotplate.programs.rewrites.cuda import backends, integers
+from hotplate.programs.rewrites.cuda import attention_choice, integers
 from hotplate.programs.rewrites.patterns import calls
 from hotplate.programs.trace import trace
 from hotplate.weights.layout import conform, same_order
@@ -36,7 +40,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(timing, "seconds", lambda runs, device: [1.0] * len(runs))
     monkeypatch.setattr(group_norm, "_PROGRAMS", 2)
     interpreter.interpret_triton(monkeypatch)
-    backends.fastest_backend.cache_clear()
+    attention_choice.fastest_kernel.cache_clear()
 
 
 class Rewritten:
@@ -53,12 +57,13 @@ class Rewritten:
     def check(self, candidate, arguments, tolerance):
         call, tensors, leaves = self.describe(arguments)
         assert self.traced.guards.accept_sizes(call.sizes)
-        interface = self.traced.interface | {"stacks": candidate.stacks}
-        inputs = self.runner._inputs(leaves, tensors, call.strides(), interface)
+        interface = dataclasses.replace(self.traced.interface, stacks=candidate.stacks)
+        plan = InputPlan(interface, call)
+        inputs = plan.inputs(plan.weights(leaves, Keeps.NOTHING), tensors)
         expected = self.block(**copy.copy(arguments))
         expected = expected if isinstance(expected, tuple) else [expected]
         results = candidate.job.graph()(*inputs)
-        assert disagreement(results, expected, tensors, interface["tolerance"]) is None
+        assert disagreement(results, expected, tensors, interface.tolerance) is None
         for result, wanted in zip(results, expected, strict=True):
             assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
             assert same_order(result.shape, result.stride(), wanted.stride())
@@ -75,7 +80,7 @@ def kernels_in(candidate):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_float_blocks_are_fused_and_equal_diffusers(name):
     rewritten = Rewritten(block_of(name), arguments_of(name, (1, 3, 2)))
-    assert rewritten.traced.interface["lost"] == {}
+    assert rewritten.traced.interface.lost == {}
     fused, (*_, stacks, counts) = rewritten.candidates[-1], BLOCKS[name]
     found = kernels_in(fused)
     assert sorted(map(len, fused.stacks)) == stacks
@@ -93,7 +98,7 @@ def test_float_blocks_are_fused_and_equal_diffusers(name):
 def test_8_bit_blocks_round_in_kernels(name, format, tolerance):
     arguments = arguments_of(name, (2, 3, 2))
     rewritten = Rewritten(block_of(name, format=format), arguments)
-    assert rewritten.traced.interface["lost"] == {}
+    assert rewritten.traced.interface.lost == {}
     fused, (*_, stacks, counts) = rewritten.candidates[-1], BLOCKS[name]
     assert sorted(map(len, fused.stacks)) == stacks
     assert (kernels_in(fused)["normalize"], kernels_in(fused)["normalize_groups"]) == counts[::3]
@@ -153,7 +158,7 @@ class Attending(nn.Module):
 
 
 def test_the_fastest_attention_is_taken_unless_the_user_chose(monkeypatch):
-    monkeypatch.setitem(attention.BACKENDS, "math", SDPBackend.MATH)
+    monkeypatch.setitem(ATTENTION_KERNELS, "math", SdpaKernel(SDPBackend.MATH))
 
     def seconds(runs, device):
         return [1 if getattr(run, "args", [None])[-1] == "math" else 2 for run in runs]
@@ -240,4 +245,4 @@ class Aliasing(nn.Module):
 def test_a_graph_that_writes_through_a_view_is_left_plain():
     rewritten = Rewritten(Aliasing(), {"x": rows()})
     assert not rewritten.candidates
-    assert "writes into" in rewritten.traced.interface["lost"]["all rewrites"]
+    assert "writes into" in rewritten.traced.interface.lost["all rewrites"]

@@ -12,6 +12,7 @@ from standin import DEVICE
 
 import hotplate
 from hotplate.programs import block, rewrites
+from hotplate.programs.inputs import InputPlan, Keeps
 from hotplate.programs.trace import trace
 
 
@@ -75,9 +76,9 @@ def test_every_step_follows_the_prompt_and_the_weights(device):
             check_steps(3)
 
 
-@pytest.mark.parametrize("on_trial", [False, True])
-def test_an_upsampler_convolves_the_small_image(on_trial, monkeypatch):
-    monkeypatch.setattr(rewrites, "AUTOTUNED_DEVICES", {"cpu"} if on_trial else set())
+@pytest.mark.parametrize("autotuned", [False, True])
+def test_an_upsampler_convolves_the_small_image(autotuned, monkeypatch):
+    monkeypatch.setattr(rewrites, "AUTOTUNED_DEVICES", {"cpu"} if autotuned else set())
     upsampler = Upsample2D(8, use_conv=True, out_channels=4).requires_grad_(False)
     runner = block.BlockRunner(upsampler, torch.device("cpu"), channels_last=True)
     runner.state(lambda hook: True)
@@ -86,12 +87,11 @@ def test_an_upsampler_convolves_the_small_image(on_trial, monkeypatch):
         x = torch.randn(size)
         key, tensors, leaves = runner.describe(runner._tables, (x,), {}, ())
         traced = traced or trace(upsampler, runner.call(key))
-        job = traced.candidates[-1].job if on_trial else traced.job
-        graph = job.lowered()[0] if on_trial else job.graph()
+        job = traced.candidates[-1].job if autotuned else traced.job
+        graph = job.lowered()[0] if autotuned else job.graph()
         assert not any("index" in str(node.target) for node in graph.graph.nodes)
-        (output,) = graph(
-            *runner._inputs(leaves, tensors, runner.call(key).strides(), traced.interface)
-        )
+        plan = InputPlan(traced.interface, runner.call(key))
+        (output,) = graph(*plan.inputs(plan.weights(leaves, Keeps.NOTHING), tensors))
         torch.testing.assert_close(output, upsampler(x))
         assert output.is_contiguous(memory_format=torch.channels_last)
 

@@ -29,6 +29,7 @@ from torch import nn
 
 import hotplate
 from hotplate.programs import program_cache
+from hotplate.programs.builder import MAX_VARIANTS
 from hotplate.programs.scan import Scan, is_opaque
 from hotplate.programs.state import State
 
@@ -202,7 +203,7 @@ def test_a_sweep_of_a_global_stops_building(script, tmp_path):
     plain, model = twins(reading(space["read"], "block"), cache_dir=tmp_path / "cache")
     for space["gain"] in range(2, 12):
         assert_same_output(plain, model)
-    assert hotplate.report(model).programs_built == program_cache.MAX_VARIANTS
+    assert hotplate.report(model).programs_built == MAX_VARIANTS
 
 
 @pytest.mark.parametrize("where", ["block", "model"])

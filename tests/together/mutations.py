@@ -48,7 +48,7 @@ MUTATIONS = {
         "runtime/test_changes.py::test_autocast_of_a_block_that_is_still_given_float32",
     ),
     "key-of-code": Mutation(
-        "programs/program_cache.py",
+        "programs/program.py",
         "digest(self.state.code, self.call.signature())",
         "digest(self.call.signature())",
         "runtime/test_changes.py::test_patched_code",
@@ -78,8 +78,8 @@ MUTATIONS = {
         "programs/test_guards.py::test_code_that_depends_on_sizes",
     ),
     "guard-of-strides": Mutation(
-        "programs/block.py",
-        "*map(conform, tensors, strides)",
+        "programs/inputs.py",
+        "*map(conform, tensors, self._strides)",
         "*tensors",
         "programs/test_guards.py::test_strides_alignment_and_sizes_of_one",
     ),

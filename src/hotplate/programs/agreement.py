@@ -79,6 +79,7 @@ def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _is_alike(given: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether `expected` may be `given` plus a change, as in a residual stream."""
     are_floats = given.is_floating_point() and expected.is_floating_point()
     return are_floats and given.shape == expected.shape
 

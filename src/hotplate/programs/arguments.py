@@ -1,4 +1,4 @@
-"""A call's arguments as a list of tensors and a hashable structure that holds all else."""
+"""Splits a call's arguments into a list of tensors and a hashable structure for all else."""
 
 from collections.abc import Sequence
 from numbers import Number
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hotplate.programs.failures import Uncompilable
 from hotplate.torch_private import FakeTensor, tree_leaves
 
 Structure = tuple[Any, ...]
@@ -14,17 +15,13 @@ _TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 _PLAIN = (torch.Tensor, torch.Generator, torch.dtype, torch.device, type(None), Number, str)
 
 
-class Uncompilable(Exception):
-    """The message says, for the report, why a block has to run eagerly."""
-
-
 def are_plain(value: Any) -> bool:
-    """Whether `value` holds no object that a call could change unseen, as a cache of keys is."""
+    """Whether `value` holds no object that a call could change unseen, such as a KV cache."""
     return all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(value))
 
 
 def flatten(value: Any, tensors: list[torch.Tensor]) -> Structure:
-    """Append `value`'s tensors to `tensors`, unless they are there already."""
+    """Return `value`'s structure, and append its tensors to `tensors` unless they are there."""
     kind = type(value)
     if kind in _TENSORS:
         for index, tensor in enumerate(tensors):
@@ -42,6 +39,7 @@ def flatten(value: Any, tensors: list[torch.Tensor]) -> Structure:
 
 
 def unflatten(structure: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Any:
+    """Undo `flatten`."""
     kind, *items = structure
     if kind == "tensor":
         return tensors[items[0]]

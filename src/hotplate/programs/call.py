@@ -19,7 +19,9 @@ class Form(NamedTuple):
     stride: tuple[int, ...]
 
 
-class Weights(NamedTuple):
+class WeightSignature(NamedTuple):
+    """A block's weights: where each sits, its tensor subclass, and the plain tensors inside."""
+
     paths: tuple[str, ...]
     wrappers: tuple[Wrapper | None, ...]
     forms: tuple[Form, ...]
@@ -27,26 +29,30 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockCall:
+    """All that a trace needs to know of a call. A fake run gives the same as a real one."""
+
     device: torch.device
-    weights: Weights
+    weights: WeightSignature
     structure: Structure
     dtypes: tuple[torch.dtype, ...]
     shapes: tuple[tuple[int, ...], ...]
     feature_map: bool  # the first tensor is laid out channels last
-    switches: tuple[Any, ...]
+    switches: tuple[Any, ...]  # process-wide settings that choose kernels or precision
 
     @property
     def sizes(self) -> list[int]:
+        """The sizes of all tensors in one list, which guards call `n`."""
         return [size for shape in self.shapes for size in shape]
 
     def signature(self) -> str:
-        """All but the sizes, which guards judge."""
+        """Describe all but the sizes, which are left to guards. It is equal in every process."""
         ranks = [len(shape) for shape in self.shapes]
         parts = (self.weights, self.structure, self.dtypes, ranks, self.feature_map, self.switches)
         return re.sub(r" at 0x[0-9a-f]+>", ">", repr(parts))
 
-    def strides(self, shapes: Any = None) -> list[tuple[int, ...]]:
+    def strides(self) -> list[tuple[int, ...]]:
+        """Return the strides with which a program expects each tensor."""
         return [
             dense_strides(shape, channels_last=self.feature_map and index == 0)
-            for index, shape in enumerate(shapes or self.shapes)
+            for index, shape in enumerate(self.shapes)
         ]

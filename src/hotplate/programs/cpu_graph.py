@@ -1,4 +1,4 @@
-"""A CPU's counterpart of a CUDA graph: one pass as a list of operations and programs to call.
+"""CPU graphs: one forward recorded as a list of operations and programs, as a CUDA graph is.
 
 Between programs that stream weights through the caches, the Python of a model and of our guards
 runs cold, and takes a fifth of a small model's step.
@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,29 +27,32 @@ from hotplate.torch_private import (
 )
 
 aten = torch.ops.aten
-Launch = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+_Launch = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 _READS_VALUES = "its code reads the values of a tensor"
 # These reach a tensor's values without an operation.
 _EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "apply_"}
-_recording: contextvars.ContextVar["_Recording | None"] = contextvars.ContextVar(
-    "tape", default=None
+_recording: contextvars.ContextVar["Recording | None"] = contextvars.ContextVar(
+    "cpu_graph", default=None
 )
 
 
 class Recorder:
-    """Captures as a device does."""
+    """The `Capturer` of CPU graphs."""
 
-    is_host = True
+    replays_on_device = False
+    sees_all_writes = True
+    # In a longer forward, Python takes too little to repay the one that records it.
+    max_forward_seconds = 0.5
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
 
     def synchronize(self) -> None:
-        pass
+        """Do nothing, since no work is ever queued."""
 
     def capture(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        recording = _Recording()
+        recording = Recording()
         token = _recording.set(recording)
         try:
             with _Exports(recording), dispatching(recording):
@@ -61,7 +64,7 @@ class Recorder:
         outputs: list[Any] = [leaf for leaf in leaves if torch.is_tensor(leaf)]
 
         def replay() -> None:
-            # Casts are on the tape already.
+            # Autocast's casts were recorded as operations.
             with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
                 for output, result in zip(outputs, play(), strict=True):
                     output.set_(result)
@@ -69,21 +72,18 @@ class Recorder:
         return replay, tree_unflatten(leaves, structure)
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """Around the choice of a program, of which only `launch` belongs on the tape."""
-    with without_our_modes() if _recording.get() else without_transparent_mode():
-        yield
+def paused() -> contextlib.AbstractContextManager[Any]:
+    """Hide from our modes how a program is chosen. Only its launch belongs in a graph."""
+    return without_our_modes() if _recording.get() else without_transparent_mode()
 
 
-def launch(program: Launch, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    outputs = program(tensors)
-    if recording := _recording.get():
-        recording.add(operator.call, (recording.constant(program), tensors), {}, outputs)
-    return outputs
+def current_recording() -> "Recording | None":
+    return _recording.get()
 
 
-class _Recording(TorchDispatchMode):
+class Recording(TorchDispatchMode):
+    """Writes down each operation as it runs, and any reason why replaying them would be wrong."""
+
     def __init__(self) -> None:
         super().__init__()
         self.obstacle = ""
@@ -97,7 +97,7 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Before it happens: this pass is one more than the caller asked for.
+        # Before it happens: this forward is one more than the caller asked for.
         if any(_storage(each) not in self._computed for each in written_by(func, args, kwargs)):
             raise RuntimeError("its code writes into an input, or into a tensor that it keeps")
         result = func(*args, **kwargs)
@@ -105,22 +105,29 @@ class _Recording(TorchDispatchMode):
             self.obstacle = _READS_VALUES
         elif func is aten.lift_fresh.default:  # `torch.Tensor([t])` reads `t` unseen by any mode
             self.obstacle = "its code makes a tensor from Python's values"
-        self.add(func, args, kwargs, result)
+        self._add(func, args, kwargs, result)
         return result
 
-    def constant(self, value: Any) -> fx.Node:
+    def add_program(
+        self, launch: _Launch, tensors: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> None:
+        """Record that `launch(tensors)` has just given `outputs`."""
+        self._add(operator.call, (self._constant(launch), tensors), {}, outputs)
+
+    def _constant(self, value: Any) -> fx.Node:
         self._constants.append(value)
         return self._graph.call_function(operator.getitem, (self._first, len(self._constants) - 1))
 
     def _node(self, tensor: torch.Tensor) -> fx.Node:
+        """Return the node that gave `tensor`. One from outside the forward becomes a constant."""
         if id(tensor) not in self._nodes:
             if _storage(tensor) in self._computed:
                 self.obstacle = "its code makes an alias that cannot be followed"
             self._fixed.add(_storage(tensor))
-            self._nodes[id(tensor)] = tensor, self.constant(tensor)
+            self._nodes[id(tensor)] = tensor, self._constant(tensor)
         return self._nodes[id(tensor)][1]
 
-    def add(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def _add(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         args, kwargs = tree_map_only(torch.Tensor, self._node, (args, kwargs))
         self._name(result, self._graph.call_function(function, args, kwargs))
 
@@ -133,6 +140,7 @@ class _Recording(TorchDispatchMode):
             self._computed |= {_storage(result)} - self._fixed - {0}
 
     def finished(self, outputs: list[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """Return the function that computes `outputs` again. Raise if there can be none."""
         self._graph.output(list(map(self._node, outputs)))
         if self.obstacle:
             raise RuntimeError(self.obstacle)
@@ -143,7 +151,9 @@ class _Recording(TorchDispatchMode):
 
 
 class _Exports(TorchFunctionMode):
-    def __init__(self, recording: _Recording) -> None:
+    """Notices the ways to read a tensor's values that a dispatch mode does not see."""
+
+    def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
 

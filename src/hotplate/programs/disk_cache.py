@@ -1,4 +1,4 @@
-"""Programs on disk, shared by any number of processes without a lock.
+"""The disk cache: programs on disk, shared by any number of processes without a lock.
 
     programs/TARGET/KEY/VARIANT/{manifest.json, data/...}
 
@@ -9,6 +9,7 @@ tells its kind.
 import contextlib
 import enum
 import errno
+import functools
 import hashlib
 import json
 import os
@@ -24,7 +25,10 @@ from hotplate.digests import digest
 from hotplate.errors import CacheError, summary
 from hotplate.folders import is_noexec
 from hotplate.programs.guards import Guards
+from hotplate.programs.interface import Interface
 from hotplate.torch_private import loading_folder
+
+PLAIN_FOLDER = "plain"  # holds the plain program, in an entry that has candidates beside it
 
 _ELSEWHERE = "choose another folder with cache_dir, --cache-dir or HOTPLATE_CACHE"
 _MANIFEST = "manifest.json"
@@ -33,40 +37,51 @@ _ABANDONED_SECONDS = 6 * 3600
 _GONE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
-class Kind(enum.StrEnum):
+class EntryKind(enum.StrEnum):
+    """What an entry holds. The value is the suffix of its folder."""
+
     PLAIN = ""
-    PROVISIONAL = ".provisional"  # rival programs, until the winner of their trial supersedes it
-    TUNED = ".tuned"  # that winner, which may be the plain program
+    CANDIDATES = ".candidates"  # the plain program and rewritten ones, until autotuning picks one
+    TUNED = ".tuned"  # the winner, which may be the plain program
     FAILED = ".failed"  # no program, but why building one is in vain
 
 
-_RANKS = {Kind.TUNED: 0, Kind.PLAIN: 1, Kind.PROVISIONAL: 1, Kind.FAILED: 2}
+_RANKS = {EntryKind.TUNED: 0, EntryKind.PLAIN: 1, EntryKind.CANDIDATES: 1, EntryKind.FAILED: 2}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One variant of a key, as its manifest describes it."""
+
     folder: Path
     guards: Guards
-    interface: Any
-    files: dict[str, str]
+    interface_json: Any
+    files: dict[str, str]  # the SHA-256 of each, by its path inside `folder`
     created: float
 
+    @functools.cached_property
+    def interface(self) -> Interface:
+        """Read only on demand, since a bundle may hold entries of another build of hotplate."""
+        return Interface.from_json(self.interface_json)
+
     @property
-    def kind(self) -> Kind:
-        return Kind(self.folder.suffix)
+    def kind(self) -> EntryKind:
+        return EntryKind(self.folder.suffix)
 
 
 class DiskCache:
+    """The entries under one folder: the user's cache, or the programs of a bundle."""
+
     def __init__(self, folder: Path, *, is_read_only: bool = False) -> None:
         self.folder, self._is_read_only = folder, is_read_only
         self._programs, self._staging = folder / "programs", folder / "staging"
 
     def has_programs(self, target: str) -> bool:
         manifests = (self._programs / target).glob(f"*/*/{_MANIFEST}")
-        return any(file.parent.suffix != Kind.FAILED for file in manifests)
+        return any(file.parent.suffix != EntryKind.FAILED for file in manifests)
 
     def entries(self, target: str, key: str) -> list[Entry]:
-        """The variants of `key`: winners of trials, then the oldest, so that a choice lasts."""
+        """Return the variants of `key`: tuned ones, then the oldest, so that a choice lasts."""
         found = []
         for folder in (self._programs / target / key).glob("*"):
             if entry := _read(folder):
@@ -76,10 +91,11 @@ class DiskCache:
         return sorted(found, key=lambda entry: (_RANKS[entry.kind], entry.created))
 
     def every_entry(self) -> list[Entry]:
+        """Return the entries of all targets, those of other builds of hotplate included."""
         return list(filter(None, map(_read, self._programs.glob("*/*/*"))))
 
     def copy_in(self, entry: Entry) -> None:
-        """Take an entry of another store, unless it is here already. This is not atomic."""
+        """Copy an entry of another cache, unless it is here already. This is not atomic."""
         folder = self._programs.joinpath(*entry.folder.parts[-3:])
         if not folder.exists():
             for name in (_MANIFEST, *entry.files):
@@ -99,12 +115,13 @@ class DiskCache:
         return intact
 
     def touch(self, entry: Entry) -> None:
+        """Note a use of `entry`, for `trim`."""
         with contextlib.suppress(OSError):  # a read-only cache keeps no record of use
             if not self._is_read_only:
                 os.utime(entry.folder)
 
     def stage(self) -> Path:
-        """A private folder on the same file system."""
+        """Make a private folder on the same file system, which a rename can publish."""
         try:
             if self._is_read_only:
                 raise OSError(errno.EROFS, os.strerror(errno.EROFS))
@@ -112,25 +129,26 @@ class DiskCache:
             folder = Path(tempfile.mkdtemp(dir=self._staging))
             folder.chmod(self._staging.stat().st_mode)
         except OSError as error:
-            raise self.unwritable(error) from error
+            raise self._unwritable(error) from error
         return folder
 
-    def unwritable(self, error: OSError) -> CacheError:
+    def _unwritable(self, error: OSError) -> CacheError:
         return CacheError(
             f"the cache {self.folder} cannot be written ({error.strerror}); {_ELSEWHERE}"
         )
 
-    def noexec(self) -> str:
-        """Why no program can be loaded from here, if that is because of a mount."""
+    def why_noexec(self) -> str:
+        """Say why no program can load from here, if that is because of a mount."""
         if not is_noexec(folder := loading_folder(self.folder)):
             return ""
         remedy = _ELSEWHERE if folder == self.folder else "set TMPDIR to another folder"
         return f"{folder} is mounted noexec, so no program can load; mount it exec, or {remedy}"
 
-    def unloadable(self, error: RuntimeError) -> str:
+    def why_unloadable(self, error: RuntimeError) -> str:
+        """Explain the loader's `error` for an entry that is intact."""
         # The loader puts the file's name, which differs for each program, before the cause.
         cause = re.sub(r"^.*?\.so: ", "", summary(error))
-        return self.noexec() or (
+        return self.why_noexec() or (
             f"its program in {self.folder} is intact but cannot be loaded ({cause}); "
             f"check that native code may run from there, or {_ELSEWHERE}"
         )
@@ -147,34 +165,41 @@ class DiskCache:
         self.stage().rmdir()
 
     def publish(
-        self, staged: Path, target: str, key: str, guards: Guards, interface: Any, kind: Kind
+        self,
+        staged: Path,
+        target: str,
+        key: str,
+        guards: Guards,
+        interface: Interface,
+        kind: EntryKind,
     ) -> Entry:
-        """Return the entry, which may be that of another process that finished first."""
+        """Turn a staged folder into an entry. If another process was first, return its entry."""
         # What one toolchain has built may not load where another is installed.
-        folder = self._programs / target / key / (digest(guards, interface["toolchain"]) + kind)
+        folder = self._programs / target / key / (digest(guards, interface.toolchain) + kind)
         return self._place(staged, folder, guards, interface, time.time())
 
-    def supersede(self, entry: Entry, staged: Path, interface: Any) -> Entry:
-        """Replace a provisional entry, unless another process has. Return what stands there."""
-        folder = entry.folder.with_suffix(Kind.TUNED)
+    def supersede(self, entry: Entry, staged: Path, interface: Interface) -> Entry:
+        """Replace candidates by their winner, unless another process has. Return what is there."""
+        folder = entry.folder.with_suffix(EntryKind.TUNED)
         return self._retiring(
             entry, self._place(staged, folder, entry.guards, interface, entry.created)
         )
 
     def successor(self, entry: Entry) -> Entry | None:
-        """What has superseded a provisional entry."""
-        settled = _read(entry.folder.with_suffix(Kind.TUNED))
-        return self._retiring(entry, settled) if settled and self.verify(settled) else None
+        """Return the winner that has superseded an entry of candidates, if one has."""
+        tuned = _read(entry.folder.with_suffix(EntryKind.TUNED))
+        return self._retiring(entry, tuned) if tuned and self.verify(tuned) else None
 
-    def _retiring(self, entry: Entry, settled: Entry) -> Entry:
-        if "retry" not in settled.interface:  # or a rival was set aside, and gets another trial
+    def _retiring(self, entry: Entry, tuned: Entry) -> Entry:
+        if tuned.interface.retune_at is None:  # or a banned candidate gets another chance
             self.discard(entry.folder)
-        return settled
+        return tuned
 
     def _place(
-        self, staged: Path, folder: Path, guards: Guards, interface: Any, created: float
+        self, staged: Path, folder: Path, guards: Guards, interface: Interface, created: float
     ) -> Entry:
-        manifest = {"reads": guards.reads, "sizes": guards.sizes, "interface": interface}
+        manifest: dict[str, Any] = {"reads": guards.reads, "sizes": guards.sizes}
+        manifest["interface"] = interface.to_json()
         try:
             manifest |= {"files": _checksums(staged), "created": created}
             sealed = {"seal": _seal(folder, manifest), **manifest}
@@ -187,7 +212,7 @@ class DiskCache:
             staged.rename(folder)
         except OSError as error:
             if not folder.is_dir():
-                raise self.unwritable(error) from error
+                raise self._unwritable(error) from error
         if entry := _read(folder):
             return entry
         raise CacheError(f"the cache entry {folder} is damaged and cannot be replaced; delete it")
@@ -203,7 +228,7 @@ class DiskCache:
 
     def usage(self) -> tuple[int, int]:
         """Return the number of programs and their bytes."""
-        sizes = [size for _, size, folder in self._listing() if folder.suffix != Kind.FAILED]
+        sizes = [size for _, size, folder in self._listing() if folder.suffix != EntryKind.FAILED]
         return len(sizes), sum(sizes)
 
     def trim(self, limit: int, keep: set[Path]) -> None:
@@ -229,11 +254,12 @@ class DiskCache:
 
 
 def _seal(folder: Path, manifest: dict[str, Any]) -> str:
-    """Covers the entry's place too, so that one copied from another key or machine is foreign."""
+    """Digest a manifest and its place, so that a copy from another key or target is refused."""
     return digest(folder.parts[-3:], json.dumps(manifest, sort_keys=True))
 
 
 def _read(folder: Path) -> Entry | None:
+    """Return the entry in `folder`, or None if its manifest is missing or damaged."""
     try:
         manifest = dict(json.loads((folder / _MANIFEST).read_text()))
     except (*_GONE, ValueError, TypeError):

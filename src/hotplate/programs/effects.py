@@ -1,4 +1,4 @@
-"""Telling whether a pass did more than return its result, so that running it again would show."""
+"""Tells whether a forward did more than return its result, so that running it again would show."""
 
 import functools
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ class RandomStates:
 
 
 class Effects:
-    """Make one before the pass, from all that it is given or keeps."""
+    """Notices writes and random draws. Make one before a forward, from all its tensors."""
 
     def __init__(self, values: Any, device: torch.device) -> None:
         leaves = tree_leaves(values)
@@ -46,6 +46,7 @@ class Effects:
         return any(version(tensor) != before for tensor, before in self._versions)
 
     def found(self) -> str:
+        """Name an effect that has happened since, if there is one."""
         if self.has_written():
             return "its code writes into an input, or into a tensor that it keeps"
         return "it draws random numbers" if self.random_states.have_changed() else ""

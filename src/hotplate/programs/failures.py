@@ -1,11 +1,9 @@
-"""Telling kinds of failure apart, and saying in one line, for the report, what went wrong."""
+"""Tells kinds of failure apart, and says in one line, for the report, what went wrong."""
 
 import enum
 import re
 
 import torch
-
-from hotplate.programs.arguments import Uncompilable
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|not enough .*memory|ALLOC(ATION)?_FAILED|can(no|')t allocate memory|bad_alloc"
@@ -25,13 +23,21 @@ _PASSING = re.compile(
 )
 
 
+class Uncompilable(Exception):
+    """A block has to run eagerly. The message says why, for the report."""
+
+
 class Cause(enum.Enum):
+    """Why a build failed, which decides whether it is worth trying again."""
+
     LASTING = enum.auto()  # this graph fails whenever these compilers build it
     CROWDING = enum.auto()  # memory ran out, or the build was killed, which is mostly for that
     PASSING = enum.auto()  # any other state of the machine
 
 
 class BuildFailed(Uncompilable):
+    """A build process gave no program. `output` is what it and its compilers printed."""
+
     def __init__(self, reason: str, cause: Cause, output: str = "") -> None:
         super().__init__(reason)
         self.cause, self.output = cause, output
@@ -42,13 +48,14 @@ class BuildFailed(Uncompilable):
 
 
 def cause_in(output: str) -> Cause:
-    """Judge a failed build by all that it printed, since libraries wrap one another's errors."""
+    """Classify a failed build by all that it printed, since libraries wrap one another's errors."""
     if any(each.search(output) for each in (_OUT_OF_MEMORY, _PERHAPS_OUT_OF_MEMORY, _KILLED)):
         return Cause.CROWDING
     return Cause.PASSING if _PASSING.search(output) else Cause.LASTING
 
 
 def reason_for(error: BaseException, stage: str) -> str:
+    """Describe `error` in one line. `stage` is what was going on, such as "tracing"."""
     if isinstance(error, Uncompilable):
         return str(error)
     first_line = next(iter(str(error).strip().splitlines()), "")
@@ -61,6 +68,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_surely_out_of_memory(error: BaseException) -> bool:
-    """Native code passes the allocator's error on as a plain one."""
+    """Whether `error` says so, by its type or, as native code passes it on, in its text."""
     is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_typed or bool(_OUT_OF_MEMORY.search(str(error)))

@@ -5,21 +5,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.expressions import NotArithmetic, parse
+from hotplate.programs.failures import Uncompilable
 from hotplate.programs.state import State
 from hotplate.torch_private import Sizes, as_python
 
 
 @dataclass(frozen=True)
 class Guards:
+    """The conditions under which a program, or a failure, holds for a call."""
+
     reads: dict[str, str]  # the attributes that tracing read, and their values then
     sizes: list[str]  # conditions on n[i], the i-th size of the tensor arguments
 
     @staticmethod
     def exactly(sizes: Sequence[int], reads: dict[str, str] | None = None) -> "Guards":
-        """For a failure that may lie in these sizes, and so says nothing about others."""
+        """Return guards for just these sizes, as for a failure that may lie in them."""
         return Guards(reads or {}, [f"n == {list(sizes)}"])
+
+    def with_sizes(self, more: Sequence[str]) -> "Guards":
+        """Return these guards with further conditions on sizes."""
+        return Guards(self.reads, list(dict.fromkeys([*self.sizes, *more])))
 
     def accept(self, state: State, sizes: Sequence[int]) -> bool:
         return self.accept_sizes(sizes) and state.agrees_with(self.reads)
@@ -32,11 +38,12 @@ class Guards:
 
 
 def evaluated(texts: Sequence[str], sizes: Sequence[int]) -> Iterator[Any]:
+    """Evaluate expressions that `written` gave, for a call with `sizes`."""
     return (parse(text)(sizes) for text in texts)
 
 
 def size_guards(sizes: Sizes, more: Sequence[Any] = ()) -> list[str]:
-    """What was assumed about `sizes`."""
+    """Return what tracing or compiling has assumed about `sizes`, and `more`, as guards."""
     return list(dict.fromkeys(written(sizes, [*sizes.assumptions(), *more])))
 
 

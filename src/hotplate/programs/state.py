@@ -11,15 +11,18 @@ import torch
 from torch import nn
 
 from hotplate.digests import digest
-from hotplate.programs import code
-from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.replica import named_modules, seen_through
+from hotplate.programs.failures import Uncompilable
 from hotplate.programs.scan import ABSENT, OPAQUE, PASSIVE, Scan, is_opaque
+from hotplate.programs.scan.libraries import NOT_THERE
+from hotplate.programs.shadow import effective_layer, named_modules
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, MODULE_BOOKKEEPING
+from hotplate.weights.readers import UNCOUNTED
 
 # Ours, or plumbing that runs outside the block's own forward.
 WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook"})
 _SKIPPED = MODULE_BOOKKEEPING | WRAPPERS | {"__getstate__", "_hotplate"}
+# Each gives an alias of a tensor, and a write through that raises no version counter.
+_ALIASING = UNCOUNTED | {"storage", "from_dlpack", "asarray"}
 _SIZES = {"shape", "size", "numel", "nelement", "len"}
 
 Swept = dict[str, str]  # a module's name -> one of its attributes
@@ -29,6 +32,7 @@ class State:
     """A reading of `block`. It holds until `watch.changed()`.
 
     The attributes that are `swept` reach programs as tensors, so their values are no part of it.
+    Without `keep_alive` it holds `block` itself only weakly, so that `block` may own it.
     """
 
     def __init__(
@@ -42,13 +46,15 @@ class State:
         modules = named_modules(block)
         scan.paths |= {id(module): f"/{name}" for name, module in modules.items()}
         for name, module in modules.items():
-            self._module(name, module)
-            scan.instance(module, f"/{name}", 0, _SKIPPED, swept.get(name))
+            self._watch_structure(name, module)
+            scan.describe_instance(module, f"/{name}", 0, _SKIPPED, swept.get(name))
         # Any model reaches these, in ways that no scan of its code can follow.
-        scan.library(nn.functional)
-        scan.library(torch.Tensor)
+        scan.follow_library(nn.functional)
+        scan.follow_library(torch.Tensor)
         scan.finish()
-        self.code = digest(scan.parts, scan.assumed)
+        self.code = digest(scan.parts, scan.assumed)  # part of a program's key
+        # A name through which foreign code may keep or write a tensor unseen, or "".
+        self.aliasing = min(_ALIASING & (scan.foreign_names | scan.borrowed), default="")
         self._assumed = {path: self.values[path] for path in scan.assumed}
         self._obstacle = next(filter(None, map(_opaque_use, self._assumed.values())), "")
         for module in modules.values() if scan.has_foreign_code else ():
@@ -59,12 +65,13 @@ class State:
             self.watch.attribute(weakref.proxy(block), "__class__")
         self.watch.start()
 
-    def _module(self, name: str, module: nn.Module) -> None:
+    def _watch_structure(self, name: str, module: nn.Module) -> None:
+        """Note and watch a module's children, hooks and `forward`."""
         attributes = vars(module)
         self.scan.parts.append(list(attributes[CHILDREN]))
         self.watch.table(attributes[CHILDREN])
         for child in module.children():
-            if seen_through(child) is not child:
+            if effective_layer(child) is not child:
                 self.watch.entry(vars(child), CALL_SLOT)
         for kind in FORWARD_HOOKS:
             self.watch.table(attributes[kind])
@@ -73,13 +80,13 @@ class State:
             self.replaced.append(name)
 
     def obstacle(self) -> str:
-        """Why the code must run as it is, whatever attributes it reads. Empty if it need not."""
+        """Say why the code must run eagerly, whatever attributes it reads. Empty if it need not."""
         if "is_grad_enabled" in self.scan.foreign_names and torch.is_grad_enabled():
             return "its code asks whether gradients are recorded; call it under torch.no_grad()"
         return self._obstacle
 
     def opaque_attribute(self) -> str:
-        """Why a graph must not freeze the code, where no trace tells which attributes it reads."""
+        """Say why a graph must not freeze the code, where no trace tells what it reads."""
         for path, value in self.values.items():
             name = path.rpartition(":")[2]
             if (OPAQUE in value and self.scan.is_named(name)) or (
@@ -89,14 +96,16 @@ class State:
         return ""
 
     def reads_attribute_of(self, tensors: Iterable[torch.Tensor]) -> bool:
-        """Whether someone has put an attribute on a tensor, which a trace's stand-in would lack."""
+        """Whether someone has put an attribute on a tensor, which a fake tensor would lack."""
         names = self.scan.foreign_names
         return bool(names) and not all(names.isdisjoint(vars(tensor)) for tensor in tensors)
 
     def has_foreign_use_of_sizes(self) -> bool:
+        """Whether foreign code may take a size out of a trace's sight, as by formatting it."""
         return not _SIZES.isdisjoint(self.scan.foreign_names)
 
     def refuse_opaque(self, reads: dict[str, str]) -> None:
+        """Raise if the code, or any of the attributes in `reads`, cannot be guarded."""
         if obstacle := self.obstacle():
             raise Uncompilable(obstacle)
         for path, value in reads.items():
@@ -104,6 +113,7 @@ class State:
                 raise Uncompilable(_opaque_read(path))
 
     def agrees_with(self, reads: dict[str, str]) -> bool:
+        """Whether these attributes have the values here that they had in a trace."""
         return all(self.values.get(path, ABSENT) == value for path, value in reads.items())
 
     @contextlib.contextmanager
@@ -134,7 +144,7 @@ class State:
                 note(instance, name, sys._getframe(1))
                 return original(instance, name)
 
-            vars(__getattribute__)["replaces"] = vars(cls).get("__getattribute__", code.NOT_THERE)
+            vars(__getattribute__)["replaces"] = vars(cls).get("__getattribute__", NOT_THERE)
             return __getattribute__
 
         classes = {type(instance) for instance in self.scan.instances} - {object}
@@ -147,7 +157,7 @@ class State:
 
 
 def _put_back(cls: type, own: Any) -> None:
-    if own is code.NOT_THERE:
+    if own is NOT_THERE:
         type.__delattr__(cls, "__getattribute__")
     else:
         type.__setattr__(cls, "__getattribute__", own)
@@ -167,7 +177,7 @@ def _opaque_use(description: str) -> str:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Removing a hook leaves the class's own method behind as an attribute, which counts."""
+    """Whether `module` runs its class's `forward`, even as the attribute that a hook has left."""
     forward = vars(module).get("forward")
     is_ours = getattr(type(forward), "is_transparent", False)
     return forward is None or is_ours or forward == MethodType(type(module).forward, module)

@@ -12,21 +12,35 @@ from hotplate.digests import digest
 from hotplate.torch_private import GPU_PROGRAMS_ARE_PORTABLE
 
 _PACKAGE = Path(__file__).parent.parent
+# The folders and files whose code a trace runs, or that decide what is compiled.
+_TRACED = (
+    "programs",
+    "quantize/formats",
+    "quantize/stored.py",
+    "quantize/tensor.py",
+    "torch_private",
+    "lora/low_rank.py",
+    "weights/eight_bit.py",
+    "weights/layout.py",
+    "runtime/blocks/conditioning.py",
+    "runtime/blocks/shells.py",
+)
 # The x86 flags that a compiler acts on. The others come and go with kernels and hypervisors.
 _INSTRUCTIONS = re.compile(
     r"(s?sse|avx|amx|apx|fma|bmi|sha|3dnow).*|pni|f16c|abm|popcnt|movbe|adx|gfni|v?aes|v?pclmulqdq"
     r"|cx16|lahf_lm|xop|tbm"
 )
-_LONG_TEXT = r'"""(?:[^"\\]+|\\.|"(?!""))*+"""'
-_TEXT = rf"""({_LONG_TEXT}|"(?:[^"\\\n]+|\\.)*+"|'(?:[^'\\\n]+|\\.)*+')"""
-# Texts are matched in order to be kept whole. Parsing the files would slow every start.
-_COMMENTS = re.compile(rf"{_TEXT}|#[^\n]*", re.DOTALL)
-_LAYOUT = re.compile(rf"(:)\s*\n *{_LONG_TEXT}(?=\s*\n)|{_TEXT}|\s+(\n)", re.DOTALL)
+# Strings are matched in order to be kept whole. Parsing the files would slow every start.
+_STRING_OR_COMMENT = re.compile(
+    r'("""(?:[^"\\]+|\\.|"(?!""))*+"""|"(?:[^"\\\n]+|\\.)*+"'
+    r"""|'(?:[^'\\\n]+|\\.)*+'|#[^\n]*)""",
+    re.DOTALL,
+)
 
 
 @functools.cache
 def target(device: torch.device) -> str:
-    """Equal wherever the same programs can run."""
+    """Return a digest that is equal wherever the same programs can run."""
     parts: list[object] = [
         torch.__version__,
         torch.version.git_version,
@@ -44,7 +58,7 @@ def target(device: torch.device) -> str:
 
 @functools.cache
 def machine(device: torch.device) -> str:
-    """Equal for machines on which one program behaves alike: the same model and the same driver.
+    """Return a digest of the hardware's model and driver, for which a first-use check holds.
 
     A host's name would change with every container.
     """
@@ -52,6 +66,11 @@ def machine(device: torch.device) -> str:
         return digest(_cpu_info("model name|CPU part"), _processor())[:12]
     driver = Path("/proc/driver/nvidia/version")
     return digest(torch.cuda.get_device_name(device), driver.exists() and driver.read_text())[:12]
+
+
+def compiles_on_device(device: torch.device) -> bool:
+    """Whether a build process runs kernels on `device`, and so holds memory there."""
+    return device.type != "cpu"
 
 
 def _processor() -> object:
@@ -68,15 +87,34 @@ def _cpu_info(field: str) -> str:
 
 
 def _own_code() -> str:
-    folders = (_PACKAGE / name for name in ("programs", "quantize", "torch_private"))
-    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
-    files += [_PACKAGE / "weights" / name for name in ("eight_bit.py", "layout.py")]
-    files += [_PACKAGE / "lora" / "low_rank.py"]
-    files += [_PACKAGE / "runtime" / "blocks" / name for name in ("conditioning.py", "shells.py")]
+    """Digest all of our code that shapes a program."""
+    paths = [_PACKAGE / name for name in _TRACED]
+    files = [f for path in paths for f in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
     return digest([bare_code(file.read_text("utf-8")) for file in files])
 
 
 def bare_code(source: str) -> str:
-    """`source` without comments, docstrings and blank lines."""
+    """Return `source` without comments, docstrings and blank lines."""
     # A module's docstring follows a colon too, with this one in front.
-    return _LAYOUT.sub(r"\1\2\3", _COMMENTS.sub(r"\1", f":\n{source}\n"))[1:].strip()
+    code, *rest = _STRING_OR_COMMENT.split(f":\n{source}\n")
+    kept: list[str] = []
+    for text, following in zip(rest[::2], rest[1::2], strict=True):
+        if text[0] == "#" or (text[:3] == '"""' and _is_docstring(code, following)):
+            code += following
+        else:
+            kept += _without_blank_lines(code), text
+            code = following
+    return "".join([*kept, _without_blank_lines(code)])[1:].strip()
+
+
+def _is_docstring(before: str, after: str) -> bool:
+    is_alone = before.rstrip(" ").endswith("\n") and after.lstrip(" ").startswith("\n")
+    return is_alone and before.rstrip().endswith(":")
+
+
+def _without_blank_lines(code: str) -> str:
+    """Strip code that lies between two strings, and so may begin and end in mid-line."""
+    if "\n" not in code:
+        return code
+    first, *lines, last = code.split("\n")
+    return "\n".join([first.rstrip(), *filter(None, map(str.rstrip, lines)), last])

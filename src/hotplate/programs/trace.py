@@ -1,23 +1,23 @@
-"""Turning one call of a block into a graph whose weights are arguments, and its guards."""
+"""Turns one call of a block into a graph whose weights are arguments, and its guards."""
 
+import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx, nn
 
 from hotplate.programs import arguments
-from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.autotune import tolerance_of
+from hotplate.programs.agreement import tolerance_for
 from hotplate.programs.call import BlockCall
-from hotplate.programs.failures import reason_for
+from hotplate.programs.failures import Uncompilable, reason_for
 from hotplate.programs.guards import Guards, size_guards
+from hotplate.programs.interface import ALL_REWRITES, Interface
 from hotplate.programs.job import Argument, CompileJob, Inputs
-from hotplate.programs.replica import replicate, weight_tables
 from hotplate.programs.rewrites import autotunes, recognizing, replacements, rewrite
-from hotplate.programs.rewrites.cuda.candidates import Candidate, candidates
+from hotplate.programs.shadow import shadow_of, weight_tables
 from hotplate.programs.state import State
 from hotplate.torch_private import (
     OpOverload,
@@ -31,6 +31,9 @@ from hotplate.torch_private import (
 )
 from hotplate.weights.flatten import rebuild
 
+if TYPE_CHECKING:
+    from hotplate.programs.rewrites.cuda.candidates import Candidate
+
 _WRITES = "it writes into its inputs or weights"
 # Their results depend on how long a dimension is, and torch decides that as if it were 2 or more.
 _BOUNDED_BY_SIZE = {"slice", "select", "squeeze", "narrow", "split", "unbind", "unfold"}
@@ -38,21 +41,16 @@ _BOUNDED_BY_SIZE = {"slice", "select", "squeeze", "narrow", "split", "unbind", "
 
 @dataclass(frozen=True)
 class Traced:
+    """A graph that is ready to compile, and for autotuning its rewritten candidates."""
+
     job: CompileJob
     guards: Guards
-    # "outputs": the structure of (result, changed arguments), over the inputs and then the outputs.
-    # "foldings": the weights of upsamplers, which are passed as their four small kernels.
-    # "packings": the weights that may be passed in a library's own layout.
-    # "stacks": runs of weights that are passed as one matrix, in the place of the first.
-    # "rewrites", "lost": the rewrites that the program has, and why it lacks others.
-    # "rivals": the programs that await a trial against this one.
-    # "tolerance": how far a right program may be from the block's own code.
-    interface: dict[str, Any]
-    candidates: Sequence[Candidate] = ()
+    interface: Interface
+    candidates: Sequence["Candidate"] = ()
 
 
 class TraceFailed(Exception):
-    """`guards` tell which other calls would fail in the same way."""
+    """The block cannot be traced. `guards` tell which other calls would fail in the same way."""
 
     def __init__(self, reason: str, guards: Guards) -> None:
         super().__init__(reason)
@@ -64,25 +62,26 @@ class _Stateful(Uncompilable):
         super().__init__("it keeps state between calls")
 
 
-def trace(block: nn.Module, call: BlockCall, tunes: bool = True) -> Traced:
-    """Leave every size open that the block allows, even a batch that is 1 today.
+def trace(block: nn.Module, call: BlockCall, autotune: bool = True) -> Traced:
+    """Trace with every size dynamic that the block allows, even a batch that is 1 today.
 
-    `tunes` adds the rewritten graphs, on a device that holds trials.
+    `autotune` adds the candidates, on a device that has them. Hold `fake_mode_lock` around it.
     """
     if any(size == 1 and is_open for size, is_open in _sizes(call, open_ones=True)):
         try:
-            traced = _trace(block, call, tunes, open_ones=True)
+            traced = _trace(block, call, autotune, open_ones=True)
             if traced.guards.accept_sizes(call.sizes):
                 return traced
         except TraceFailed:
             pass
-    traced = _trace(block, call, tunes, open_ones=False)
+    traced = _trace(block, call, autotune, open_ones=False)
     if not traced.guards.accept_sizes(call.sizes):
         raise TraceFailed("it is given an empty tensor", Guards.exactly(call.sizes))
     return traced
 
 
 def _sizes(call: BlockCall, open_ones: bool) -> Iterator[tuple[int, bool]]:
+    """Yield each size of the call, and whether to trace it as dynamic."""
     for index, shape in enumerate(call.shapes):
         for dim, size in enumerate(shape):
             # Any other size of 1 is most likely there to broadcast.
@@ -90,7 +89,8 @@ def _sizes(call: BlockCall, open_ones: bool) -> Iterator[tuple[int, bool]]:
             yield size, size > 1 or (size == 1 and open_ones and may_grow)
 
 
-def _trace(block: nn.Module, call: BlockCall, tunes: bool, open_ones: bool) -> Traced:
+def _symbolic_inputs(call: BlockCall, open_ones: bool) -> tuple[Inputs, list[str]]:
+    """Return the call's inputs with dynamic sizes, and the guards for the sizes that are not."""
     sizes = list(enumerate(_sizes(call, open_ones)))
     examples = {f"n[{i}]": max(size, 2) for i, (size, is_open) in sizes if is_open}
     fixed = ["0 not in n", *(f"n[{i}] == {size}" for i, (size, is_open) in sizes if not is_open)]
@@ -99,19 +99,23 @@ def _trace(block: nn.Module, call: BlockCall, tunes: bool, open_ones: bool) -> T
         Argument(dtype, tuple(next(dims) for _ in shape), call.feature_map and index == 0)
         for index, (dtype, shape) in enumerate(zip(call.dtypes, call.shapes, strict=True))
     ]
-    symbols, mode, fakes = Inputs(call.device, call.weights.forms, tensors, examples).fakes()
+    return Inputs(call.device, call.weights.forms, tensors, examples), fixed
 
-    twin = replicate(block)
-    state = State(twin)
-    checkpoint = state.watch.checkpoint()
-    run = _Run(twin, call, state)
-    on_trial = autotunes(call.device)
+
+def _trace(block: nn.Module, call: BlockCall, autotune: bool, open_ones: bool) -> Traced:
+    inputs, fixed = _symbolic_inputs(call, open_ones)
+    symbols, mode, fakes = inputs.fakes()
+    shadow = shadow_of(block)
+    state = State(shadow)
+    snapshot = state.watch.snapshot()
+    run = _FlatForward(shadow, call, state)
+    has_candidates = autotunes(call.device)  # their passes look for functions that are kept whole
     try:
         with mode, torch.inference_mode(False), torch.no_grad():
             state.refuse_opaque({})  # before its code can have any effect
             try:
                 with recognizing(call.device):
-                    graph = trace_operations(run, fakes, replacements(call.device), on_trial)
+                    graph = trace_operations(run, fakes, replacements(call.device), has_candidates)
             finally:  # a clearer cause than the error that such a value leads to
                 state.refuse_opaque(run.reads)
         if state.watch.changed():
@@ -120,14 +124,10 @@ def _trace(block: nn.Module, call: BlockCall, tunes: bool, open_ones: bool) -> T
         _refuse_randomness(graph)
         _refuse_fixed_batch(fakes[len(call.weights.forms) :])
         guards = fixed + size_guards(symbols, list(_length_assumptions(graph)))
-        inputs = _narrowed(
-            Inputs(call.device, call.weights.forms, tensors, examples), fakes, symbols
-        )
-        inputs, interface = rewrite(graph, inputs, symbols)
-        interface |= {"outputs": run.outputs, "tolerance": tolerance_of(graph.graph)}
-        interface |= {"stacks": [], "rewrites": [], "lost": {}, "rivals": []}
+        inputs, foldings, packings = rewrite(graph, _narrowed(inputs, fakes, symbols), symbols)
+        interface = Interface(run.outputs, _tolerance_of(graph), foldings, packings)
         traced = Traced(CompileJob.of(graph, inputs), Guards(run.reads, guards), interface)
-        if tunes and on_trial and traced.guards.accept_sizes(call.sizes):
+        if autotune and has_candidates and traced.guards.accept_sizes(call.sizes):
             return _with_candidates(traced, graph, symbols, call)
         return traced
     except Uncompilable as error:
@@ -137,29 +137,41 @@ def _trace(block: nn.Module, call: BlockCall, tunes: bool, open_ones: bool) -> T
         these_sizes = Guards.exactly(call.sizes, run.reads)
         raise TraceFailed(reason_for(error, "tracing"), these_sizes) from error
     finally:
-        checkpoint.restore()
+        snapshot.restore()
 
 
 def _with_candidates(
     traced: Traced, graph: fx.GraphModule, symbols: Sizes, call: BlockCall
 ) -> Traced:
+    """Add the rewritten forms of `graph`, or the reason why there are none."""
+    # Imported here, since the passes and their kernels would slow every start.
+    from hotplate.programs.rewrites.cuda.candidates import candidates
+
     named = {f"n[{index}]": size for index, size in enumerate(call.sizes)}
     actual = {symbol: named[name] for symbol, name in symbols.symbols.items()}
-    interface = dict(traced.interface)
-    found = []
     try:
         with torch.inference_mode(False), torch.no_grad():
             found = candidates(graph, traced.job.inputs, actual)
     except Exception as error:  # the plain program is right whatever a pass has met
-        interface["lost"] = {"all rewrites": reason_for(error, "rewriting")}
-    return Traced(traced.job, traced.guards, interface, found)
+        lost = {ALL_REWRITES: reason_for(error, "rewriting")}
+        return dataclasses.replace(traced, interface=traced.interface.with_losses(lost))
+    return dataclasses.replace(traced, candidates=found)
 
 
-class _Run:
-    """The block as a function of flat tensors."""
+def _tolerance_of(graph: fx.GraphModule) -> float:
+    """Return the tolerance of the coarsest format in which the graph computes."""
+    results = (node.meta.get("val") for node in graph.graph.nodes if node.op == "call_function")
+    return tolerance_for(result.dtype for result in results if isinstance(result, torch.Tensor))
 
-    def __init__(self, twin: nn.Module, call: BlockCall, state: State) -> None:
-        self._twin, self._call, self._state = twin, call, state
+
+class _FlatForward:
+    """A shadow's forward as a function of flat tensors: first the weights, then the arguments.
+
+    After a call, `reads` has the attributes that it read, and `outputs` its result's structure.
+    """
+
+    def __init__(self, shadow: nn.Module, call: BlockCall, state: State) -> None:
+        self._shadow, self._call, self._state = shadow, call, state
         self.reads: dict[str, str] = {}
         self.outputs: Any = None
 
@@ -170,7 +182,7 @@ class _Run:
         own: list[torch.Tensor] = []
         arguments.flatten((args, kwargs), own)
         opened = iter(tensors[len(own) :])
-        tables = weight_tables(self._twin)
+        tables = weight_tables(self._shadow)
         slots = [
             (tables[table], name)
             for table, _, name in (p.rpartition(":") for p in call.weights.paths)
@@ -178,14 +190,14 @@ class _Run:
         weights = [rebuild(wrapper, leaves, opened) for wrapper in call.weights.wrappers]
         for (table, name), weight in zip(slots, weights, strict=True):
             table[name] = weight
-        given, versions = len(tensors), _conditions(flat)
+        given, versions = len(tensors), _versions(flat)
         containers = dict(enumerate(args)) | kwargs
         before = {key: arguments.flatten(value, tensors) for key, value in containers.items()}
 
         with self._state.recording_reads() as self.reads:
-            result = type(self._twin).forward(self._twin, *args, **kwargs)
+            result = type(self._shadow).forward(self._shadow, *args, **kwargs)
 
-        if _conditions(flat) != versions:
+        if _versions(flat) != versions:
             raise Uncompilable(_WRITES)
         if any(t.get(name) is not w for (t, name), w in zip(slots, weights, strict=True)):
             raise _Stateful
@@ -194,16 +206,17 @@ class _Run:
             if arguments.flatten(value, list(tensors)) != before[key]:
                 _refuse_nested(value)
                 changed.append((key, value))
+        # Through JSON now, so that a value which no manifest can hold fails before it is compiled.
         self.outputs = json.loads(json.dumps(arguments.flatten((result, changed), tensors)))
         return tensors[given:]
 
 
-def _conditions(tensors: Sequence[torch.Tensor]) -> list[tuple[int, torch.UntypedStorage]]:
+def _versions(tensors: Sequence[torch.Tensor]) -> list[tuple[int, torch.UntypedStorage]]:
     return [(version(tensor), tensor.untyped_storage()) for tensor in tensors]
 
 
 def _refuse_uncounted_writes(graph: fx.GraphModule) -> None:
-    """One through `.data` moves no version counter."""
+    """Look for writes in the graph itself, since one through `.data` moves no version counter."""
     given = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
     written = [node.meta.get("val") for node in graph.graph.nodes if writes_in_place(node)]
     inputs, targets = (
@@ -240,7 +253,10 @@ def _refuse_fixed_batch(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _length_assumptions(graph: fx.GraphModule) -> Iterator[Any]:
-    """`x[-2:]` has two rows for any size from 2 up, and so gets no guard against a size of 1."""
+    """Yield the guards that torch leaves out because it takes every size to be 2 or more.
+
+    `x[-2:]` has two rows for any such size, and so gets no guard against a size of 1.
+    """
     for node, operation in _operations(graph):
         if operation.overloadpacket.__name__.split("_")[0] not in _BOUNDED_BY_SIZE:
             continue

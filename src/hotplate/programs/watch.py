@@ -1,4 +1,4 @@
-"""Telling, in microseconds, whether any of a set of Python containers has changed."""
+"""Tells, in microseconds, whether any of a set of Python containers has changed."""
 
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
@@ -12,7 +12,10 @@ _UNSET = object()
 
 
 class Watch:
-    """Compares by identity: `==` would call into tensors, and miss an equal replacement."""
+    """Name what to watch, call `start`, and then ask `changed`.
+
+    It compares by identity: `==` would call into tensors, and miss an equal replacement.
+    """
 
     def __init__(self) -> None:
         self._tables: dict[int, Any] = {}
@@ -24,6 +27,7 @@ class Watch:
         self._instances: list[Any] = []
 
     def table(self, table: Mapping[Any, Any]) -> None:
+        """Watch the values of a mapping."""
         self._tables[id(table)] = table
 
     def table_but(self, table: Mapping[str, Any], ignored: Collection[str]) -> None:
@@ -37,6 +41,7 @@ class Watch:
         self._collections[id(collection)] = collection
 
     def entry(self, table: Mapping[str, Any], name: str) -> None:
+        """Watch one value of a mapping, which may be absent."""
         self._entries[id(table), name] = table
 
     def attribute(self, owner: Any, name: str) -> None:
@@ -54,6 +59,7 @@ class Watch:
         self._attributes |= other._attributes
 
     def start(self) -> "Watch":
+        """Take the reading that `changed` compares with."""
         self._views = list(map(_live_values, self._tables.values()))
         self._views += self._collections.values()
         self._getters = [(table.get, name) for (_, name), table in self._entries.items()]
@@ -77,12 +83,15 @@ class Watch:
             map(is_, self._values(), self._seen)
         )
 
-    def checkpoint(self) -> "Checkpoint":
+    def snapshot(self) -> "Snapshot":
+        """Save all that is watched, so that changes to it can be undone."""
         tables = [t for t in (*self._tables.values(), *self._sized) if isinstance(t, dict)]
         entries = [(table, name) for (_, name), table in self._entries.items()]
         slots = [(owner, name) for (_, name), owner in self._attributes.items()]
         slots += [(cell, "cell_contents") for cell in self._cells]
-        return Checkpoint([*tables, *self._collections.values()], entries, slots)
+        return Snapshot([*tables, *self._collections.values()], entries, slots)
+
+    checkpoint = snapshot  # OLD NAMES
 
 
 def _live_values(table: Mapping[Any, Any]) -> Any:
@@ -90,7 +99,7 @@ def _live_values(table: Mapping[Any, Any]) -> Any:
     return dict.values(table) if isinstance(table, dict) else table.values()
 
 
-class Checkpoint:
+class Snapshot:
     """Undoes what a run on fake tensors did to real objects."""
 
     def __init__(self, containers: list[Any], entries: list[Any], slots: list[Any]) -> None:

@@ -15,7 +15,6 @@ from hotplate.hf import conventions
 from hotplate.hf.callers import calling_pipeline
 from hotplate.programs.disk_cache import DiskCache
 from hotplate.programs.program_cache import ProgramCache, program_cache_for
-from hotplate.programs.rewrites import autotunes
 from hotplate.quantize.quantizer import StoredQuantizer
 from hotplate.quantize.stored import StoredWeight, lacks_floats, require_floats, stored_weights
 from hotplate.quantize_options import Quantize
@@ -106,8 +105,10 @@ def notes(component: "ModelRunner") -> list[str]:
 
 def library(model: nn.Module, cache: Path, driver: Device, tunes: bool) -> ProgramCache:
     origin, device = _origins.get(model), driver.torch_device
-    tuner = driver if tunes and autotunes(device) else None
-    return program_cache_for(cache, device, origin.bundled_cache if origin else None, tuner)
+    graph_backend = driver if driver.captures else None
+    return program_cache_for(
+        cache, device, origin.bundled_cache if origin else None, tunes, graph_backend
+    )
 
 
 # Quantized weights

@@ -14,13 +14,11 @@ from hotplate.programs.replica import named_modules
 from hotplate.programs.scan import Scan
 from hotplate.programs.state import WRAPPERS, State, Swept, has_own_forward
 from hotplate.torch_private import CALL_SLOT, FORWARD_HOOKS, is_observed
-from hotplate.weights.readers import UNCOUNTED
 
 _ADAPTER_CONTROL = re.compile("lora|adapters$|(set|add|load)_adapter", re.IGNORECASE)
 # These reach all layers of a model, from `self` too.
 _WALKS = {"apply", "children", "modules", "parameters", "state_dict", "get_submodule"}
 _WALKS |= {f"named_{name}" for name in _WALKS}
-_ALIASING = UNCOUNTED | {"storage", "from_dlpack", "asarray"}
 # The paths of patches that layers call with their weights.
 _TAKES_WEIGHTS = re.compile(r"torch\.(?!.*attention|rand)|.*[.:]_conv_forward")
 _MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "rearrange"}
@@ -59,8 +57,7 @@ class Inspection:
         self._is_opaque = own.has_foreign_code and bool(self.state.opaque_attribute())
         self._reaches_adapters: bool | None = None
         self._leaks_weights = own.has_foreign_code and (
-            not _ALIASING.isdisjoint(own.foreign_names | own.borrowed)
-            or any(map(_TAKES_WEIGHTS.match, own.values))
+            bool(self.state.aliasing) or any(map(_TAKES_WEIGHTS.match, own.values))
         )
 
     @property

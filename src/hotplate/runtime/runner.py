@@ -112,9 +112,9 @@ class ModelRunner(patches.Attachment):
         def warn(cause: str) -> None:
             notices.warn(f"runs without graphs: {cause}")
 
-        capturer: Capturer = Recorder(self.device) if driver.is_host else driver
+        capturer: Capturer = Recorder(self.device)
         if self.library and driver.captures:
-            capturer = self.library.watch(driver, self.label, warn)
+            capturer = self.library.capturer(driver, self.label, warn)
         self.graphs = Graphs(capturer, lambda: inspector.current().state, warn)
         with self.manager.lock:
             self.executor = Executor(driver)
@@ -320,7 +320,7 @@ class ModelRunner(patches.Attachment):
 
     @property
     def graph_count(self) -> int:
-        return 0 if self.manager.device.is_host else len(self.graphs)
+        return self.graphs.device_graphs
 
     # Counting
 

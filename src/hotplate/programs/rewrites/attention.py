@@ -1,23 +1,17 @@
 """Attention as one node of a trace, with a mask that needs no guard on its length."""
 
-import contextlib
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from hotplate.programs.attention import KERNELS
 from hotplate.programs.rewrites.layouts import is_autocast
 from hotplate.programs.rewrites.patterns import calls, fixed
 from hotplate.torch_private import FUSED_ATTENTION, size_expression, whole
 
-BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 _MASK_ALIGNMENT = 8
 
 
@@ -28,16 +22,15 @@ def attend(
     values: torch.Tensor,
     mask: torch.Tensor | None,
     options: dict[str, Any],
-    backend: str | None,
+    kernel: str | None,
 ) -> torch.Tensor:
-    """With no backend, torch chooses."""
-    with sdpa_kernel(BACKENDS[backend]) if backend else contextlib.nullcontext():
-        mask = aligned(mask, query.dtype)
-        return F.scaled_dot_product_attention(query, key, values, mask, **options)
+    """Attend with the registered kernel of this name. With none, torch chooses."""
+    function: Any = KERNELS[kernel] if kernel else F.scaled_dot_product_attention
+    return function(query, key, values, aligned(mask, query.dtype), **options)
 
 
 def aligned(mask: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
-    """The mask with strides that are multiples of 8 at any length.
+    """Return the mask with strides that are multiples of 8 at any length.
 
     Otherwise torch and Inductor ask whether they are, and each answer gets a program.
     """
@@ -57,7 +50,7 @@ def aligned(mask: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | Non
 
 
 class KeepingAttention(TorchFunctionMode):
-    """Around a trace: records attention as `attend`, unless the user has chosen its backend."""
+    """Around a trace, records attention as `attend`, unless the user has chosen its backend."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler = _intercept if func is F.scaled_dot_product_attention else func
@@ -89,12 +82,12 @@ def _intercept(
 
 
 def _is_chosen() -> bool:
-    """`sdpa_kernel`, and diffusers' backends that are built on it, switch the others off."""
+    """Whether the user has switched a backend off, with `sdpa_kernel` or through diffusers."""
     cuda = torch.backends.cuda
     fused = cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
     return not (all(fused) and cuda.math_sdp_enabled())
 
 
 def attentions(graph: fx.Graph) -> list[Any]:
-    """Every node whose first arguments are queries, keys and values."""
+    """Return every node whose first arguments are queries, keys and values."""
     return calls(graph, attend, *FUSED_ATTENTION)

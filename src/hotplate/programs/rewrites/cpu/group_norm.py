@@ -24,6 +24,7 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> Any:
+    """Stand in for `aten.native_group_norm`."""
     if not is_channels_last(x) or weight is None or bias is None:
         return NotImplemented
 
@@ -38,7 +39,7 @@ def group_norm(
 def _normalized(
     x: torch.Tensor, groups: int, weight: Any, bias: Any, eps: float, per_channel: Any
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """`x` has its channels in the last dimension."""
+    """Return the result, mean and inverse deviation for an `x` whose channels come last."""
     values = x.to(torch.promote_types(x.dtype, torch.float32))
     batch, *sides, channels = x.shape
     width = channels // groups
@@ -62,8 +63,10 @@ def _normalized(
 
 
 class KeepingTokensInRows(TorchFunctionMode):
-    """Attention transposes its tokens for a group norm, which torch would then copy into that
-    order. The products after it would get them in columns, which takes three times as long.
+    """Around a trace, computes the group norm of a VAE's attention without transposing memory.
+
+    Attention transposes its tokens for that norm, and torch would copy them into that order. The
+    matmuls after it would get them in columns, which takes three times as long.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,7 +1,7 @@
-"""On x86, convolutions and products go straight to oneDNN.
+"""On x86, convolutions and matmuls go straight to oneDNN.
 
 Left to itself torch sends small convolutions to a slow kernel, lays a convolution's weights out
-anew on every call, and gives float32 products to MKL, which runs at half speed on AMD processors.
+anew on every call, and gives float32 matmuls to MKL, which runs at half speed on AMD processors.
 """
 
 import platform
@@ -12,14 +12,12 @@ import torch
 from torch import fx
 
 from hotplate.programs.guards import written
+from hotplate.programs.interface import Packing
 from hotplate.programs.rewrites.layouts import is_channels_last
 from hotplate.torch_private import Sizes, bound_arguments, onednn, size_expression, version
 from hotplate.weights.flat_buffer import forget_pages_of
 
 aten = torch.ops.aten
-# A weight's position among the inputs, the padding, stride, dilation and groups, and the shape
-# of the image, on which oneDNN's choice of a layout depends.
-Packing = list[Any]
 _NO_EPILOGUE: tuple[Any, ...] = ("none", [], "")
 _PACKED = "_hotplate_packed"
 
@@ -30,6 +28,12 @@ def _supports(dtype: torch.dtype) -> bool:
 
 
 def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
+    """Send convolutions and matmuls to oneDNN. Return the weights that may be packed for it."""
+    _rewrite_linears(graph)
+    return _rewrite_convolutions(graph, symbols)
+
+
+def _rewrite_convolutions(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     packings = []
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
@@ -39,8 +43,10 @@ def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
         is_usable = (is_video or is_channels_last(image)) and _supports(output.dtype)
         if given["transposed"] or not is_usable:
             continue
-        sides = (_for_each_side(given[name], image) for name in ("padding", "stride", "dilation"))
-        geometry = [*sides, given["groups"]]
+        padding, stride, dilation = (
+            _for_each_side(given[name], image) for name in ("padding", "stride", "dilation")
+        )
+        geometry = padding, stride, dilation, given["groups"]
         weight = given["weight"]
         if is_video:
             _replace_in_video(node, given["input"], weight, given["bias"], *geometry)
@@ -48,7 +54,11 @@ def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
             _replace(node, onednn.convolution, given["input"], weight, given["bias"], *geometry)
         if weight in positions and len(weight.users) == 1:
             shape = written(symbols, list(map(size_expression, image.shape)))
-            packings.append([positions[weight], *geometry, shape])
+            packings.append(Packing(positions[weight], *geometry, shape))
+    return packings
+
+
+def _rewrite_linears(graph: fx.Graph) -> None:
     for target in (aten.addmm.default, aten.mm.default):
         for node in graph.find_nodes(op="call_function", target=target):
             *bias, rows, columns = node.args
@@ -61,7 +71,6 @@ def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
                 and _supports(torch.float32)
             ):
                 _replace(node, onednn.linear, rows, columns.args[0], bias[0] if bias else None)
-    return packings
 
 
 def _for_each_side(value: Any, image: torch.Tensor) -> list[int]:
@@ -69,7 +78,7 @@ def _for_each_side(value: Any, image: torch.Tensor) -> list[int]:
 
 
 def _replace_in_video(node: fx.Node, video: fx.Node, *rest: Any) -> None:
-    """Only the convolution sees channels last. The compiler merges the copies with other work."""
+    """Convolve in channels last, between two copies that the compiler merges with other work."""
     graph, clone = node.graph, aten.clone.default
     convolution: Any = onednn.convolution
     with graph.inserting_before(node):
@@ -84,13 +93,13 @@ def _replace(node: fx.Node, target: Any, *args: Any) -> None:
 
 
 def packed(weight: torch.Tensor, geometry: list[Any], prepare: Any = None) -> torch.Tensor:
-    """`weight` in oneDNN's own layout. It gives the same bits, and lives as long as `weight`.
+    """Return `weight` in oneDNN's layout. It gives the same bits, and lives as long as `weight`.
 
     A layout that was chosen for another image, or for other threads, may be converted in every
     call, by code that takes longer than many convolutions.
     """
     cache = vars(weight)
-    # A hook may edit it in mid-pass.
+    # A hook may edit it in mid-forward.
     state = weight.data_ptr(), version(weight), prepare, geometry, torch.get_num_threads()
     if _PACKED not in cache or cache[_PACKED][0] != state:
         forget_packed([weight])  # before its successor is allocated
@@ -102,5 +111,6 @@ def packed(weight: torch.Tensor, geometry: list[Any], prepare: Any = None) -> to
 
 
 def forget_packed(weights: Iterable[torch.Tensor]) -> None:
+    """Free the packed forms of `weights`."""
     for weight in weights:
         vars(weight).pop(_PACKED, None)

@@ -7,7 +7,7 @@ from torch import fx
 
 from hotplate.programs.job import CompileJob, Inputs
 from hotplate.programs.rewrites.cuda.activations import fuse_activations, fuse_epilogues
-from hotplate.programs.rewrites.cuda.backends import choose_attention
+from hotplate.programs.rewrites.cuda.attention_choice import choose_attention
 from hotplate.programs.rewrites.cuda.draft import Draft
 from hotplate.programs.rewrites.cuda.heads import fuse_heads
 from hotplate.programs.rewrites.cuda.norms import fuse_norms

@@ -3,15 +3,19 @@
 Users' code may call these and still be traced. Any other may read a file, a clock or a setting.
 """
 
+import argparse
 import builtins
+import collections
 import functools
 import inspect
 import warnings
+from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
+from hotplate.programs.scan import libraries
 from hotplate.torch_private import is_operator
 
 _MODULES = """
@@ -44,8 +48,17 @@ _MEMBERS = {
 }
 _KNOWN = {id(getattr(m, name)) for m, names in _MEMBERS.items() for name in names.split()}
 
+SCALARS = (str, int, float, complex, bytes)
+CONTAINERS = (dict, list, tuple, set, frozenset)
+NAMESPACES = (SimpleNamespace, argparse.Namespace)
+# The standard library's classes that hold nothing beyond their items and attributes.
+_PLAIN_BASES = {object, collections.OrderedDict, collections.defaultdict, collections.UserDict}
+_PLAIN_BASES |= {*SCALARS, *CONTAINERS, *NAMESPACES, argparse.Namespace.__base__}  # type: ignore[arg-type]
+_ABSTRACT_MODULES = ("abc", "collections.abc", "contextlib", "enum", "typing")
+
 
 def is_pure(value: Any) -> bool:
+    """Whether a library's function or class is known to depend on its arguments alone."""
     if id(value) in _KNOWN or isinstance(value, np.ufunc) or is_operator(value):
         return True
     if isinstance(value, type) and issubclass(value, BaseException):
@@ -54,3 +67,19 @@ def is_pure(value: Any) -> bool:
     if isinstance(owner, type):  # a native method, such as `Tensor.view`
         return issubclass(torch.Tensor, owner) or is_pure(owner)
     return f"{getattr(value, '__module__', None)}.".startswith(_PREFIXES)
+
+
+@functools.lru_cache(maxsize=1024)
+def has_visible_state(cls: type) -> bool:
+    """Whether instances keep all their state where Python can see it."""
+    for base in cls.__mro__:
+        if base in _PLAIN_BASES or base is type or base.__module__ in _ABSTRACT_MODULES:
+            continue
+        is_native = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+        if (
+            is_native
+            or libraries.release_of(base) == "python"
+            or libraries.package_of(base) == "numpy"
+        ):
+            return False
+    return True

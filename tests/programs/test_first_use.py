@@ -17,7 +17,11 @@ from helpers import Layer, Stack, assert_same_output, rows, twins
 from torch import nn
 
 import hotplate
-from hotplate.programs import autotune, checks, disk_cache, program_cache, rewrites, timing
+from hotplate.programs import disk_cache, program_cache, rewrites, timing
+from hotplate.programs.agreement import disagreement
+from hotplate.programs.check_records import CheckRecords
+from hotplate.programs.first_use import EagerReference
+from hotplate.programs.program import SampleCall
 
 
 class Sharing(Layer):
@@ -37,13 +41,13 @@ class Machine:
     def __init__(self, monkeypatch, cache):
         self.cache, self.spoil, self.comparisons, self.runs = cache, None, 0, 0
         self.applies = lambda job: True
-        reference = autotune.Reference.__init__
+        reference = EagerReference.__init__
 
         def counted(*args):
             self.comparisons += 1
             reference(*args)
 
-        monkeypatch.setattr(autotune.Reference, "__init__", counted)
+        monkeypatch.setattr(EagerReference, "__init__", counted)
         monkeypatch.setattr(program_cache, "load_program", self.load)
 
     def load(self, folder, device):
@@ -187,9 +191,9 @@ class Sharp(Layer):
 def test_a_block_that_magnifies_rounding_raises_no_false_alarm():
     block, x = Stack(Sharp).layers[0].bfloat16(), rows(4, 64, 16).bfloat16() / 4
     exact = [Stack(Sharp).layers[0].bfloat16().float()(x.float()).bfloat16()]
-    assert autotune.disagreement(exact, [block(x)], [x])
-    evidence = autotune.Evidence([x], lambda given: [block(*given)], None)
-    reference = autotune.Reference(evidence, 0.04)
+    assert disagreement(exact, [block(x)], [x])
+    sample = SampleCall([x], lambda given: [block(*given)], None)
+    reference = EagerReference(sample, 0.04)
     assert reference.fault(exact) == ""
     assert reference.fault([x + (exact[0] - x).roll(1, -1)])
 
@@ -217,10 +221,10 @@ def test_ctrl_c_and_a_shortage_of_memory_leave_no_mark(machine):
 
 
 def test_the_marker_of_a_living_process_is_no_death(tmp_path):
-    first, second = checks.Checks(tmp_path), checks.Checks(tmp_path)
-    with first.running("program"):
-        assert (tmp_path / "program.started").exists() and second.objection("program") is None
-        with second.running("program"):
+    first, second = CheckRecords(tmp_path), CheckRecords(tmp_path)
+    with first.crash_marker("program"):
+        assert (tmp_path / "program.started").exists() and second.ban("program") is None
+        with second.crash_marker("program"):
             pass
         assert (tmp_path / "program.started").exists()
     assert not (tmp_path / "program.started").exists()
@@ -273,7 +277,7 @@ def test_a_graph_that_crashes_loses_in_the_next_process(machine, monkeypatch, fa
     assert (report.compiled_blocks, report.cuda_graphs) == (3, 0) and fault in report.notes[0]
 
 
-def test_a_rewrite_that_kills_its_process_loses_and_gets_another_trial(
+def test_a_rewrite_that_kills_its_process_loses_and_gets_another_chance(
     machine, tuning, monkeypatch
 ):
     machine.die(**tuning)

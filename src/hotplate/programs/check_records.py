@@ -1,7 +1,7 @@
-"""What each program has done on this machine: agreed with eager code, or failed, or crashed.
+"""Records what each program has done on this machine: passed its check, failed, or crashed.
 
-    checks/MACHINE/PROGRAM.verdict   why it must not run, or empty once it has agreed
-    checks/MACHINE/PROGRAM.started   a marker, which outlives only a process that died in its run
+    checks/MACHINE/PROGRAM.result    why it must not run, or empty once it has passed
+    checks/MACHINE/PROGRAM.started   a crash marker, left only by a process that died in its run
 
 These belong to the cache, so a bundle's programs are checked on every machine that they reach. A
 read-only cache keeps none, and each process then checks for itself.
@@ -25,23 +25,27 @@ _PAUSE_HOURS = (1, 24, 30 * 24, 365 * 24)
 _READING_SECONDS = 0.25
 
 
-class Objection(NamedTuple):
+class Ban(NamedTuple):
+    """Why some code must not run, and until when."""
+
     reason: str
     until: float = math.inf
 
 
-class Checks:
+class CheckRecords:
+    """The records in one folder, which any number of processes share."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._verdicts: dict[str, str] = {}
+        self._results: dict[str, str] = {}
 
-    def has_agreed(self, program: str) -> bool:
-        return self._verdict(program) == ""
+    def has_passed(self, program: str) -> bool:
+        return self._result(program) == ""
 
-    def objection(self, program: str, kind: str = "program") -> Objection | None:
-        """Why `program` must not run. `kind` is what the reason calls it."""
-        if verdict := self._verdict(program):
-            return Objection(verdict)
+    def ban(self, program: str, kind: str = "program") -> Ban | None:
+        """Return why `program` must not run, if so. `kind` is what the reason calls it."""
+        if result := self._result(program):
+            return Ban(result)
         if self._deaths(program)[1] < time.time():
             return None
         with contextlib.ExitStack() as held:
@@ -55,7 +59,7 @@ class Checks:
         if until < time.time():
             return None
         day = time.strftime("%Y-%m-%d %H:%M", time.localtime(until))
-        return Objection(
+        return Ban(
             f"an earlier process died during its {kind}'s first run; that is tried again after "
             f"{day}, or once {self._file(program, 'started')} is deleted",
             until,
@@ -63,17 +67,17 @@ class Checks:
 
     def record(self, program: str, fault: str) -> str:
         """Keep the outcome of a check. Return the fault, if there is one, with its remedy."""
-        file = self._file(program, "verdict")
-        verdict = self._verdicts[program] = fault and f"{fault}; delete {file} to check it again"
+        file = self._file(program, "result")
+        result = self._results[program] = fault and f"{fault}; delete {file} to check it again"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            write_text(file, verdict)
+            write_text(file, result)
         except OSError:
-            verdict = self._verdicts[program] = fault
-        return verdict
+            result = self._results[program] = fault
+        return result
 
     @contextlib.contextmanager
-    def running(self, program: str) -> Iterator[None]:
+    def crash_marker(self, program: str) -> Iterator[None]:
         """Leave a marker if the process dies inside. An exception, as from Ctrl-C, leaves none."""
         with contextlib.ExitStack() as held:
             # Where another process holds the lock, its marker speaks for both.
@@ -86,14 +90,14 @@ class Checks:
                 self._mark(program, deaths + 1, time.time() + 3600 * hours)
             yield
 
-    def _verdict(self, program: str) -> str | None:
-        if program not in self._verdicts:
+    def _result(self, program: str) -> str | None:
+        if program not in self._results:
             with contextlib.suppress(OSError, ValueError):
-                self._verdicts[program] = self._file(program, "verdict").read_text("utf-8")
-        return self._verdicts.get(program)
+                self._results[program] = self._file(program, "result").read_text("utf-8")
+        return self._results.get(program)
 
     def _deaths(self, program: str) -> tuple[int, float]:
-        """How many processes have died in `program`, and until when it is set aside."""
+        """Return how many processes have died in `program`, and until when it is banned."""
         try:
             deaths, until = json.loads(self._file(program, "started").read_text())
             return max(0, int(deaths)), float(until)
@@ -109,7 +113,7 @@ class Checks:
                 marker.unlink()
 
     def _lock(self, program: str, seconds: float) -> FileLock:
-        """The system frees it when its holder dies, also in another container."""
+        """Lock a marker. The system frees the lock when its holder dies, in any container."""
         return FileLock(self._file(program, "lock"), timeout=seconds)
 
     def _file(self, program: str, kind: str) -> Path:
