@@ -1,4 +1,5 @@
-"""Measure hotplate beside its peers, each in a process of its own.
+"""`hotplate bench`: compare hotplate's options, and other tools, on one model.
 
-`suites/` has a module for each table. The modules here are what several of them share.
+`settings` declares the suites, and `suites/` has a module for each. The `harness` runs every
+contender in a `worker` process of its own, and `results` collects and prints the rows.
 """

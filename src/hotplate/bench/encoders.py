@@ -39,7 +39,7 @@ _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def load(settings: Settings) -> torch.nn.Module:
-    """Of a model with an encoder and a decoder, only the encoder."""
+    """Load the model, or only its encoder if it has a decoder too."""
     source = _source(settings)
     config = transformers.AutoConfig.from_pretrained(source)
     is_text = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
@@ -58,7 +58,7 @@ def inputs(model: Any, settings: Settings, count: int) -> list[dict[str, torch.T
     return [{"input_ids": torch.tensor([row])} for row in rows]
 
 
-def describe(model: Any) -> str:
+def input_kind(model: Any) -> str:
     return "drawn pictures" if model.main_input_name == "pixel_values" else "sentences"
 
 
@@ -67,18 +67,18 @@ def _source(settings: Settings) -> str:
 
 
 def _picture(seed: int) -> torch.Tensor:
-    """Overlapping shapes of all sizes on a smooth ground, which have a photograph's edges."""
-    chance = random.Random(seed)
-    ground = Image.frombytes("RGB", (3, 3), chance.randbytes(27))
+    """Draw overlapping shapes of all sizes, which give edges like a photograph's."""
+    rng = random.Random(seed)
+    ground = Image.frombytes("RGB", (3, 3), rng.randbytes(27))
     picture = ground.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
     pen = ImageDraw.Draw(picture)
     for index in range(_SHAPES):
         radius = _SIDE / (3 + index)
-        x, y = chance.uniform(0, _SIDE), chance.uniform(0, _SIDE)
-        colour = tuple(chance.randbytes(3))
+        x, y = rng.uniform(0, _SIDE), rng.uniform(0, _SIDE)
+        colour = tuple(rng.randbytes(3))
         if index % 2:
             pen.circle((x, y), radius, colour)
         else:
-            pen.regular_polygon((x, y, radius), chance.randint(3, 6), chance.randrange(360), colour)
+            pen.regular_polygon((x, y, radius), rng.randint(3, 6), rng.randrange(360), colour)
     pixels = np.asarray(picture.filter(ImageFilter.GaussianBlur(0.7))) / 255
     return torch.from_numpy((pixels - _IMAGENET_MEAN) / _IMAGENET_STD).permute(2, 0, 1)[None]

@@ -1,4 +1,4 @@
-"""Clocks and memory readings."""
+"""Measuring time and memory."""
 
 import gc
 import re
@@ -30,16 +30,18 @@ def seconds(device: torch.device, work: Callable[[], object], times: int = 1) ->
 def median_seconds(
     device: torch.device, work: Callable[[], object], rounds: int, times: int = 1
 ) -> float:
+    """The median of `rounds` timings, each the mean of `times` calls."""
     return statistics.median(seconds(device, work, times) for _ in range(rounds))
 
 
 def steady_seconds(device: torch.device, step: Callable[[], object], settings: Settings) -> float:
+    """Warm up, and return the median time of a step."""
     seconds(device, step, WARM_UP_STEPS)
     return median_seconds(device, step, settings.rounds, settings.round_steps)
 
 
 def link_speed(device: torch.device) -> float:
-    """Bytes per second from page-locked memory to the device. On a CPU, those of memcpy."""
+    """Bytes per second from pinned memory to the device. On a CPU, those of memcpy."""
     size = 256 << 20  # past any processor's cache
     source = torch.ones(size, dtype=torch.uint8, pin_memory=device.type in ("cuda", "xpu"))
     destination = torch.zeros(size, dtype=torch.uint8, device=device)
@@ -53,13 +55,33 @@ def link_speed(device: torch.device) -> float:
     return size / min(seconds(device, copy, 2) for _ in range(4))
 
 
+class PeakMemory:
+    """The most device memory that was allocated since this object was made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.is_counted = device.type in ("cuda", "xpu")  # their allocators keep statistics
+        self.allocated = self.reserved = 0
+        if self.is_counted:
+            torch.accelerator.empty_cache()
+            torch.accelerator.reset_peak_memory_stats(device)
+
+    def read(self) -> None:
+        """Update the figures. Call it often: hotplate resets the peak to measure activations."""
+        if self.is_counted:
+            peak = torch.accelerator.max_memory_allocated(self._device)
+            self.allocated = max(self.allocated, peak)
+            self.reserved = torch.accelerator.memory_reserved(self._device)
+
+
 def host_bytes() -> int:
+    """The resident size of this process."""
     gc.collect()
     return psutil.Process().memory_info().rss
 
 
 def peak_host_bytes() -> int:
-    """`getrusage` would count the parent's peak from before this program started."""
+    """The largest resident size so far. `getrusage` would count the parent's peak too."""
     found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found is not None
     return int(found[1]) << 10

@@ -1,19 +1,24 @@
 """The other tools, each set up to be as fast as its documentation allows."""
 
+import functools
 import importlib.util
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from hotplate.bench.meters import weight_bytes
 from hotplate.errors import HotplateError
-from hotplate.quantize.formats import GROUP
+from hotplate.hf_private import REPEATED_BLOCKS
+from hotplate.torch_private import tree_map_only
+
+_INT4_GROUP = 64  # as in hotplate's own int4
 
 
 def missing(package: str) -> str | None:
-    """Why a peer from `package` cannot run, unless it can."""
+    """Return why a peer from `package` cannot run, or None if it is installed."""
     is_installed = importlib.util.find_spec(package.replace("-", "_")) is not None
     return None if is_installed else f"needs {package}: pip install 'hotplate[bench]'"
 
@@ -23,12 +28,31 @@ def torch_compile(model: nn.Module, contender: str, device: torch.device) -> Non
     _channels_last(model)
     if contender.endswith("regional"):
         compile_blocks(model)
+    elif device.type == "cuda":
+        mode = "max-autotune" if contender == "compile-tuned" else "reduce-overhead"
+        _compile_with_cuda_graphs(model, mode)
     else:
-        on_cuda = "max-autotune" if contender == "compile-tuned" else "reduce-overhead"
-        model.compile(mode=on_cuda if device.type == "cuda" else None)
+        model.compile()
+
+
+def _compile_with_cuda_graphs(model: nn.Module, mode: str) -> None:
+    """Compile the forward, and copy its output out of the graph's memory.
+
+    The next replay overwrites that memory, while a pipeline still needs the output: for guidance
+    in two calls, or in a multistep scheduler. The copy is a tiny part of a step.
+    """
+    compiled = torch.compile(model.forward, mode=mode)
+
+    @functools.wraps(model.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map_only(torch.Tensor, torch.clone, compiled(*args, **kwargs))
+
+    model.forward = forward
 
 
 def compile_blocks(model: nn.Module) -> None:
+    """Regional compilation: compile each repeated block, and share the code among them."""
     # Past the default limit of 8 variants, torch.compile would run the rest eagerly.
     torch.compiler.config.recompile_limit = 1000
     torch.compiler.config.accumulated_recompile_limit = 10_000
@@ -38,7 +62,7 @@ def compile_blocks(model: nn.Module) -> None:
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """What `compile_repeated_blocks` compiles; else the innermost listed blocks that recur."""
-    if listed := getattr(model, "_repeated_blocks", None):
+    if listed := getattr(model, REPEATED_BLOCKS, None):
         return [module for module in model.modules() if type(module).__name__ in listed]
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     blocks = [member for members in lists for member in members if len(_layers(member)) > 1]
@@ -50,7 +74,7 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def torchao_quantize(model: nn.Module, format: str, tune_compiler: bool = False) -> None:
-    """Every linear, in torchao's nearest scheme. "int8-weights" leaves activations in float."""
+    """Quantize every linear to torchao's nearest scheme. "int8-weights" keeps float activations."""
     from torchao import quantization
 
     kind = {
@@ -59,17 +83,26 @@ def torchao_quantize(model: nn.Module, format: str, tune_compiler: bool = False)
         "int8-weights": quantization.Int8WeightOnlyConfig,
         "int4": quantization.Int4WeightOnlyConfig,
     }[format]
-    scales = {"group_size": GROUP} if format == "int4" else {"granularity": quantization.PerRow()}
+    scheme: dict[str, Any] = {"granularity": quantization.PerRow()}
+    if format == "int4":
+        scheme = {"group_size": _INT4_GROUP}
+        if missing("mslk"):  # which has the kernels of the default packing; these are torch's own
+            scheme["int4_packing_format"] = "tile_packed_to_4d"
     # torchao's tuning holds for the whole process, so it is only for a row that is torchao's own.
-    quantization.quantize_(model, kind(**scales, set_inductor_config=tune_compiler))
+    quantization.quantize_(model, kind(**scheme, set_inductor_config=tune_compiler))
 
 
 def group_offload(model: nn.Module, device: torch.device, step: Callable[[], object]) -> None:
-    """It takes no budget: with a copy stream it always moves every block, one at a time."""
+    """Apply diffusers' group offloading. It takes no budget, and always streams every block."""
     from diffusers.hooks import apply_group_offloading
 
     apply_group_offloading(
-        model, device, num_blocks_per_group=1, use_stream=True, record_stream=True
+        model,
+        device,
+        num_blocks_per_group=1,
+        use_stream=True,
+        record_stream=True,
+        block_modules=["decoder"],  # as for a whole VAE; it would be a single group otherwise
     )
     step()  # it learns the order of the blocks from an uncompiled pass
 
@@ -77,10 +110,13 @@ def group_offload(model: nn.Module, device: torch.device, step: Callable[[], obj
 def cache_dit_offload(
     model: nn.Module, device: torch.device, step: Callable[[], object], budget: int
 ) -> None:
-    """It takes no budget either, so measure what a step needs and keep the layers that fit."""
+    """Apply cache-dit's offloading, with as many layers left resident as `budget` allows.
+
+    It takes no budget either, so a first step with every layer offloaded measures what is left.
+    """
     from cache_dit.offload import layerwise_cpu_offload
 
-    # It moves only a target's own parameters, so the targets are layers and not blocks.
+    # It pins and prefetches only modules without children, so the targets are layers, not blocks.
     layers = _layers(model)
     sizes = {name: weight_bytes(layer) for name, layer in layers.items()}
 
@@ -94,7 +130,7 @@ def cache_dit_offload(
             module_names=names,
             onload_device=device,
             async_transfer=True,
-            transfer_buckets=2,
+            transfer_buckets=4,  # the default of its command line
             max_inflight_prefetch_bytes=min(8 * max(sizes.values()), budget // 4),
         ).remove
 
@@ -110,21 +146,21 @@ def cache_dit_offload(
     step()
     for undo in (remove, *(hook.remove for hook in hooks)):
         undo()
-    room = budget - torch.accelerator.max_memory_allocated(device)
-    if room < 0:
+    spare = budget - torch.accelerator.max_memory_allocated(device)
+    if spare < 0:
         raise HotplateError("the budget is too small for it, even with every layer offloaded")
-    if streamed := spread({name: sizes[name] for name in [*order, *layers]}, room):
+    if streamed := spread({name: sizes[name] for name in [*order, *layers]}, spare):
         offload(streamed)
     else:
         model.to(device)
 
 
-def spread(sizes: dict[str, int], room: int) -> list[str]:
-    """The layers to stream, evenly spaced, so that the others fit in `room`."""
+def spread(sizes: dict[str, int], budget: int) -> list[str]:
+    """Choose the layers to stream, evenly spaced, so that the others fit in `budget`."""
     total, seen, kept, streamed = sum(sizes.values()), 0, 0, []
     for name, size in sizes.items():
         seen += size
-        if (kept + size) * total <= room * seen:
+        if (kept + size) * total <= budget * seen:
             kept += size
         else:
             streamed.append(name)

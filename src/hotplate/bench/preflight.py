@@ -1,16 +1,21 @@
 """The first job of a run: describe the machine, and save the arguments that every job will use."""
 
+import contextlib
 import importlib.metadata
 import platform
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+import hotplate
 from hotplate.bench import encoders, meters, random_models, workload
 from hotplate.bench.results import Figures
-from hotplate.bench.settings import RANDOM_MODELS, Job
+from hotplate.bench.settings import RANDOM_MODELS, BenchJob, Settings
+from hotplate.errors import HotplateError
+from hotplate.hf import loading
 
 _PACKAGES = (
     "hotplate",
@@ -24,8 +29,9 @@ _PACKAGES = (
 )
 
 
-def measure(job: Job) -> Iterator[Figures]:
+def measure(job: BenchJob) -> Iterator[Figures]:
     settings, device = job.settings, job.settings.device
+    scheduler = None
     if settings.model in RANDOM_MODELS:
         denoiser = random_models.skeleton(settings)
         torch.save(((), random_models.inputs(settings)), job.inputs_file)
@@ -34,8 +40,13 @@ def measure(job: Job) -> Iterator[Figures]:
         torch.save(((), encoders.inputs(denoiser, settings, 1)[0]), job.inputs_file)
     else:
         pipe = workload.load_pipeline(settings)
-        denoiser = workload.denoiser_of(pipe)
-        torch.save(workload.record_arguments(pipe, settings), job.inputs_file)
+        if _is_accelerated(pipe):
+            raise HotplateError(
+                f"{settings.model} is a bundle, which only hotplate can run; give the checkpoint "
+                "that it was built from, and --suites start to time a bundle of it"
+            )
+        denoiser, scheduler = workload.denoiser_of(pipe), type(pipe.scheduler).__name__
+        torch.save(_first_step_arguments(pipe, settings), job.inputs_file)
 
     ram = psutil.virtual_memory().total
     name, memory = _processor(), ram
@@ -47,6 +58,8 @@ def measure(job: Job) -> Iterator[Figures]:
         "denoiser": {
             "class": type(denoiser).__name__,
             "parameters": sum(parameter.numel() for parameter in denoiser.parameters()),
+            "takes_lora": hasattr(denoiser, "load_lora_adapter"),
+            "scheduler": scheduler,
         },
         "hardware": {
             "device": name,
@@ -59,6 +72,20 @@ def measure(job: Job) -> Iterator[Figures]:
         },
         "versions": versions | {package: _version(package) for package in _PACKAGES},
     }
+
+
+def _is_accelerated(pipe: Any) -> bool:
+    with contextlib.suppress(HotplateError):
+        hotplate.report(pipe)
+        return True
+    return False
+
+
+def _first_step_arguments(pipe: Any, settings: Settings) -> tuple[Any, ...]:
+    """Record what the pipeline passes to its denoiser, which never has to fit on the device."""
+    if settings.device != workload.HOST:
+        pipe.enable_model_cpu_offload(device=settings.device)
+    return loading.run_to_first_step(pipe, workload.pipeline_arguments(pipe, settings))
 
 
 def _processor() -> str:

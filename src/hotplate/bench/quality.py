@@ -1,4 +1,4 @@
-"""How close an output is to its reference."""
+"""Metrics for how close an output is to its reference. Each returns the figures of a row."""
 
 from typing import Any
 
@@ -6,41 +6,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotplate.bench.results import Figures
-from hotplate.bench.settings import Settings
 
-EQUAL_DB = 100
-
-
-def same_image_db(settings: Settings) -> int:
-    """In 16 bits, another batch size or kernel rounds every product differently."""
-    return 50 if settings.dtype.itemsize == 4 else 25
+EQUAL_DB = 100  # the PSNR of equal images, which would be infinite
 
 
-def distance(output: NDArray[Any], reference: NDArray[Any]) -> float:
-    """Relative to the reference's norm."""
-    return float(np.linalg.norm(output - reference) / np.linalg.norm(reference))
+def error(output: NDArray[Any], reference: NDArray[Any], name: str = "error") -> Figures:
+    """The distance between the two, relative to the reference's norm."""
+    return {name: float(np.linalg.norm(output - reference) / np.linalg.norm(reference))}
 
 
-def strength(output: NDArray[Any], reference: NDArray[Any]) -> float:
+def strength(output: NDArray[Any], reference: NDArray[Any]) -> Figures:
     """How much of the reference is in the output. Unrelated noise does not count."""
-    return float(np.vdot(output, reference) / np.vdot(reference, reference))
-
-
-def image_db(image: NDArray[Any], reference: NDArray[Any]) -> float:
-    """The PSNR of two 8-bit images, or 0 if their sizes differ."""
-    if image.shape != reference.shape:
-        return 0
-    return psnr(*(each.reshape(1, 1, -1) / 255 for each in (image, reference)))["psnr_db"]
+    return {"strength": float(np.vdot(output, reference) / np.vdot(reference, reference))}
 
 
 def psnr(images: NDArray[Any], reference: NDArray[Any]) -> Figures:
-    """Both have the shape (draws, images, values), with values from 0 to 1."""
-    squared = np.square(images - reference).mean(2).clip(min=10 ** (-EQUAL_DB / 10))
+    """The mean and the lowest PSNR. The last axis holds one image's values, from 0 to 1."""
+    squared = np.square(images - reference).mean(-1).clip(min=10 ** (-EQUAL_DB / 10))
     decibels = -10 * np.log10(squared)
     return {"psnr_db": float(decibels.mean()), "worst_psnr_db": float(decibels.min())}
 
 
-def relative_error(outputs: NDArray[Any], reference: NDArray[Any]) -> Figures:
-    """The root mean square over inputs, as calibration counts it, and then the mean over draws."""
-    squared = np.square(outputs - reference).sum(2) / np.square(reference).sum(2)
-    return {"error": float(np.sqrt(squared.mean(1)).mean())}
+def rms_error(outputs: NDArray[Any], reference: NDArray[Any]) -> Figures:
+    """The root mean square of each input's relative error, which is what calibration bounds.
+
+    The last two axes are inputs and values. Any before them is averaged over.
+    """
+    squared = np.square(outputs - reference).sum(-1) / np.square(reference).sum(-1)
+    return {"error": float(np.sqrt(squared.mean(-1)).mean())}

@@ -14,6 +14,7 @@ _WEAK = 0.01  # as trained ones are: it changes each weight by about a fiftieth
 
 
 def factors(model: nn.Module, seed: int, rank: int, gain: float = _WEAK) -> dict[str, torch.Tensor]:
+    """Return a LoRA's state dict, with peft's keys."""
     generator = torch.Generator().manual_seed(seed)
     tensors: dict[str, torch.Tensor] = {}
     for name, layer in model.named_modules():
@@ -30,7 +31,7 @@ def load(model: Any, tensors: dict[str, torch.Tensor], name: str) -> None:
 
 
 def write(pipe: Any, file: Path, seed: int, rank: int) -> None:
-    """Strong enough to show in an 8-bit image. `pipe` must not have a LoRA yet."""
+    """Save a LoRA that is strong enough to show in an 8-bit image. `pipe` must have none yet."""
     name = loading.denoiser_name(pipe)
     tensors = factors(getattr(pipe, name), seed, rank, gain=0.2)
     file.parent.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""FLUX.1-dev's transformer, and all of SDXL, with random weights that time as real ones."""
+"""Full-size FLUX.1-dev and SDXL with random weights: as fast as trained ones, with no download."""
 
 from typing import Any
 
@@ -9,8 +9,6 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from hotplate.bench.settings import Settings
 from hotplate.errors import OptionError
-
-NARROW_TEXT = (8, 32)  # tokens, and their width
 
 
 def _sdxl_vae() -> Any:
@@ -24,7 +22,9 @@ def _sdxl_vae() -> Any:
     )
 
 
-class _Decoder(torch.nn.Module):
+class _VaeDecoder(torch.nn.Module):
+    """SDXL's decoder alone. It returns a tuple, as a denoiser does."""
+
     def __init__(self) -> None:
         super().__init__()
         self.decoder = _sdxl_vae().decoder
@@ -34,20 +34,28 @@ class _Decoder(torch.nn.Module):
 
 
 def _cut(blocks: int, settings: Settings) -> int:
+    """Limit the length of a stack of blocks to `--depth`."""
     return min(blocks, settings.depth or blocks)
+
+
+def flux_skeleton(settings: Settings, times: int = 1, **config: Any) -> Any:
+    """FLUX's transformer on the meta device, with `times` its blocks and `config` changed."""
+    with torch.device("meta"):
+        return diffusers.FluxTransformer2DModel(
+            num_layers=times * _cut(19, settings),
+            num_single_layers=times * _cut(38, settings),
+            guidance_embeds=True,
+            **config,
+        ).to(settings.dtype)
 
 
 def skeleton(settings: Settings) -> torch.nn.Module:
     """The model on the meta device, with no stack of transformer blocks past `settings.depth`."""
     with torch.device("meta"):
         if settings.model == "vae":
-            return _Decoder().to(settings.dtype)
+            return _VaeDecoder().to(settings.dtype)
         if settings.model == "flux":
-            return diffusers.FluxTransformer2DModel(
-                num_layers=_cut(19, settings),
-                num_single_layers=_cut(38, settings),
-                guidance_embeds=True,
-            ).to(settings.dtype)
+            return flux_skeleton(settings)
         return diffusers.UNet2DConditionModel(
             down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
             up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
@@ -62,22 +70,8 @@ def skeleton(settings: Settings) -> torch.nn.Module:
         ).to(settings.dtype)
 
 
-def narrow_flux(settings: Settings, times: int = 1, seed: int = 0) -> Any:
-    """With `times` the blocks, and so narrow that the work around them outweighs theirs."""
-    with torch.device("meta"):
-        model = diffusers.FluxTransformer2DModel(
-            num_layers=times * _cut(19, settings),
-            num_single_layers=times * _cut(38, settings),
-            num_attention_heads=2,
-            attention_head_dim=16,
-            axes_dims_rope=(4, 6, 6),
-            joint_attention_dim=NARROW_TEXT[1],
-            guidance_embeds=True,
-        )
-    return randomized(model.to(settings.dtype), torch.device("cpu"), seed)
-
-
 def sdxl_pipeline(settings: Settings) -> Any:
+    """A whole SDXL pipeline on the host, with a tokenizer of single letters."""
     models = sdxl_skeletons(settings)
     for seed, model in enumerate(models.values()):
         randomized(model, settings.device, seed).to("cpu", settings.dtype)
@@ -117,6 +111,7 @@ def sdxl_skeletons(settings: Settings) -> dict[str, Any]:
 
 
 def randomized(model: Any, device: torch.device, seed: int = 0) -> Any:
+    """Give all of `model` random weights on `device`, and return it."""
     generator = torch.Generator(device).manual_seed(seed)
     for layer in model.eval().requires_grad_(False).modules():
         randomize(layer, generator)

@@ -13,8 +13,7 @@ from accelerate import init_empty_weights
 
 import hotplate
 from hotplate.bench import meters, peers, workload
-from hotplate.bench.saved_files import load_bundle
-from hotplate.bench.settings import Job
+from hotplate.bench.settings import BenchJob
 from hotplate.bench.workload import HOST, Workload
 from hotplate.errors import HotplateError
 from hotplate.hf import loading
@@ -23,11 +22,13 @@ _FLASHPACK, _CLASSES = "denoiser.flashpack", "classes.json"
 
 
 class SavedModel:
-    def __init__(self, job: Job) -> None:
+    """One contender's files in the run's folder."""
+
+    def __init__(self, job: BenchJob) -> None:
         self.job, self.folder = job, job.saved_folder
 
     def draw(self, work: Workload) -> None:
-        """A lone model has no image to give, and takes as many steps as one would."""
+        """Make one image. A lone model takes as many steps as an image would."""
         if work.pipe is not None:
             workload.call_pipeline(work.pipe, self.job.settings)
         for _ in range(self.job.settings.steps if work.pipe is None else 0):
@@ -62,6 +63,7 @@ class SavedModel:
         return size
 
     def load(self, loaded: Any = None) -> Workload:
+        """Load the model ready to run, or only wrap one that is `loaded` already."""
         settings = self.job.settings
         whole = self._load_whole() if loaded is None else loaded
         pipe = None if isinstance(whole, torch.nn.Module) else whole
@@ -70,13 +72,12 @@ class SavedModel:
             pipe.set_progress_bar_config(disable=True)
         if self.job.contender == "compile-whole":
             peers.torch_compile(denoiser, self.job.contender, settings.device)
-        inputs = torch.load(self.job.inputs_file, map_location=settings.device, weights_only=False)
-        return Workload(self.job, denoiser, inputs, pipe)
+        return Workload(self.job, denoiser, workload.load_inputs(self.job), pipe)
 
     def _load_whole(self) -> Any:
         settings = self.job.settings
         if self.job.contender == "hotplate":
-            return load_bundle(self.job)
+            return hotplate.load(self.folder, **self.job.load_options)
         classes = json.loads((self.folder / _CLASSES).read_text())
         name, given = classes["name"], {}
         cls = getattr(transformers if settings.is_encoder else diffusers, classes["denoiser"])
@@ -102,7 +103,7 @@ class SavedModel:
         assign_from_file(model, str(self.folder / _FLASHPACK), device=device)
         return model.to(device).eval()
 
-    def bring_weights(self) -> None:
+    def load_weights(self) -> None:
         """Load, wait until the device could use every weight, and let the model go."""
         whole, device = self._load_whole(), self.job.settings.device
         whole.to(device)
@@ -112,12 +113,3 @@ class SavedModel:
                     weight.reshape(-1)[:: mmap.PAGESIZE // weight.itemsize].clone()
         if device != HOST:
             torch.accelerator.synchronize(device)
-
-    def doubts(self, work: Workload) -> str:
-        if self.job.contender != "hotplate" or not self.job.settings.compile:
-            return ""
-        report = hotplate.report(work.whole)
-        built, eager = report.programs_built, len(report.eager_blocks)
-        return (
-            f"{built} programs were built and {eager} blocks ran eagerly" if built or eager else ""
-        )

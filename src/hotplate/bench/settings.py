@@ -1,8 +1,8 @@
-"""What a benchmark run is asked to do. Imports no torch."""
+"""The suites, and the settings of a run. Imports no torch, so that `--help` is quick."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from hotplate.quantize_options import Quantize
 from hotplate.sizes import Share
@@ -10,113 +10,189 @@ from hotplate.sizes import Share
 if TYPE_CHECKING:
     import torch
 
-TORCH_COMPILE = ("compile-regional", "compile-whole", "compile-tuned")
-UNTUNED = "hotplate-default"  # on CUDA, where the other rows pass compile="max"
-_FEATURES = ("streamed", "int8", "lora", "cached", "bundle", "all")
-# Each suite is the module of that name in `suites/`, with its contenders.
-SUITES = {
-    "speed": ("plain", "hotplate", UNTUNED, *TORCH_COMPILE),
-    "swap": ("plain", "hotplate"),
-    "stream": ("plain", "hotplate", "group-offload", "cache-dit", "cache-dit-compiled"),
-    "quantize": (
-        "hotplate",
-        "hotplate-quantized",
-        "hotplate-random",
-        "torchao-regional",
-        "torchao-whole",
-        "compile-whole",
-        "compile-tuned",
-    ),
-    "image": ("plain", "hotplate", *TORCH_COMPILE),
-    "profile": ("hotplate", "hotplate-quantized"),
-    "lora": ("plain", "hotplate", "hotplate-quantized", "compile-regional"),
-    "conditioning": ("plain", "hotplate", "compile-regional"),
-    "reuse": ("hotplate", "hotplate-cached"),
-    "start": ("plain", "hotplate", "compile-whole", "flashpack"),
-    "serve": ("plain", "hotplate", "hotplate-unbatched"),
-    "soak": ("hotplate",),
-    "interfaces": ("plain", "hotplate", *(f"hotplate-{feature}" for feature in _FEATURES)),
-    "scale": ("plain", "hotplate"),
-}
-SERVER_SUITES = ("serve", "soak", "interfaces")
-CONTENDERS = tuple(dict.fromkeys(name for names in SUITES.values() for name in names))
 RANDOM_MODELS = ("flux", "sdxl", "vae")
-PROMPT = "a red fox in the snow"
 ENCODERS = ("google/flan-t5-base", "facebook/dinov2-small")
+PROMPT = "a red fox in the snow"
+
+QUANTIZED, AUTOTUNED, CACHED = "hotplate-quantized", "hotplate-max", "hotplate-cached"
+TORCH_COMPILE = ("compile-regional", "compile-whole", "compile-tuned")
+TORCHAO = ("torchao-regional", "torchao-whole")
+CACHE_DIT = ("cache-dit", "cache-dit-compiled")
 
 
 @dataclass(frozen=True)
+class Suite:
+    """What the command line must know about a suite before it imports the suite's module."""
+
+    module: str
+    summary: str
+    contenders: tuple[str, ...]  # in the order in which they run
+    takes: tuple[str, ...] = ()  # flags that mean nothing without such a suite
+    refuses: tuple[str, ...] = ()
+    models: tuple[str, ...] = ("pipeline", "encoder", *RANDOM_MODELS)  # see `Settings.model_kind`
+    starts_server: bool = False
+
+
+SUITES = {
+    "speed": Suite(
+        "hotplate.bench.suites.speed",
+        "cold build, first step and steady step, beside torch.compile",
+        ("plain", "hotplate", AUTOTUNED, *TORCH_COMPILE),
+    ),
+    "image": Suite(
+        "hotplate.bench.suites.image",
+        "time, memory and PSNR of whole images, with a row for each --compare",
+        ("plain", "hotplate", *TORCH_COMPILE),
+        takes=("--compare",),
+        models=("pipeline",),
+    ),
+    "reuse": Suite(
+        "hotplate.bench.suites.reuse",
+        "the same, without and with --cache-interval",
+        ("hotplate", CACHED),
+        models=("pipeline",),
+    ),
+    "quantize": Suite(
+        "hotplate.bench.suites.quantize",
+        "calibration time, step, size and quality, beside torchao",
+        ("hotplate", QUANTIZED, *TORCHAO, "compile-whole", "compile-tuned"),
+        takes=("--quantize", "--quality-level"),
+        refuses=("--weights",),
+    ),
+    "stream": Suite(
+        "hotplate.bench.suites.stream",
+        "a step in each --memory, beside group offloading and cache-dit",
+        ("plain", "hotplate", "group-offload", *CACHE_DIT),
+        takes=("--memory",),
+    ),
+    "swap": Suite(
+        "hotplate.bench.suites.swap",
+        "switching between two checkpoints",
+        ("plain", "hotplate"),
+    ),
+    "lora": Suite(
+        "hotplate.bench.suites.lora",
+        "a step with a LoRA, and switching between two",
+        ("plain", "hotplate", QUANTIZED, "compile-regional"),
+        takes=("--quantize",),
+    ),
+    "conditioning": Suite(
+        "hotplate.bench.suites.conditioning",
+        "a UNet's step with a ControlNet, and with an IP-Adapter",
+        ("plain", "hotplate", "compile-regional"),
+    ),
+    "start": Suite(
+        "hotplate.bench.suites.start",
+        "from a new process to its first image: a bundle, beside from_pretrained and flashpack",
+        ("plain", "hotplate", "compile-whole", "flashpack"),
+        takes=("--memory",),
+        refuses=("--weights",),
+    ),
+    "serve": Suite(
+        "hotplate.bench.suites.serve",
+        "the server's throughput with three checkpoints",
+        ("plain", "hotplate", "hotplate-unbatched"),
+        takes=("--requests",),
+        refuses=("--batch", "--weights"),
+        models=("pipeline", "sdxl"),
+        starts_server=True,
+    ),
+    "profile": Suite(
+        "hotplate.bench.suites.profile",
+        "where the time of a step goes",
+        ("hotplate", QUANTIZED),
+        takes=("--quantize", "--quality-level"),
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    """One field for each flag of `hotplate bench` that shapes a measurement."""
+    """The flags of `hotplate bench` that shape a measurement, with their defaults."""
 
     model: str
-    variant: str | None
-    depth: int | None
-    height: int | None
-    width: int | None
-    batch: int | None
-    prompt: str | None
-    steps: int
     device: "torch.device"
     dtype: "torch.dtype"
-    weights: str
-    memory: tuple[int | Share, ...]
-    compile: bool
-    contenders: tuple[str, ...]
-    skip_cold: bool
-    rounds: int
-    round_steps: int
-    swaps: int
-    cache_interval: int
-    requests: int | None  # None leaves it to the suite
-    clients: int
-    timeout: int
-    quantize: Quantize | None  # None unless the quantize suite runs
-    samples: int
-    draws: int
-    rank_correlation: int | None  # the most samples to measure exact errors on
+    variant: str | None = None
+    depth: int | None = None
+    height: int | None = None
+    width: int | None = None
+    batch: int | None = None
+    prompt: str | None = None
+    steps: int = 20
+    scheduler: str | None = None
+    weights: str = "float"
+    compile: bool | Literal["max"] = True
+    compare: dict[str, dict[str, Any]] = field(default_factory=dict)  # options, by their text
+    memory: tuple[int | Share, ...] = ()
+    quantize: Quantize | None = None  # None unless a suite takes --quantize
+    cache_interval: int = 3
+    skip_cold: bool = False
+    rounds: int = 5
+    round_steps: int = 5
+    samples: int = 4
+    requests: int | None = None  # None leaves it to the suite
+    clients: int = 16
+    timeout: int = 1800
 
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
     @property
-    def is_encoder(self) -> bool:
+    def model_kind(self) -> str:
+        """One of "pipeline", "encoder" and the names of the random models."""
+        if self.model in RANDOM_MODELS:
+            return self.model
         folder = Path(self.model).expanduser()
         is_saved = (folder / "config.json").is_file() and not (folder / "model_index.json").exists()
-        return self.model not in RANDOM_MODELS and (self.model in ENCODERS or is_saved)
+        return "encoder" if self.model in ENCODERS or is_saved else "pipeline"
 
     @property
-    def is_full_size(self) -> bool:
-        """Whether a random model has the size that the targets for an H100 were set at."""
-        sizes = {self.height, self.width}
-        return self.depth is None and self.batch is None and sizes <= {None, 1024}
-
-    @property
-    def is_tuned(self) -> bool:
-        """Whether hotplate builds and times its GPU rewrites, as the targets for a step assume."""
-        return self.compile and self.device.type == "cuda"
+    def is_encoder(self) -> bool:
+        return self.model_kind == "encoder"
 
     @property
     def is_pipeline(self) -> bool:
-        return self.model not in RANDOM_MODELS and not self.is_encoder
+        return self.model_kind == "pipeline"
 
 
 @dataclass(frozen=True)
-class Job:
-    """One contender's work, as its process receives it."""
+class BenchJob:
+    """One contender's measurement, as its worker process receives it."""
 
     settings: Settings
     folder: Path  # shared by the processes of a run
     contender: str
     memory: int | None = None
-    first_step_only: bool = False
+    overrides: dict[str, Any] = field(default_factory=dict)  # of `options`
+
+    @property
+    def is_hotplate(self) -> bool:
+        return self.contender.startswith("hotplate")
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `hotplate.accelerate`."""
+        """The keyword arguments of `hotplate.accelerate`."""
         settings = self.settings
-        return {"device": settings.device, "memory": self.memory, "compile": settings.compile}
+        usual = {"device": settings.device, "memory": self.memory, "compile": settings.compile}
+        return usual | self.overrides
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        """The keyword arguments of `hotplate.load`. A bundle knows how it was compiled."""
+        return {"device": self.settings.device, "memory": self.memory}
+
+    @property
+    def cache_folder(self) -> Path:
+        """The compiler caches. Each peer has its own, and hotplate's rows share their programs.
+
+        Autotuned programs are kept apart, since a later run would use them without being asked.
+        """
+        name = self.contender
+        if self.is_hotplate:
+            name = AUTOTUNED if self.options["compile"] == "max" else "hotplate"
+        return self.folder / "caches" / name
 
     @property
     def inputs_file(self) -> Path:
@@ -124,7 +200,7 @@ class Job:
 
     @property
     def output_file(self) -> Path:
-        return self.folder / f"{self.contender}-{self.memory}.npy"
+        return self.folder / "output.npy"
 
     @property
     def saved_folder(self) -> Path:

@@ -1,6 +1,5 @@
-"""The process that runs one job: `python -m hotplate.bench.worker MODULE JOB_FILE LINES_FILE`."""
+"""The process that runs one job: `python -m hotplate.bench.worker JOB_FILE FIGURES_FILE`."""
 
-import importlib
 import json
 import pickle
 import sys
@@ -11,14 +10,14 @@ import torch
 from hotplate.errors import HotplateError
 
 
-def main(module: str, job_file: str, lines_file: str) -> None:
+def main(job_file: Path, figures_file: Path) -> None:
     """Write figures as they come, so that a crash or a timeout loses only the later ones."""
-    with Path(lines_file).open("w", buffering=1) as lines, torch.no_grad():
+    with figures_file.open("w", buffering=1) as lines, torch.no_grad():
         try:
-            job = pickle.loads(Path(job_file).read_bytes())
+            measurement, job = pickle.loads(job_file.read_bytes())
             if job.settings.device.type in ("cuda", "xpu"):
                 torch.accelerator.set_device_index(job.settings.device)
-            for figures in importlib.import_module(module).measure(job):
+            for figures in measurement(job):
                 print(json.dumps(figures), file=lines)
         except Exception as error:
             kind = "" if isinstance(error, HotplateError) else f"{type(error).__name__}: "
@@ -28,4 +27,4 @@ def main(module: str, job_file: str, lines_file: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*map(Path, sys.argv[1:]))

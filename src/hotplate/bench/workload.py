@@ -1,4 +1,4 @@
-"""The denoiser under test and the arguments of one step, the same in every process."""
+"""The model under test and the arguments of one step, the same in every process."""
 
 import inspect
 import io
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import diffusers
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,9 +14,9 @@ from PIL import Image
 from torch import nn
 
 import hotplate
-from hotplate.bench import encoders, peers, random_models
+from hotplate.bench import encoders, meters, peers, random_models
 from hotplate.bench.results import Figures
-from hotplate.bench.settings import PROMPT, RANDOM_MODELS, UNTUNED, Job, Settings
+from hotplate.bench.settings import PROMPT, RANDOM_MODELS, BenchJob, Settings
 from hotplate.errors import HotplateError, OptionError
 from hotplate.hf import loading
 from hotplate.torch_private import tree_map_only
@@ -26,25 +27,41 @@ _TORCHAO_FORMATS = {"float8": "fp8", "int8": "int8-weights"}
 
 @dataclass
 class Workload:
-    job: Job
+    """A loaded denoiser with the arguments of its first step, and its pipeline if that is kept."""
+
+    job: BenchJob
     denoiser: nn.Module
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     pipe: Any = None
-
-    def step(self) -> torch.Tensor:
-        args, kwargs = self.arguments
-        return self.denoiser(*args, **kwargs)[0]
 
     @property
     def whole(self) -> Any:
         """The pipeline, or the lone model."""
         return self.denoiser if self.pipe is None else self.pipe
 
-    def save_output(self, output: torch.Tensor | None = None) -> None:
-        np.save(self.job.output_file, _finite(self.step() if output is None else output))
+    def accelerate(self, target: Any, **options: Any) -> None:
+        hotplate.accelerate(target, **self.job.options | options)
 
-    def unseen_outputs(self) -> NDArray[np.float32]:
-        """A row for each image, or each output, from seeds or inputs that no calibration had."""
+    def step(self) -> torch.Tensor:
+        args, kwargs = self.arguments
+        return self.denoiser(*args, **kwargs)[0]
+
+    def step_seconds(self) -> float:
+        """Warm up, and return the time of a steady step."""
+        return meters.steady_seconds(self.job.settings.device, self.step, self.job.settings)
+
+    def weight_bytes(self) -> int:
+        """The size of the denoiser's weights, in the form in which it computes with them."""
+        if self.job.is_hotplate:
+            return hotplate.report(self.denoiser).weight_bytes
+        return meters.weight_bytes(self.denoiser)
+
+    def save_output(self, output: torch.Tensor) -> None:
+        """Make `output` the row's, to be compared with that of other rows."""
+        np.save(self.job.output_file, to_array(output))
+
+    def sample_outputs(self) -> torch.Tensor:
+        """A row for each of `--samples` images or outputs, from inputs that no calibration had."""
         settings = self.job.settings
         seeds = range(1, settings.samples + 1)
         if self.pipe is not None:
@@ -54,43 +71,14 @@ class Workload:
                 calls = encoders.inputs(self.denoiser, settings, 1 + settings.samples)[1:]
             else:
                 calls = [random_models.inputs(settings, seed) for seed in seeds]
-            calls = tree_map_only(torch.Tensor, lambda tensor: tensor.to(settings.device), calls)
-            outputs = (self.denoiser(**call)[0] for call in calls)
-        return np.stack([_finite(output).ravel() for output in outputs])
-
-    def accelerate(self, target: Any, **options: Any) -> None:
-        if self.job.settings.is_tuned and self.job.contender != UNTUNED:
-            options = {"compile": "max"} | options
-        hotplate.accelerate(target, **self.job.options | options)
+            outputs = (self.denoiser(**to_device(call, settings.device))[0] for call in calls)
+        return torch.stack([output.to(HOST).flatten() for output in outputs])
 
 
-def eager_note(target: Any, settings: Settings) -> Iterator[Figures]:
-    if settings.compile and (eager := hotplate.report(target).eager_blocks):
-        yield {"note": f"{len(eager)} blocks ran eagerly"}
-
-
-def png(picture: Image.Image, **how: Any) -> bytes:
-    picture.save(file := io.BytesIO(), "PNG", **how)
-    return file.getvalue()
-
-
-def pixels(file: bytes) -> NDArray[Any]:
-    return np.asarray(Image.open(io.BytesIO(file)))
-
-
-def models_of(whole: Any) -> list[nn.Module]:
-    parts = [whole] if isinstance(whole, nn.Module) else whole.components.values()
-    return [part for part in parts if isinstance(part, nn.Module)]
-
-
-def _finite(output: torch.Tensor) -> NDArray[np.float32]:
-    if not output.isfinite().all():
-        raise HotplateError("its output is not finite")
-    return output.to(HOST, torch.float32, copy=True).numpy()
-
-
-def load(job: Job, home: torch.device, *, checkpoint: int = 0, keep_pipe: bool = False) -> Workload:
-    """Put the denoiser's weights on `home`. Each `checkpoint` has other weights."""
+def load(
+    job: BenchJob, home: torch.device, *, checkpoint: int = 0, keep_pipe: bool = False
+) -> Workload:
+    """Load the model, with the denoiser's weights on `home`. Each `checkpoint` has other ones."""
     settings = job.settings
     pipe = load_pipeline(settings) if settings.is_pipeline else None
     if pipe is not None:
@@ -110,18 +98,43 @@ def load(job: Job, home: torch.device, *, checkpoint: int = 0, keep_pipe: bool =
         if not list(layer.children()):
             layer.to(home)
     nn.Module.to(denoiser, home)
-    arguments = torch.load(job.inputs_file, map_location=settings.device, weights_only=False)
-    return Workload(job, denoiser, arguments, pipe if keep_pipe else None)
+    return Workload(job, denoiser, load_inputs(job), pipe if keep_pipe else None)
+
+
+def load_inputs(job: BenchJob) -> Any:
+    """The `(args, kwargs)` of a step that preflight saved, on the device."""
+    return torch.load(job.inputs_file, map_location=job.settings.device, weights_only=False)
 
 
 def load_pipeline(settings: Settings) -> Any:
     pipe = loading.load_pipeline(settings.model, dtype=settings.dtype, variant=settings.variant)
     pipe.set_progress_bar_config(disable=True)
+    if settings.scheduler is not None:
+        set_scheduler(pipe, settings.scheduler)
     return pipe
+
+
+def set_scheduler(pipe: Any, name: str) -> None:
+    """Replace the scheduler by a compatible one. `name` is its class's, such as "ddim"."""
+    kinds: dict[str, type[diffusers.SchedulerMixin]] = {
+        kind.__name__.removesuffix("Scheduler").lower(): kind for kind in pipe.scheduler.compatibles
+    }
+    kind = kinds.get(name.strip().lower().removesuffix("scheduler"))
+    if kind is None:
+        raise OptionError(
+            f"--scheduler {name} does not fit this {type(pipe).__name__}; "
+            f"give one of {', '.join(sorted(kinds))}"
+        )
+    pipe.scheduler = kind.from_config(pipe.scheduler.config)
 
 
 def denoiser_of(pipe: Any) -> nn.Module:
     return getattr(pipe, loading.denoiser_name(pipe))
+
+
+def models_of(whole: Any) -> list[nn.Module]:
+    parts = [whole] if isinstance(whole, nn.Module) else whole.components.values()
+    return [part for part in parts if isinstance(part, nn.Module)]
 
 
 def call_pipeline(pipe: Any, settings: Settings, seed: int = 0) -> torch.Tensor:
@@ -129,6 +142,7 @@ def call_pipeline(pipe: Any, settings: Settings, seed: int = 0) -> torch.Tensor:
 
 
 def pipeline_arguments(pipe: Any, settings: Settings, seed: int = 0) -> dict[str, Any]:
+    """The keyword arguments of a call that returns a tensor of pixels."""
     parameters = inspect.signature(pipe.__call__).parameters
     arguments = loading.call_arguments(
         pipe,
@@ -147,8 +161,32 @@ def pipeline_arguments(pipe: Any, settings: Settings, seed: int = 0) -> dict[str
     return arguments | ({"output_type": "pt"} if "output_type" in parameters else {})
 
 
-def record_arguments(pipe: Any, settings: Settings) -> tuple[Any, ...]:
-    """What the pipeline passes to its denoiser, which never has to fit on the device."""
-    if settings.device != HOST:
-        pipe.enable_model_cpu_offload(device=settings.device)
-    return loading.run_to_first_step(pipe, pipeline_arguments(pipe, settings))
+def notes(job: BenchJob, target: Any) -> Iterator[Figures]:
+    """Say what hotplate really did, since an option that found nothing to do would look free."""
+    if not job.is_hotplate:
+        return
+    report = hotplate.report(target)
+    for calibration in report.calibration.values():
+        yield {"note": str(calibration)}
+    if report.quantized and not report.calibration:
+        yield {"note": f"{len(report.quantized)} layers quantized"}
+    if job.options["memory"] is not None:
+        yield {"note": f"{sum(x.streamed_blocks for x in report.plan.values())} blocks streamed"}
+    if job.options["compile"] and report.eager_blocks:
+        yield {"note": f"{len(report.eager_blocks)} blocks ran eagerly"}
+
+
+def to_device(tree: Any, device: torch.device) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+
+
+def to_array(output: torch.Tensor) -> NDArray[np.float32]:
+    """Copy an output to the host. One that is not finite fails its row, however fast it was."""
+    if not output.isfinite().all():
+        raise HotplateError("its output is not finite")
+    return output.to(HOST, torch.float32, copy=True).numpy()
+
+
+def png(picture: Image.Image, **how: Any) -> bytes:
+    picture.save(file := io.BytesIO(), "PNG", **how)
+    return file.getvalue()

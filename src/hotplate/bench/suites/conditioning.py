@@ -1,7 +1,7 @@
 """A UNet's step with a ControlNet and with an IP-Adapter, while their scales keep changing."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import diffusers
@@ -9,42 +9,50 @@ import torch
 
 import hotplate
 from hotplate.bench import meters, peers, random_models, workload
-from hotplate.bench.results import Figures, Row, Target, best, ratio
-from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
+from hotplate.bench.harness import Harness
+from hotplate.bench.results import Figures, Row
+from hotplate.bench.settings import BenchJob
 from hotplate.bench.workload import Workload
-from hotplate.errors import HotplateError
+from hotplate.hf_private import LOAD_IP_ADAPTER_WEIGHTS
 
 _SCALES = (1.0, 0.0, 0.3, 0.55, 0.7, 0.9)
-_EMBEDDING, _TOKENS = 1024, 4
+_EMBEDDING, _TOKENS = 1024, 4  # of the IP-Adapter
+_ScaledStep = Callable[[float], object]
 
 
-def measure(job: Job) -> Iterator[Figures]:
+def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
+    for contender in contenders:
+        if harness.facts["denoiser"]["class"] == "UNet2DConditionModel":
+            yield harness.measure(measure, contender)
+        else:
+            yield Row(contender, reason="the denoiser is no conditional UNet", skipped=True)
+
+
+def measure(job: BenchJob) -> Iterator[Figures]:
     work = workload.load(job, job.settings.device)
-    if not isinstance(work.denoiser, diffusers.UNet2DConditionModel):
-        raise HotplateError("its denoiser is no conditional UNet; give sdxl, or such a pipeline")
     controlnet = diffusers.ControlNetModel.from_unet(work.denoiser, load_weights_from_unet=False)
     random_models.randomized(controlnet.to(job.settings.dtype), job.settings.device)
     models = [work.denoiser, controlnet]
     for model in models:
-        if job.contender == "hotplate":
+        if job.is_hotplate:
             work.accelerate(model)
         elif job.contender == "compile-regional":
             peers.torch_compile(model, job.contender, job.settings.device)
-    for name, step in (("controlnet", _controlled), ("ip_adapter", _prompted)):
-        yield from _sweep(job, name, step(work, controlnet), models)
+    yield from _sweep(job, "controlnet", _controlnet_step(work, controlnet), models)
+    yield from _sweep(job, "ip_adapter", _ip_adapter_step(work), models)
 
 
-def _sweep(job: Job, name: str, step: Any, models: list[Any]) -> Iterator[Figures]:
+def _sweep(job: BenchJob, name: str, step: _ScaledStep, models: list[Any]) -> Iterator[Figures]:
+    """Time a step at one scale, and then with another scale in every step."""
+
     def built() -> int:
-        is_ours = job.contender == "hotplate"
-        return sum(hotplate.report(model).programs_built for model in models) if is_ours else 0
+        return sum(hotplate.report(m).programs_built for m in models) if job.is_hotplate else 0
 
     device, scales = job.settings.device, itertools.cycle(_SCALES)
     yield {f"{name}_step_s": meters.steady_seconds(device, lambda: step(1.0), job.settings)}
     before = built()
     yield {f"{name}_swept_s": meters.seconds(device, lambda: step(next(scales)), len(_SCALES))}
-    if job.contender == "hotplate":
+    if job.is_hotplate:
         yield {f"{name}_builds": built() - before}
 
 
@@ -53,7 +61,7 @@ def _named_arguments(work: Workload) -> dict[str, Any]:
     return dict(zip(("sample", "timestep"), args, strict=False)) | kwargs
 
 
-def _controlled(work: Workload, controlnet: Any) -> Any:
+def _controlnet_step(work: Workload, controlnet: Any) -> _ScaledStep:
     given = _named_arguments(work)
     shared = {k: v for k, v in given.items() if k in ("sample", "timestep", "added_cond_kwargs")}
     batch, _, height, width = given["sample"].shape
@@ -71,7 +79,8 @@ def _controlled(work: Workload, controlnet: Any) -> Any:
     return step
 
 
-def _prompted(work: Workload, _: Any) -> Any:
+def _ip_adapter_step(work: Workload) -> _ScaledStep:
+    """Load a random IP-Adapter into the UNet, and return a step that uses it."""
     unet: Any = work.denoiser
     given, width = _named_arguments(work), unet.config.cross_attention_dim
     projection = {"proj.weight": torch.randn(_TOKENS * width, _EMBEDDING) / _EMBEDDING**0.5}
@@ -83,7 +92,7 @@ def _prompted(work: Workload, _: Any) -> Any:
         for index, name in enumerate(crossing)
         for role in ("to_k", "to_v")
     }
-    unet._load_ip_adapter_weights({"image_proj": projection, "ip_adapter": layers})
+    getattr(unet, LOAD_IP_ADAPTER_WEIGHTS)({"image_proj": projection, "ip_adapter": layers})
     embedding = given["sample"].new_ones(len(given["sample"]), 1, _EMBEDDING)
     given["added_cond_kwargs"] = (given.get("added_cond_kwargs") or {}) | {
         "image_embeds": [embedding]
@@ -97,16 +106,3 @@ def _prompted(work: Workload, _: Any) -> Any:
         return unet(**given)
 
     return step
-
-
-def run(runner: Runner) -> Iterator[Row]:
-    return (runner.measure("conditioning", each) for each in runner.contenders("conditioning"))
-
-
-def targets(rows: list[Row], settings: Settings) -> Iterator[Target]:
-    for name in ("controlnet", "ip_adapter"):
-        steps = (best(rows, f"{name}_step_s", each) for each in ("hotplate", "compile-regional"))
-        yield Target(f"{name} step / compile-regional", ratio(*steps), 1)
-        yield Target(
-            f"programs built for {name} scales", best(rows, f"{name}_builds", "hotplate"), 0
-        )

@@ -3,43 +3,64 @@
 import cProfile
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.autograd import DeviceType
 
 from hotplate.bench import meters, workload
-from hotplate.bench.results import Figures, Row, Target
-from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
+from hotplate.bench.harness import Harness
+from hotplate.bench.results import Figures, Row
+from hotplate.bench.settings import QUANTIZED, BenchJob
 from hotplate.bench.workload import Workload
-from hotplate.quantize.formats import best_format
 
+# Inductor names a pointwise or reduction kernel after the operations around it, so such a name
+# may say "convolution" or "attention" although the kernel computes neither.
+_FUSED_BY_INDUCTOR = re.compile("triton_(poi|per|red|for|spl|mix)_")
 # By the names of a GPU's kernels. The first that matches counts.
 _KINDS = {
     "attention_s": re.compile("attention|sdpa|flash|fmha"),
-    "products_s": re.compile("conv(?!ert)|fprop|gemm|nvjet|cutlass|linear|matmul|mm$|epilogue"),
+    "matmuls_s": re.compile("conv(?!ert)|fprop|gemm|nvjet|cutlass|cublas|matmul|triton_tem_"),
 }
 _LISTED = 6
 
 
-def measure(job: Job) -> Iterator[Figures]:
-    settings, device = job.settings, job.settings.device
-    work = workload.load(job, device)
-    is_quantized = job.contender == "hotplate-quantized"
-    work.accelerate(work.denoiser, quantize=best_format(device) if is_quantized else None)
-    step = meters.steady_seconds(device, work.step, settings)
-    yield {"step_s": step}
-    times = _operations(work)
-    parts = {"programs_s": _in_programs(work)} if device == workload.HOST else _by_kind(times)
-    listed = sum(times.values())
-    yield parts | {"other_operations_s": listed, "remainder_s": step - listed - sum(parts.values())}
-    largest = (f"{name[:48]} {1e3 * time:.1f} ms" for name, time in times.most_common(_LISTED))
-    yield {"note": f"other operations: {', '.join(largest)}"}
+def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
+    for contender in contenders:
+        quantize = harness.settings.quantize if contender == QUANTIZED else None
+        yield harness.measure(measure, contender, options={"quantize": quantize})
 
 
-def _operations(work: Workload) -> Any:
+def measure(job: BenchJob) -> Iterator[Figures]:
+    work = workload.load(job, job.settings.device)
+    work.accelerate(work.denoiser)
+    yield {"step_s": (step := work.step_seconds())}
+    times = _operation_seconds(work)
+    if job.settings.device == workload.HOST:
+        parts, others = {"programs_s": _program_seconds(work)}, times
+    else:
+        parts, others = split_by_kind(times)
+    parts["other_operations_s"] = sum(others.values())
+    yield parts | {"remainder_s": step - sum(parts.values())}
+    largest = Counter(others).most_common(_LISTED)
+    listed = ", ".join(f"{name[:48]} {1e3 * seconds:.1f} ms" for name, seconds in largest)
+    yield {"note": f"other operations: {listed}"}
+    yield from workload.notes(job, work.denoiser)
+
+
+def split_by_kind(times: dict[str, float]) -> tuple[dict[str, float], dict[str, float]]:
+    """Return the time of attention and of matmuls, and that of each other kernel."""
+    parts, others = dict.fromkeys(_KINDS, 0.0), {}
+    for name, seconds in times.items():
+        kinds = [kind for kind, pattern in _KINDS.items() if pattern.search(name.lower())]
+        if kinds and not _FUSED_BY_INDUCTOR.match(name):
+            parts[kinds[0]] += seconds
+        else:
+            others[name] = seconds
+    return parts, others
+
+
+def _operation_seconds(work: Workload) -> dict[str, float]:
     """Seconds in a step, for each kernel of a GPU or each operation of a CPU."""
     device, steps = work.job.settings.device, work.job.settings.round_steps
     with torch.profiler.profile() as profile:
@@ -47,28 +68,12 @@ def _operations(work: Workload) -> Any:
     on_host = device == workload.HOST
     events = (e for e in profile.key_averages() if (e.device_type == DeviceType.CPU) == on_host)
     spent = {e.key: e.self_cpu_time_total if on_host else e.self_device_time_total for e in events}
-    return Counter({name: microseconds / 1e6 / steps for name, microseconds in spent.items()})
+    return {name: microseconds / 1e6 / steps for name, microseconds in spent.items()}
 
 
-def _by_kind(times: dict[str, float]) -> Figures:
-    """Take the products and the attention out of `times`."""
-    return {
-        kind: sum(times.pop(name) for name in list(times) if pattern.search(name.lower()))
-        for kind, pattern in _KINDS.items()
-    }
-
-
-def _in_programs(work: Workload) -> float:
-    """torch's profiler sees nothing of what runs inside a CPU's programs."""
+def _program_seconds(work: Workload) -> float:
+    """Seconds in a step inside a CPU's programs, which torch's profiler cannot look into."""
     steps = work.job.settings.round_steps
     with cProfile.Profile() as profile:
         meters.seconds(workload.HOST, work.step, steps)
     return sum(e.inlinetime for e in profile.getstats() if "boxed_run" in str(e.code)) / steps
-
-
-def run(runner: Runner) -> Iterator[Row]:
-    return (runner.measure("profile", each) for each in runner.contenders("profile"))
-
-
-def targets(rows: list[Row], settings: Settings) -> list[Target]:
-    return []

@@ -3,30 +3,38 @@
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from hotplate.bench import meters, served_checkpoints, server_process, workload
-from hotplate.bench.results import Figures, Row, Target, best, ratio
-from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
+from hotplate.bench import meters, serving, workload
+from hotplate.bench.harness import Harness
+from hotplate.bench.results import Figures, Row
+from hotplate.bench.settings import BenchJob, Settings
 from hotplate.hf import loading
 
 _REQUESTS = 96
 _LONE_REQUESTS = 15
 
 
-def measure(job: Job) -> Iterator[Figures]:
+def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
+    for contender in contenders:
+        row = harness.measure(measure, contender)
+        if contender == "plain" and harness.settings.device == workload.HOST:
+            row.notes.append("on a CPU .to() moves nothing")
+        yield row
+
+
+def measure(job: BenchJob) -> Iterator[Figures]:
     settings = job.settings
-    folders, memory = served_checkpoints.save(job)
-    models = random.Random(0).choices(served_checkpoints.NAMES, k=settings.requests or _REQUESTS)
+    folders, memory = serving.save_checkpoints(job)
+    models = random.Random(0).choices(serving.CHECKPOINTS, k=settings.requests or _REQUESTS)
     if job.contender == "plain":
         yield {"mixed_image_s": _plain_loop(settings, folders, models)}
         return
     flags = ["--max-batch=1"] if job.contender == "hotplate-unbatched" else []
-    with server_process.server(settings, folders, f"--memory={memory}", *flags) as client:
+    with serving.server(settings, folders, f"--memory={memory}", *flags) as client:
         single = models[:1] * len(models)
         _image_seconds(client, settings, models[: settings.clients])  # the first at this size
         yield {"overhead_s": _overhead(client, settings, single[:_LONE_REQUESTS])}
@@ -44,11 +52,11 @@ def measure(job: Job) -> Iterator[Figures]:
 
 def _fields(settings: Settings, model: str) -> dict[str, Any]:
     height, width = settings.height or settings.width, settings.width or settings.height
-    return server_process.request_fields(settings, model, height, width)
+    return serving.request_fields(settings, model, height, width)
 
 
-def _image_seconds(client: server_process.Client, settings: Settings, models: list[str]) -> float:
-    """Each client sends its next request when it has its answer."""
+def _image_seconds(client: serving.Client, settings: Settings, models: list[str]) -> float:
+    """Seconds per image, when each client sends its next request as soon as it has an answer."""
     with ThreadPoolExecutor(settings.clients) as clients:
         start = time.perf_counter()
         for _ in clients.map(client.generate, (_fields(settings, model) for model in models)):
@@ -56,7 +64,7 @@ def _image_seconds(client: server_process.Client, settings: Settings, models: li
         return (time.perf_counter() - start) / len(models)
 
 
-def _overhead(client: server_process.Client, settings: Settings, models: list[str]) -> float:
+def _overhead(client: serving.Client, settings: Settings, models: list[str]) -> float:
     """What a lone client waits for, other than the pipeline's call and encoding the image."""
     rest = []
     for model in models:
@@ -67,7 +75,7 @@ def _overhead(client: server_process.Client, settings: Settings, models: list[st
 
 
 def _plain_loop(settings: Settings, folders: dict[str, Path], models: list[str]) -> float:
-    """It keeps the two checkpoints on the device that were used last, as the server may."""
+    """Seconds per image in plain diffusers, with the last two checkpoints kept on the device."""
     pipes = {n: loading.load_pipeline(str(f), dtype=settings.dtype) for n, f in folders.items()}
     on_device: list[str] = []
 
@@ -93,33 +101,3 @@ def _plain_loop(settings: Settings, folders: dict[str, Path], models: list[str])
 
     draw(list(pipes))
     return meters.seconds(settings.device, lambda: draw(models)) / len(models)
-
-
-def run(runner: Runner) -> Iterator[Row]:
-    for contender in runner.contenders("serve"):
-        row = runner.measure("serve", contender)
-        if contender == "plain" and runner.settings.device == workload.HOST:
-            row.notes.append("on a CPU .to() moves nothing")
-        yield row
-
-
-def targets(rows: list[Row], settings: Settings) -> list[Target]:
-    to_plain = ratio(best(rows, "mixed_image_s", "plain"), best(rows, "mixed_image_s", "hotplate"))
-    return [
-        *(
-            Target(
-                f"throughput of {name}, mixed / single",
-                best(rows, "mixed_to_single_throughput_ratio", name),
-                0.95,
-                at_least=True,
-            )
-            for name in ("hotplate", "hotplate-unbatched")
-        ),
-        Target(
-            "mixed throughput / that of plain on an accelerator",
-            None if settings.device == workload.HOST else to_plain,
-            4,
-            at_least=True,
-        ),
-        Target("seconds added to a request", best(rows, "overhead_s", "hotplate"), 0.01),
-    ]

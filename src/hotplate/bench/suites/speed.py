@@ -1,86 +1,52 @@
 """Cold build, first step of a new process, and steady step, beside torch.compile."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import hotplate
-from hotplate.bench import meters, peers, workload
-from hotplate.bench.results import Figures, Row, Target, best, ratio
-from hotplate.bench.runner import Runner
-from hotplate.bench.settings import TORCH_COMPILE, UNTUNED, Job, Settings
+from hotplate.bench import meters, peers, quality, workload
+from hotplate.bench.harness import Harness, remove_folder
+from hotplate.bench.results import Figures, Row
+from hotplate.bench.settings import AUTOTUNED, TORCH_COMPILE, BenchJob
 
-# The settings that leave compiled code as it is.
-_TIMING_ONLY = {"contenders", "skip_cold", "rounds", "round_steps", "swaps", "memory", "timeout"}
-_TIMING_ONLY |= {"cache_interval", "requests", "clients"}
-_TIMING_ONLY |= {"quantize", "samples", "draws", "rank_correlation"}  # another suite's
-
-# Shares of the best torch.compile, from an H100's times in ms: the target's, and that peer's.
-_H100_STEPS = {"flux": 118 / 129.5, "sdxl": 28 / 33.9, "vae": 28 / 38.2}
-_CPU_SPEEDUP = 1.15
-_OURS = ("hotplate", UNTUNED)
+# The settings that compiled code depends on. A cache is warm only for those that filled it.
+_MODEL = ("model", "variant", "depth", "dtype", "weights", "device")
+_INPUTS = ("height", "width", "batch", "prompt", "scheduler")
 
 
-def measure(job: Job) -> Iterator[Figures]:
-    settings, device = job.settings, job.settings.device
-    work = workload.load(job, device, keep_pipe=True)
-
-    def prepare() -> None:
-        if job.contender in _OURS:
-            work.accelerate(work.denoiser)
-        elif job.contender in TORCH_COMPILE:
-            peers.torch_compile(work.denoiser, job.contender, device)
-
-    first = meters.seconds(device, prepare) + meters.seconds(device, work.step)
-    report = hotplate.report(work.denoiser) if job.contender in _OURS else None
-    if report and report.programs_built and not job.first_step_only:
-        yield {"note": "no first step: it built programs"}
-    else:
-        yield {"first_step_s": first}
-    if job.first_step_only:
-        return
-    if report:
-        yield from workload.eager_note(work.denoiser, settings)
-    step = meters.steady_seconds(device, work.step, settings)
-    work.save_output()
-    yield {"step_s": step}
-
-    if (pipe := work.pipe) is not None:
-        if report:
-            work.accelerate(pipe)
-        else:
-            pipe.to(device)
-        workload.call_pipeline(pipe, settings)
-        rounds = min(settings.rounds, 3)
-        image = meters.median_seconds(
-            device, lambda: workload.call_pipeline(pipe, settings), rounds
-        )
-        yield {"image_s": image}
+def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
+    settings, plain = harness.settings, Row("plain")
+    if "hotplate" in contenders and (
+        settings.device.type != "cuda" or settings.compile is not True
+    ):
+        contenders = [each for each in contenders if each != AUTOTUNED]  # it would be the same row
+    for contender in contenders:
+        options = {"compile": "max"} if contender == AUTOTUNED and settings.compile else {}
+        row = _cold_and_warm(harness, contender, options)
+        plain = row if contender == "plain" else plain
+        row.add_ratio("step_to_plain_ratio", "step_s", plain.figures.get("step_s"))
+        row.compare(plain, quality.error)
+        yield row
 
 
-def run(runner: Runner) -> Iterator[Row]:
-    contenders = runner.contenders("speed")
-    if "hotplate" in contenders and not runner.settings.is_tuned:  # the two rows would be alike
-        contenders = [each for each in contenders if each != UNTUNED]
-    rows = (_cold_and_warm(runner, each) for each in contenders)
-    return runner.beside_plain(rows, "step")
-
-
-def _cold_and_warm(runner: Runner, contender: str) -> Row:
-    if not (runner.settings.compile if contender in _OURS else contender in TORCH_COMPILE):
-        return runner.measure("speed", contender)
-    settings = vars(runner.settings)
-    key = [runner.facts["versions"], [settings[n] for n in sorted(settings.keys() - _TIMING_ONLY)]]
-    warmed = runner.caches(contender) / f"warm-{hashlib.sha256(repr(key).encode()).hexdigest()}"
-    cold = {}
-    if not runner.settings.skip_cold:
-        runner.empty_caches(contender)
-        row = runner.measure("speed", contender, first_step_only=True)
-        if row.reason is not None:
-            return Row(contender, reason=row.reason)
-        cold["cold_build_s"] = row.figures["first_step_s"]
+def _cold_and_warm(harness: Harness, contender: str, options: dict[str, Any]) -> Row:
+    """Run a contender with empty caches, and then again in a new process."""
+    settings, job = harness.settings, harness.job(contender, options=options)
+    if not (settings.compile if job.is_hotplate else contender in TORCH_COMPILE):
+        return harness.measure(measure, contender)
+    key = [harness.facts["versions"], [getattr(settings, name) for name in _MODEL + _INPUTS]]
+    warmed = job.cache_folder / f"warm-{hashlib.sha256(repr(key).encode()).hexdigest()}"
+    cold = Row(contender)
+    if not settings.skip_cold:
+        remove_folder(job.cache_folder)
+        cold = harness.measure(measure_cold, contender, options=options, title="speed, cold")
+        if cold.reason is not None:
+            return cold
         warmed.touch()
-    row = runner.measure("speed", contender)
-    row.figures = cold | row.figures
+    row = harness.measure(measure, contender, options=options)
+    row.figures = cold.figures | row.figures
     if not warmed.exists() and row.figures.pop("first_step_s", None):
         row.notes.append("no first step: its cache was cold")
     if "step_s" in row.figures:
@@ -88,18 +54,42 @@ def _cold_and_warm(runner: Runner, contender: str) -> Row:
     return row
 
 
-def targets(rows: list[Row], settings: Settings) -> list[Target]:
-    def against(figure: str, *peers: str, ours: str = "hotplate") -> float | None:
-        return ratio(best(rows, figure, ours), best(rows, figure, *peers))
+def measure_cold(job: BenchJob) -> Iterator[Figures]:
+    yield {"cold_build_s": _first_step_seconds(workload.load(job, job.settings.device))}
 
-    whole, step = "compile-whole", 1.0
-    default = UNTUNED if settings.is_tuned else "hotplate"  # as `whole` does not autotune either
-    if settings.device == workload.HOST:
-        step = 1 / _CPU_SPEEDUP if settings.is_pipeline else step
-    elif settings.is_full_size:
-        step = _H100_STEPS.get(settings.model, step)
-    return [
-        Target("step / best torch.compile", against("step_s", *TORCH_COMPILE), step),
-        Target(f"first step / {whole}", against("first_step_s", whole), 0.1),
-        Target(f"cold build / {whole}", against("cold_build_s", whole, ours=default), 0.5),
-    ]
+
+def measure(job: BenchJob) -> Iterator[Figures]:
+    settings, device = job.settings, job.settings.device
+    work = workload.load(job, device, keep_pipe=True)
+    first = _first_step_seconds(work)
+    if job.is_hotplate and hotplate.report(work.denoiser).programs_built:
+        yield {"note": "no first step: it built programs"}
+    else:
+        yield {"first_step_s": first}
+    step = work.step_seconds()
+    work.save_output(work.step())
+    yield {"step_s": step}
+    yield from workload.notes(job, work.denoiser)
+
+    if work.pipe is not None:
+        if job.is_hotplate:
+            work.accelerate(work.pipe)
+        else:
+            work.pipe.to(device)
+        draw = partial(workload.call_pipeline, work.pipe, settings)
+        draw()
+        yield {"image_s": meters.median_seconds(device, draw, min(settings.rounds, 3))}
+
+
+def _first_step_seconds(work: workload.Workload) -> float:
+    """Time the contender's setup together with its first step."""
+    job, device = work.job, work.job.settings.device
+
+    def set_up_and_step() -> None:
+        if job.is_hotplate:
+            work.accelerate(work.denoiser)
+        elif job.contender in TORCH_COMPILE:
+            peers.torch_compile(work.denoiser, job.contender, device)
+        work.step()
+
+    return meters.seconds(device, set_up_and_step)

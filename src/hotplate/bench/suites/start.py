@@ -1,158 +1,139 @@
-"""From the start of a process to its first image: a bundle, beside diffusers and flashpack."""
+"""From the start of a process to its first image: a bundle, beside diffusers and flashpack.
+
+Importing diffusers is part of what is timed, so this module imports it only inside measurements.
+"""
 
 import gc
-import json
+import os
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
-import torch
+import hotplate
+from hotplate.bench import meters, quality
+from hotplate.bench.harness import Harness, remove_folder
+from hotplate.bench.results import Figures, Row
+from hotplate.bench.settings import BenchJob
 
-from hotplate.bench import meters, quality, saved_files
-from hotplate.bench.results import Figures, Row, Target, best, ratio
-from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
-
-if TYPE_CHECKING:
-    from hotplate.bench.saved_models import SavedModel
-
-_TASK = "start.json"
-_STATES = {"cold": saved_files.evict, "warm": saved_files.read}  # of the system's cache of files
-_COMMANDS = {"import_s": ("-c", "import hotplate"), "help_s": ("-m", "hotplate", "--help")}
+_PIECE_BYTES, _READ_BYTES, _READERS = 16 << 20, 1 << 20, 8
 
 
-def measure(job: Job) -> Iterator[Figures]:
-    task = json.loads((job.folder / _TASK).read_text())
-    # As in a real worker, `hotplate.load` comes first, and imports diffusers itself.
-    is_ours = (task["name"], job.contender) == ("image", "hotplate")
-    loaded = saved_files.load_bundle(job) if is_ours else None
-    from hotplate.bench.saved_models import SavedModel
-
-    saved = SavedModel(job)
-    if task["name"] == "save":
-        yield {"weight_bytes": saved.save()}
-    elif task["name"] == "image":
-        work = saved.load(loaded)
-        meters.seconds(job.settings.device, lambda: saved.draw(work))
-        yield {"seconds": time.time() - task["began"], "peak_bytes": meters.peak_host_bytes()}
-        if note := saved.doubts(work):
-            yield {"note": note}
-        work.save_output()
-    else:
-        yield from _measure_loading(saved)
-
-
-def _measure_loading(saved: "SavedModel") -> Iterator[Figures]:
-    """With the libraries imported, which is the same for everyone and hides the rest."""
-    settings, folder = saved.job.settings, saved.folder
-    saved.bring_weights()
-    yield {"library_bytes": meters.library_bytes(settings.device, settings.dtype)}
-
-    def timings(state: str, work: Callable[[], None]) -> Iterator[float]:
-        for _ in range(settings.rounds):
-            gc.collect()  # pages that are still mapped cannot be evicted
-            _STATES[state](folder)
-            yield meters.seconds(settings.device, work)
-
-    for state in _STATES:
-        yield {f"{state}_load_s": statistics.median(timings(state, saved.bring_weights))}
-        yield {f"{state}_read_s": min(timings(state, lambda: saved_files.read(folder)))}
-
-
-def _work(runner: Runner, name: str, contender: str, memory: int | None = None) -> Row:
-    (runner.folder / _TASK).write_text(json.dumps({"name": name, "began": time.time()}))
-    return runner.measure("start", contender, memory)
-
-
-def run(runner: Runner) -> Iterator[Row]:
-    for contender in runner.contenders("start"):
-        saved = _work(runner, "save", contender)
+def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
+    plain = None
+    for contender in contenders:
+        saved = harness.measure(measure_saving, contender, title="start, saving")
         if saved.reason is not None:
             yield saved
             continue
-        size = saved.figures["weight_bytes"]
+        size, loading = saved.figures["weight_bytes"], {}
         if contender == "hotplate":
-            runner.empty_caches(contender)  # a new machine has only the bundle
-        # torch.compile reads the weights as plain diffusers does.
-        loading = {} if contender == "compile-whole" else _work(runner, "load", contender).figures
-        libraries = loading.get("library_bytes")
-        row = _images(runner, contender, None, size, libraries)
-        for name in _STATES if "warm_read_s" in loading else ():
-            row.figures[f"{name}_load_s"] = seconds = loading[f"{name}_load_s"]
-            least = max(loading[f"{name}_read_s"], size / runner.link_speed)
-            row.figures[f"{name}_load_to_limit_ratio"] = least / seconds
-        if contender == "hotplate":
-            row.figures |= _command_seconds(runner.settings.rounds)
-        yield row
-        for memory in runner.budgets(size) if contender == "hotplate" else ():
-            yield _images(runner, contender, memory, size, libraries)
+            remove_folder(harness.job(contender).cache_folder)  # a new machine has only the bundle
+        if contender != "compile-whole":  # which reads the weights as plain diffusers does
+            loading = harness.measure(measure_loading, contender, title="start, loading").figures
+        for memory in (None, *(harness.budgets(size) if contender == "hotplate" else ())):
+            row = _first_images(harness, contender, memory, size, loading.get("library_bytes"))
+            plain = row if contender == "plain" else plain
+            row.compare(plain, quality.error)
+            for state in PAGE_CACHE_STATES if memory is None and "warm_read_s" in loading else ():
+                row.figures[f"{state}_load_s"] = seconds = loading[f"{state}_load_s"]
+                least = max(loading[f"{state}_read_s"], size / harness.link_speed)
+                row.figures[f"{state}_load_to_limit_ratio"] = least / seconds
+            yield row
 
 
-def _images(
-    runner: Runner, contender: str, memory: int | None, size: int, libraries: int | None
+def _first_images(
+    harness: Harness, contender: str, memory: int | None, size: int, libraries: int | None
 ) -> Row:
+    """Start `--rounds` processes for each state of the page cache, and keep the medians."""
     row = Row(contender, memory, {"weight_bytes": size})
-    folder = Job(runner.settings, runner.folder, contender).saved_folder
-    for state in _STATES if memory is None else ["warm"]:
-        timings = []
-        for _ in range(runner.settings.rounds):
-            _STATES[state](folder)
-            result = _work(runner, "image", contender, memory)
+    for state in PAGE_CACHE_STATES if memory is None else ["warm"]:
+        times = []
+        for _ in range(harness.settings.rounds):
+            PAGE_CACHE_STATES[state](harness.job(contender).saved_folder)
+            measurement = partial(measure_first_image, began=time.time())
+            result = harness.measure(measurement, contender, memory, title=f"start, {state}")
             row.reason, row.notes = result.reason, list(dict.fromkeys(row.notes + result.notes))
             if result.reason is not None:
                 return row
-            timings.append(result.figures["seconds"])
-        row.figures[f"{state}_image_s"] = statistics.median(timings)
+            times.append(result.figures["seconds"])
+        row.figures[f"{state}_image_s"] = statistics.median(times)
     if libraries is not None:
         row.figures["host_to_weights_ratio"] = (result.figures["peak_bytes"] - libraries) / size
-    runner.compare(row, "plain", error=quality.distance)
+    row.output = result.output
     return row
 
 
-def _command_seconds(rounds: int) -> Figures:
-    def seconds(arguments: tuple[str, ...]) -> float:
-        command = [sys.executable, *arguments]
-        return meters.median_seconds(
-            torch.device("cpu"),
-            lambda: subprocess.run(command, check=True, capture_output=True),
-            rounds,
-        )
+def measure_saving(job: BenchJob) -> Iterator[Figures]:
+    from hotplate.bench.saved_models import SavedModel
 
-    return {name: seconds(arguments) for name, arguments in _COMMANDS.items()}
+    yield {"weight_bytes": SavedModel(job).save()}
 
 
-def targets(rows: list[Row], settings: Settings) -> list[Target]:
-    def ours(figure: str) -> float | None:
-        return best(rows, figure, "hotplate")
+def measure_first_image(job: BenchJob, began: float) -> Iterator[Figures]:
+    # As in a real worker, `hotplate.load` comes first, and imports diffusers itself.
+    bundle = hotplate.load(job.saved_folder, **job.load_options) if job.is_hotplate else None
+    from hotplate.bench.saved_models import SavedModel
 
-    found = []
-    for name in _STATES:
-        image, load = f"{name}_image_s", f"{name}_load_s"
-        for figure, peer, limit in (
-            (image, "plain", 1),
-            (image, "compile-whole", 1 / 3),
-            (load, "flashpack", 1),
-        ):
-            what = "first image" if figure == image else "loading"
-            value = ratio(ours(figure), best(rows, figure, peer))
-            found.append(Target(f"{name} {what} / {peer}", value, round(limit, 3)))
-        speed = ours(f"{name}_load_to_limit_ratio")
-        found.append(
-            Target(f"{name} loading's speed / slower of storage and link", speed, 0.8, True)
-        )
-    found.append(Target("peak host RAM / weights", ours("host_to_weights_ratio"), 1.1))
-    for row in (row for row in rows if row.memory is not None and row.figures):
-        # On a CPU the budget itself is host RAM.
-        own = (
-            (row.memory or 0) / row.figures["weight_bytes"] if settings.device.type == "cpu" else 0
-        )
-        peak = row.figures.get("host_to_weights_ratio")
-        found.append(Target(f"{row.label}: peak host RAM / weights", peak, round(own + 0.25, 2)))
-    return [
-        *found,
-        Target("seconds for `import hotplate`", ours("import_s"), 0.3),
-        Target("seconds for `hotplate --help`", ours("help_s"), 0.3),
-    ]
+    saved = SavedModel(job)
+    work = saved.load(bundle)
+    meters.seconds(job.settings.device, lambda: saved.draw(work))
+    yield {"seconds": time.time() - began, "peak_bytes": meters.peak_host_bytes()}
+    if job.is_hotplate and job.settings.compile:
+        report = hotplate.report(work.whole)
+        built, eager = report.programs_built, len(report.eager_blocks)
+        if built or eager:
+            yield {"note": f"{built} programs were built and {eager} blocks ran eagerly"}
+    work.save_output(work.step())
+
+
+def measure_loading(job: BenchJob) -> Iterator[Figures]:
+    """Time loading with the libraries imported, which takes everyone as long and hides the rest."""
+    from hotplate.bench.saved_models import SavedModel
+
+    settings, saved = job.settings, SavedModel(job)
+    saved.load_weights()
+    yield {"library_bytes": meters.library_bytes(settings.device, settings.dtype)}
+
+    def times(state: str, work: Callable[[], None]) -> Iterator[float]:
+        for _ in range(settings.rounds):
+            gc.collect()  # pages that are still mapped cannot be evicted
+            PAGE_CACHE_STATES[state](saved.folder)
+            yield meters.seconds(settings.device, work)
+
+    for state in PAGE_CACHE_STATES:
+        yield {f"{state}_load_s": statistics.median(times(state, saved.load_weights))}
+        yield {f"{state}_read_s": min(times(state, lambda: _read(saved.folder)))}
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def _evict(folder: Path) -> None:
+    """Drop the folder's files from the page cache. This needs no privileges."""
+    for path in _files(folder):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # pages that are not written yet would stay
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _read(folder: Path) -> None:
+    """Read every byte, as fast as several threads can, and keep none."""
+
+    def piece(path: Path, start: int) -> None:
+        buffer = bytearray(_READ_BYTES)
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            for _ in range(_PIECE_BYTES // _READ_BYTES):
+                file.readinto(buffer)
+
+    pieces = [(p, at) for p in _files(folder) for at in range(0, p.stat().st_size, _PIECE_BYTES)]
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(lambda each: piece(*each), pieces))
+
+
+# How to put a folder's files into each state.
+PAGE_CACHE_STATES = {"cold": _evict, "warm": _read}

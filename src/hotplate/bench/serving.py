@@ -1,6 +1,5 @@
-"""A real `hotplate serve` in another process, and a client to put load on it."""
+"""A real `hotplate serve` in another process, checkpoints for it, and a client to load it with."""
 
-import base64
 import contextlib
 import json
 import os
@@ -10,17 +9,38 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import psutil
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotplate.bench.settings import PROMPT, Settings
+from hotplate.bench import meters, random_models, workload
+from hotplate.bench.settings import PROMPT, BenchJob, Settings
 from hotplate.errors import HotplateError
+
+CHECKPOINTS = ("a", "b", "c")
+
+
+def save_checkpoints(job: BenchJob) -> tuple[dict[str, Path], int]:
+    """Save three checkpoints of the model. Return their folders, and a budget that holds two."""
+    settings = job.settings
+    load = workload.load_pipeline if settings.is_pipeline else random_models.sdxl_pipeline
+    pipe = load(settings)
+    folders = {name: job.folder / "checkpoints" / name for name in CHECKPOINTS}
+    for folder in folders.values():
+        pipe.save_pretrained(folder)
+        for parameter in workload.denoiser_of(pipe).parameters():
+            parameter.mul_(1 + 1 / 16)
+    size = sum(map(meters.weight_bytes, workload.models_of(pipe)))
+    # On an accelerator the budget has to hold the activations too.
+    return folders, int(size * (2.1 if settings.device == workload.HOST else 2.75))
 
 
 class Client:
+    """Sends requests to the server that `server` started."""
+
     def __init__(self, pid: int, port: int, key: str, connections: int) -> None:
         self.process = psutil.Process(pid)
         self._pool = urllib3.HTTPConnectionPool(
@@ -50,6 +70,7 @@ class Client:
         return False
 
     def total(self, metric: str) -> float:
+        """Sum one of the server's metrics over its labels."""
         families = text_string_to_metric_families(
             self._pool.request("GET", "/metrics").data.decode()
         )
@@ -64,19 +85,15 @@ def request_fields(
     return fields | {"size": size, "num_inference_steps": settings.steps}
 
 
-def image_files(answer: dict[str, Any]) -> list[bytes]:
-    return [base64.b64decode(item["b64_json"]) for item in answer["data"]]
-
-
 def hotplate_command(name: str, settings: Settings, *flags: str) -> list[str]:
     common = [f"--device={settings.device}", f"--dtype={settings.dtype_name}"]
-    common += [] if settings.compile else ["--no-compile"]
+    common += {True: [], False: ["--no-compile"], "max": ["--compile=max"]}[settings.compile]
     return [sys.executable, "-m", "hotplate", name, *common, *flags]
 
 
 @contextlib.contextmanager
 def server(settings: Settings, models: Mapping[str, object], *flags: str) -> Iterator[Client]:
-    """Serve each model's path or Hub id under its name."""
+    """Serve each model's path or Hub id under its name, on a free loopback port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     named = (f"--model={name}={source}" for name, source in models.items())

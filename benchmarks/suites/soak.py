@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +16,11 @@ import torch
 import urllib3
 from PIL import Image
 
-from hotplate.bench import quality, random_loras, served_checkpoints, server_process, workload
-from hotplate.bench.results import Figures, Row, Target, best
-from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
+from benchmarks import images
+from hotplate.bench import quality, random_loras, serving, workload
+from hotplate.bench.harness import Harness
+from hotplate.bench.results import Figures, Row
+from hotplate.bench.settings import BenchJob, Settings
 from hotplate.hf import loading
 
 _REQUESTS, _KINDS = 2000, 60
@@ -31,26 +32,28 @@ _BAD_FIELDS: list[dict[str, Any]] = [{"size": "13x13"}, {"model": "?"}, {"lora":
 
 @dataclass
 class _Case:
+    """One kind of request, and the images that plain diffusers draws for it."""
+
     fields: dict[str, Any]
     pictures: dict[str, Image.Image] = field(default_factory=dict)
     wanted: list[Any] = field(default_factory=list)  # none for a request that must be refused
 
 
-def measure(job: Job) -> Iterator[Figures]:
+def measure(job: BenchJob) -> Iterator[Figures]:
     settings, rng = job.settings, random.Random(0)
     count = settings.requests or _REQUESTS
-    folders, budget = served_checkpoints.save(job)
+    folders, budget = serving.save_checkpoints(job)
     cases = [_case(settings, rng, seed=2 * number) for number in range(min(count, _KINDS))]
     for name, folder in folders.items():
         _draw_plainly(job, folder, [case for case in cases if case.fields["model"] == name])
     wanted = [image for case in cases for image in case.wanted]
     pairs = [(a, b) for a, b in itertools.combinations(wanted, 2) if a.shape == b.shape]
-    yield {"nearest_other_image_db": max(itertools.starmap(quality.image_db, pairs), default=None)}
+    yield {"nearest_other_image_db": max(itertools.starmap(images.image_db, pairs), default=None)}
     cases += [_Case(cases[0].fields | bad) for bad in _BAD_FIELDS]
 
     lora_flag = f"--lora-dir={job.folder / 'loras'}"
     with (
-        server_process.server(settings, folders, f"--memory={budget}", lora_flag) as client,
+        serving.server(settings, folders, f"--memory={budget}", lora_flag) as client,
         ThreadPoolExecutor(settings.clients) as clients,
     ):
         scores, memory = [], []
@@ -74,7 +77,7 @@ def _case(settings: Settings, rng: random.Random, seed: int) -> _Case:
     width, height = settings.width or 64, settings.height or 64
     width += rng.choice((0, 0, 16))
     fields = {
-        "model": rng.choice(served_checkpoints.NAMES),
+        "model": rng.choice(serving.CHECKPOINTS),
         "prompt": rng.choice(_PROMPTS),
         "seed": seed,
         "n": rng.choice((1, 1, 1, 2)),
@@ -92,7 +95,8 @@ def _case(settings: Settings, rng: random.Random, seed: int) -> _Case:
     return case
 
 
-def _draw_plainly(job: Job, folder: Path, cases: list[_Case]) -> None:
+def _draw_plainly(job: BenchJob, folder: Path, cases: list[_Case]) -> None:
+    """Fill in the images that each case must give, with none of the server's code."""
     pipe = loading.load_pipeline(str(folder), dtype=job.settings.dtype).to(job.settings.device)
     files = [job.folder / "loras" / f"{name}.safetensors" for name in _LORAS]
     for seed, file in enumerate(files):
@@ -116,7 +120,7 @@ def _draw_plainly(job: Job, folder: Path, cases: list[_Case]) -> None:
             case.wanted.append(np.asarray(image))
 
 
-def _score(client: server_process.Client, case: _Case) -> float | None:
+def _score(client: serving.Client, case: _Case) -> float | None:
     """The PSNR of the request's worst image. None if it did not get the answer that was due."""
     # Copies, since saving a picture is not safe for threads.
     files = {name: workload.png(picture.copy()) for name, picture in case.pictures.items()}
@@ -125,22 +129,13 @@ def _score(client: server_process.Client, case: _Case) -> float | None:
         if not case.wanted:
             return quality.EQUAL_DB if response.status in (400, 404) else None
         if response.status == 200:
-            images = list(map(workload.pixels, server_process.image_files(response.json())))
-            if len(images) == len(case.wanted):
-                return min(map(quality.image_db, images, case.wanted))
+            drawn = list(map(images.pixels, images.files_in(response.json())))
+            if len(drawn) == len(case.wanted):
+                return min(map(images.image_db, drawn, case.wanted))
     return None
 
 
-def run(runner: Runner) -> Iterator[Row]:
-    row = runner.measure("soak", "hotplate")
+def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
+    row = harness.measure(measure, "hotplate")
     row.add_ratio("growth_to_host_ratio", "host_growth_bytes", row.figures.get("host_bytes"))
     yield row
-
-
-def targets(rows: list[Row], settings: Settings) -> list[Target]:
-    least = quality.same_image_db(settings)
-    return [
-        Target("requests lost", best(rows, "lost", "hotplate"), 0),
-        Target("worst image, in dB", best(rows, "worst_image_db", "hotplate"), least, True),
-        Target("growth / host RAM", best(rows, "growth_to_host_ratio", "hotplate"), 0.01),
-    ]

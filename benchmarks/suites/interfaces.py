@@ -4,7 +4,7 @@ import gc
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 import hotplate
-from hotplate.bench import meters, quality, random_loras, server_process, workload
-from hotplate.bench.results import Figures, Row, Target, best, ratio
-from hotplate.bench.runner import Runner
-from hotplate.bench.settings import PROMPT, Job, Settings
+from benchmarks import images
+from hotplate.bench import meters, quality, random_loras, serving, workload
+from hotplate.bench.harness import Harness
+from hotplate.bench.results import Figures, Row
+from hotplate.bench.settings import PROMPT, BenchJob, Settings
 from hotplate.errors import HotplateError
 from hotplate.hf import loading
 
@@ -49,13 +50,12 @@ def odd_sizes(settings: Settings) -> dict[str, _Size]:
 class _Setup:
     """A contender's features, and how each interface is asked for them."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BenchJob) -> None:
         self.job, self.settings = job, job.settings
         self.model, self.variant = job.settings.model, job.settings.variant
-        self.is_ours = job.contender != "plain"
+        self.is_ours = job.is_hotplate
         self.lora: Path | None = None
-        # All rows share their programs, since no build is timed here.
-        self.options: dict[str, Any] = {"cache_dir": job.folder / "caches" / "interfaces"}
+        self.options: dict[str, Any] = {}
         if job.memory is not None:
             self.options["memory"] = job.memory
         if _has(job.contender, "int8"):
@@ -97,16 +97,16 @@ class _Setup:
         image = pipe(**loading.call_arguments(pipe, **self._call(size))).images[0]
         return workload.png(image, compress_level=1)  # as the server does
 
-    def request(self, client: server_process.Client, size: _Size) -> bytes:
-        fields = server_process.request_fields(self.settings, "model", *size)
+    def request(self, client: serving.Client, size: _Size) -> bytes:
+        fields = serving.request_fields(self.settings, "model", *size)
         answer = client.generate(fields | ({"lora": {"name": _LORA}} if self.lora else {}))
-        return server_process.image_files(answer)[0]
+        return images.files_in(answer)[0]
 
     def command(self, size: _Size) -> bytes:
         settings, call, file = self.settings, self._call(size), self.job.folder / "image.png"
         if self.is_ours:
             flags = self.flags(model=self.model, lora=self.lora, output=file, **call)
-            command = server_process.hotplate_command("generate", settings, *flags)
+            command = serving.hotplate_command("generate", settings, *flags)
         else:
             given = [self.model, self.variant, settings.dtype_name, settings.device, call, file]
             command = [sys.executable, "-c", _PLAIN_COMMAND, json.dumps(given, default=str)]
@@ -115,7 +115,7 @@ class _Setup:
         return file.read_bytes()
 
 
-def measure(job: Job) -> Iterator[Figures]:
+def measure(job: BenchJob) -> Iterator[Figures]:
     settings, setup, sizes = job.settings, _Setup(job), odd_sizes(job.settings)
     files: dict[str, list[bytes]] = {name: [] for name in sizes}
 
@@ -131,9 +131,9 @@ def measure(job: Job) -> Iterator[Figures]:
 
     pipe = setup.prepare()
     yield from steady("python", partial(setup.draw, pipe))
-    np.save(job.output_file, workload.pixels(files["large"][-1]) / 255)
+    np.save(job.output_file, images.pixels(files["large"][-1]) / 255)
     if setup.is_ours:
-        yield from _notes(pipe, settings)
+        yield from workload.notes(job, pipe)
     else:
         yield {"note": " and ".join(f"{width}x{height}" for height, width in sizes.values())}
     del pipe  # the other processes need the device's memory
@@ -143,44 +143,18 @@ def measure(job: Job) -> Iterator[Figures]:
 
     if setup.is_ours:
         flags = [*setup.flags(lora_dir=setup.lora and setup.lora.parent), "--no-warm-up"]
-        with server_process.server(settings, {"model": setup.model}, *flags) as client:
+        with serving.server(settings, {"model": setup.model}, *flags) as client:
             yield from steady("server", partial(setup.request, client))
     yield {f"{name}_command_s": seconds(name, setup.command) for name in sizes}
-    images = [list(map(workload.pixels, each)) for each in files.values()]
-    yield {"agreement_db": min(quality.image_db(x, each[0]) for each in images for x in each)}
+    by_size = [list(map(images.pixels, each)) for each in files.values()]
+    yield {"agreement_db": min(images.image_db(x, each[0]) for each in by_size for x in each)}
 
 
-def _notes(pipe: Any, settings: Settings) -> Iterator[Figures]:
-    """A feature that found nothing to do would look free."""
-    report = hotplate.report(pipe)
-    if report.calibration or report.quantized:
-        yield {"note": f"{len(report.quantized)} layers quantized"}
-    if report.memory is not None:
-        yield {"note": f"{sum(x.streamed_blocks for x in report.plan.values())} blocks streamed"}
-    yield from workload.eager_note(pipe, settings)
-
-
-def run(runner: Runner) -> Iterator[Row]:
-    return runner.beside_plain(
-        runner.measure("interfaces", contender, memory)
-        for contender in runner.contenders("interfaces")
-        for memory in (runner.budgets() if _has(contender, "streamed") else [None])
-    )
-
-
-def targets(rows: list[Row], settings: Settings) -> Iterator[Target]:
-    ours = [row for row in rows if row.contender != "plain"]
-
-    def worst(name: str, shares: Iterable[float | None], limit: float) -> Target:
-        return Target(f"{name}, in the worst row", max(filter(None, shares), default=None), limit)
-
-    for size in _SIZES:
-        python, server = f"{size}_python_s", f"{size}_server_s"
-        plain = best(rows, python, "plain")
-        resident = (ratio(row.figures.get(python), plain) for row in ours if row.memory is None)
-        yield worst(f"{size} image without a budget, Python / plain", resident, 1)
-        served = (ratio(row.figures.get(server), row.figures.get(python)) for row in ours)
-        yield worst(f"{size} image, server / Python", served, 1.1)
-    agreements = (row.figures["agreement_db"] for row in ours if "agreement_db" in row.figures)
-    least = quality.same_image_db(settings)
-    yield Target("agreement in dB, in the worst row", min(agreements, default=None), least, True)
+def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
+    plain = None
+    for contender in contenders:
+        for memory in harness.budgets() if _has(contender, "streamed") else [None]:
+            row = harness.measure(measure, contender, memory)
+            plain = row if contender == "plain" else plain
+            row.compare(plain, quality.error)
+            yield row

@@ -5,39 +5,49 @@ import gc
 import itertools
 import shutil
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 import hotplate
+from benchmarks.targets import SCALE_FACTOR
 from hotplate.bench import meters, random_loras, random_models, workload
-from hotplate.bench.results import Figures, Row, Target
-from hotplate.bench.runner import Runner
-from hotplate.bench.settings import Job, Settings
-from hotplate.runtime.partition import least_bytes
-from hotplate.torch_private import tree_map_only
+from hotplate.bench.harness import Harness
+from hotplate.bench.results import Figures, Row
+from hotplate.bench.settings import BenchJob, Settings
 
-_TIMES, _CHECKPOINTS, _LORAS, _RANK, _SIDE = 10, 3, 2, 4, 64
-_NOISE = 1.25  # a time may grow this much more than its job
-# The jobs that grow with the count. Any other stays the same.
-_GROWING = ("blocks:", "checkpoints: accelerate", "LoRAs: step with all")
+_CHECKPOINTS, _LORAS, _RANK, _SIDE = 3, 2, 4, 64
+_TEXT = (8, 32)  # tokens, and their width
 _Costs = Iterator[tuple[str, float]]
 
 
+def _narrow_flux(settings: Settings, times: int = 1, seed: int = 0) -> Any:
+    """A FLUX with `times` the blocks, so narrow that the work around them outweighs theirs."""
+    model = random_models.flux_skeleton(
+        settings,
+        times,
+        num_attention_heads=2,
+        attention_head_dim=16,
+        axes_dims_rope=(4, 6, 6),
+        joint_attention_dim=_TEXT[1],
+    )
+    return random_models.randomized(model, workload.HOST, seed)
+
+
 class _Operations:
-    def __init__(self, job: Job) -> None:
+    """Times each operation of one contender. A public method covers one thing that is counted."""
+
+    def __init__(self, job: BenchJob) -> None:
         self.job, self.settings, self.device = job, job.settings, job.settings.device
-        self.is_ours = job.contender == "hotplate"
+        self.is_ours = job.is_hotplate
         # Checkpoints and LoRAs need no more blocks than this to show how their costs grow.
         self.shallow = dataclasses.replace(job.settings, depth=min(job.settings.depth or 4, 4))
         height, width = job.settings.height or _SIDE, job.settings.width or _SIDE
         small = dataclasses.replace(job.settings, height=height, width=width)
-        inputs = random_models.inputs(small, flux_text=random_models.NARROW_TEXT)
-        self.inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), inputs)
+        inputs = random_models.inputs(small, flux_text=_TEXT)
+        self.inputs = workload.to_device(inputs, self.device)
 
     def blocks(self, times: int) -> _Costs:
-        model, folder = random_models.narrow_flux(self.settings, times), self.job.saved_folder
+        model, folder = _narrow_flux(self.settings, times), self.job.saved_folder
         yield "accelerate", self._once(lambda: self._prepare(model))
         yield "first call", self._once(lambda: model(**self.inputs))
         yield "step", self._steady(lambda: model(**self.inputs))
@@ -51,7 +61,7 @@ class _Operations:
 
     def checkpoints(self, times: int) -> _Costs:
         seeds = range(_CHECKPOINTS * times)
-        models = [random_models.narrow_flux(self.shallow, seed=seed) for seed in seeds]
+        models = [_narrow_flux(self.shallow, seed=seed) for seed in seeds]
         yield "accelerate", self._once(lambda: list(map(self._prepare, models)))
         turns = itertools.pairwise(itertools.cycle(models))
 
@@ -68,7 +78,7 @@ class _Operations:
         yield "step", self._steady(lambda: model(**self.inputs))
 
     def loras(self, times: int) -> _Costs:
-        model = self._prepare(random_models.narrow_flux(self.shallow))
+        model = self._prepare(_narrow_flux(self.shallow))
         names = [f"lora_{number}" for number in range(_LORAS * times)]
         loras = [random_loras.factors(model, seed, _RANK) for seed in range(len(names))]
         for tensors, name in zip(loras[:-1], names, strict=False):
@@ -98,8 +108,10 @@ class _Operations:
 
     def _stream(self, model: Any) -> None:
         if self.device == workload.HOST:
-            half = meters.weight_bytes(model) // 2
-            hotplate.accelerate(model, memory=max(half, least_bytes(model)))
+            try:
+                hotplate.accelerate(model, memory=meters.weight_bytes(model) // 2)
+            except hotplate.BudgetError as error:  # a shallow model needs more than half
+                hotplate.accelerate(model, memory=error.needed)
         else:  # whose libraries alone take more than such a budget
             model.enable_group_offload(self.device)
 
@@ -112,7 +124,7 @@ class _Operations:
         return meters.median_seconds(self.device, work, self.settings.round_steps)
 
 
-def measure(job: Job) -> Iterator[Figures]:
+def measure(job: BenchJob) -> Iterator[Figures]:
     """Each figure is an operation's seconds at the usual count and at ten times that."""
     operations = _Operations(job)
     gc.freeze()  # or each collection walks all of torch and diffusers
@@ -124,7 +136,8 @@ def measure(job: Job) -> Iterator[Figures]:
     for kind, costs in kinds.items():
         dict(costs(1))  # builds or loads the programs
         # In turns, so that a machine that changes its pace slows both alike.
-        rounds = [[dict(costs(n)) for n in (1, _TIMES)] for _ in range(job.settings.rounds)]
+        counts = (1, SCALE_FACTOR)
+        rounds = [[dict(costs(n)) for n in counts] for _ in range(job.settings.rounds)]
         for name in rounds[0][0]:
             if operations.is_ours or name != "accelerate":
                 medians = [
@@ -133,22 +146,15 @@ def measure(job: Job) -> Iterator[Figures]:
                 yield {f"{kind}: {name}": medians}
 
 
-def run(runner: Runner) -> Iterator[Row]:
+def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
     plain: Figures = {}
-    for contender in runner.contenders("scale"):
-        measured = runner.measure("scale", contender)
+    for contender in contenders:
+        measured = harness.measure(measure, contender)
         for operation, (usual, tenfold) in measured.figures.items():
             figures = {"usual_s": usual, "tenfold_s": tenfold, "growth_ratio": tenfold / usual}
-            row = Row(contender, figures=figures, operation=operation)
+            row = Row(contender, figures=figures, case=operation)
             row.add_ratio("tenfold_to_plain_ratio", "tenfold_s", plain.get(operation))
             plain.setdefault(operation, tenfold)
             yield row
         if measured.reason is not None:
             yield Row(contender, reason=measured.reason)
-
-
-def targets(rows: list[Row], settings: Settings) -> Iterator[Target]:
-    for row in rows:
-        if row.contender == "hotplate" and row.operation:
-            job = _TIMES if row.operation.startswith(_GROWING) else 1
-            yield Target(f"{row.operation}, growth", row.figures["growth_ratio"], job * _NOISE)
