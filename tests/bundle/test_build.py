@@ -67,7 +67,7 @@ def test_generate_keeps_the_options_of_a_bundle(command, small, tmp_path, new_ma
 
 @pytest.mark.slow
 def test_the_loras_of_a_bundle_stay_on_beside_those_that_a_server_loads(command, tmp_path):
-    from hotplate.serve.adapters import Adapters
+    from hotplate.serve.lora_cache import LoraCache
     from hotplate.serve.loras import LoraFolder
 
     plain = tiny.pipeline("flux")
@@ -78,7 +78,7 @@ def test_the_loras_of_a_bundle_stay_on_beside_those_that_a_server_loads(command,
     how = ("--lora", f"{tmp_path}/own.safetensors:0.5", "--no-compile", *SIZE)
     assert command("build", "--model", tmp_path / "model", "--output", tmp_path / "b", *how)[0] == 0
     pipe = hotplate.load(tmp_path / "b")
-    served, other = Adapters(pipe, 2), LoraFolder(tmp_path).find("other")
+    served, other = LoraCache(pipe, 2), LoraFolder(tmp_path).find("other")
     for asked, scales in ((((other, 0.8),), [0.5, 0.8]), ((), [0.5, 0])):
         served.activate(asked)
         plain.set_adapters(["own", "other"], scales)

@@ -63,7 +63,7 @@ def test_on_another_target_programs_are_rebuilt_or_run_eagerly(
 
 
 def test_programs_from_the_hub_run_only_when_trusted(bundle, small, tmp_path, monkeypatch):
-    from hotplate.hf.loading import load_pipeline
+    from hotplate.loading import load_pipeline
 
     folder, image = bundle
     repository, commit = tmp_path / "hub/models--someone--bundle", "a" * 40

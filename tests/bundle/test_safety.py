@@ -13,8 +13,8 @@ import tiny
 import torch
 
 import hotplate
+from hotplate import loading
 from hotplate.bundle import atomic, files, manifest, weight_file
-from hotplate.hf import loading
 
 
 def flip(file):

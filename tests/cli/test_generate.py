@@ -202,7 +202,7 @@ def test_a_prompt_is_needed_exactly_where_it_is_taken(
 
 
 def test_the_pipelines_own_refusal_is_one_message(generate):
-    assert generate("sd15", "--height", 30).failed_with("divisible by 8")
+    assert generate("sd15", "--height", 30).failed_with("multiples of 8")
 
 
 @pytest.mark.native

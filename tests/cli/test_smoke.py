@@ -17,7 +17,7 @@ TESTS = str(Path(standin.__file__).parent)
 
 @pytest.fixture
 def checks(tmp_path):
-    return lambda **options: smoke.Checks(standin.DEVICE, tmp_path, **options)
+    return lambda **options: smoke.SmokeTest(standin.DEVICE, tmp_path, **options)
 
 
 def test_each_check_does_what_it_says(checks):
@@ -98,9 +98,9 @@ def test_a_crash_an_error_and_a_hang_in_the_real_process(tmp_path, monkeypatch):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         BACKENDS[standin.TYPE], standin.Streaming.compiles = standin.Streaming, True
         library.Workers, library.load_program = interpreter.Workers, interpreter.load_program
-        smoke.Checks.run = lambda self: ctypes.string_at(0)
-        smoke.Checks.stream = fail
-        smoke.Checks.swap = lambda self: time.sleep(600)
+        smoke.SmokeTest.run = lambda self: ctypes.string_at(0)
+        smoke.SmokeTest.stream = fail
+        smoke.SmokeTest.swap = lambda self: time.sleep(600)
         smoke._seconds_for = lambda name: 1 if name == "swap" else 600
         print("noise from a library")
         smoke.main(*sys.argv[1:])

@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from safety import with_safety_checker
-from served import STEPS, assert_shows, difference, file_of, picture, plain_image
+from served import STEPS, assert_shows, decoded, difference, file_of, picture, plain_image
 
 import hotplate
+from hotplate.serve.batches import run_batch
 from hotplate.serve.engine import Engine
 from hotplate.serve.errors import ApiError
 from hotplate.serve.request import checked_request
@@ -24,11 +25,15 @@ class Rig:
 
     def __init__(self, config):
         self.config, self.engine = config, Engine(config)
-        self.checkpoints = {name: self.engine.load(name) for name in config.models}
+        self.models = {name: self.engine.load(name) for name in config.models}
         self.tasks, self.fault = [], None
 
     def pipe(self, name="a"):
-        return next(iter(self.checkpoints[name].tasks.values())).pipe
+        return self.models[name].pipe
+
+    def programs(self):
+        reports = [report for each in self.models.values() for report in each.reports()]
+        return sum(report.programs_built + report.programs_loaded for report in reports)
 
     def before_each_step(self, action, name="a"):
         self.pipe(name).unet.register_forward_pre_hook(lambda _, args: action(args[0]))
@@ -49,7 +54,7 @@ class Rig:
         for fields in requests:
             fields = {"prompt": "a red fox", "num_inference_steps": STEPS, "seed": 0} | fields
             request, queued = checked_request(fields, self.config), len(worker._waiting)
-            work = self.engine.generate(self.checkpoints[request.model], request)
+            work = self.engine.generate(self.models[request.model], request)
             self.tasks.append(asyncio.create_task(work))
             while len(worker._waiting) == queued and not self.tasks[-1].done():
                 await asyncio.sleep(0.001)
@@ -171,7 +176,7 @@ def test_a_failed_copy_of_the_next_checkpoint_spares_the_running_one(rig, files)
     def run_out(*_):
         raise torch.OutOfMemoryError
 
-    running.checkpoints["b"].bring_in = run_out
+    running.models["b"].prefetch = run_out
     for weights, answer in enumerate(running.answers({}, {"model": "b"})):
         assert_shows(answer["data"][0], plain_image(weights=weights))
 
@@ -252,7 +257,7 @@ def test_small_files_that_decode_to_large_pictures_share_a_limit(rig):
     *accepted, refused, plain = running.answers(edit | {"n": 2}, edit, edit, {})
     assert (refused.status, refused.code) == (429, "uploads_full")
     assert [len(answer["data"]) for answer in (*accepted, plain)] == [2, 1, 1]
-    assert running.engine._pictures._held == 0
+    assert running.engine._uploads._held == 0
 
 
 @pytest.mark.slow
@@ -308,11 +313,7 @@ def test_a_lora_that_would_rewrite_the_model_is_refused(rig, files, tmp_path):
 def test_after_warming_up_no_request_builds_a_program(rig, files):
     running = rig({"a": files / "a", "b": files / "b"}, compile=True, warm_up=True)
 
-    def programs():
-        reports = [report for each in running.checkpoints.values() for report in each.reports()]
-        return sum(report.programs_built + report.programs_loaded for report in reports)
-
-    before, image = programs(), file_of(picture())
+    before, image = running.programs(), file_of(picture())
     edit = {"image": image, "strength": 1, "n": 2}
     answers = running.answers(
         {"model": "b"},
@@ -321,12 +322,24 @@ def test_after_warming_up_no_request_builds_a_program(rig, files):
         edit,
         edit | {"mask": file_of(Image.new("L", (64, 64), 255))},
     )
-    assert programs() == before > 0
+    assert running.programs() == before > 0
     assert all(isinstance(answer, dict) for answer in answers)
     assert_shows(answers[0]["data"][0], plain_image(weights=1))
 
 
-def test_step_reuse_reaches_edits_too(rig):
+@pytest.mark.slow
+def test_warming_up_builds_the_programs_of_a_lora_on_quantized_layers(rig, files):
+    quantize = {"format": "int8", "quality_level": 0, "prompts": ["a"]}
+    settings = {"compile": True, "warm_up": True, "lora_dir": files / "loras"}
+    running = rig({"a": files / "flux"}, quantize=quantize, **settings)
+    before, small = running.programs(), {"size": "64x64"}
+    assert not running.pipe().get_list_adapters()
+    adapted, plain = running.answers(small | {"lora": {"name": "for-flux"}}, small)
+    assert running.programs() == before > 0
+    assert difference(decoded(adapted["data"][0]), decoded(plain["data"][0])) > 5
+
+
+def test_a_step_cache_reaches_edits_too(rig):
     pipe = hotplate.accelerate(tiny.pipeline("sdxl"), compile=False, cache_interval=2)
     editor = hotplate.accelerate(diffusers.AutoPipelineForImage2Image.from_pipe(pipe))
     fields = {"prompt": "a red fox", "num_inference_steps": 4, "strength": 1}
@@ -338,7 +351,7 @@ def test_step_reuse_reaches_edits_too(rig):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("room", "scales"), [(2.6, "000000"), (2.6, "011120"), (1.5, "000000")])
-def test_the_next_checkpoint_is_copied_in_while_one_runs(rig, files, room, scales):
+def test_the_next_checkpoint_is_copied_in_while_one_runs(rig, files, room, scales, monkeypatch):
     size = hotplate.report(hotplate.accelerate(tiny.pipeline("sdxl"), compile=False)).weight_bytes
     models = {"a": files / "a", "b": files / "b", "c": files / "a"}
     budget = int(room * size)
@@ -346,22 +359,19 @@ def test_the_next_checkpoint_is_copied_in_while_one_runs(rig, files, room, scale
     running = rig(models, device=standin.DEVICE, memory=budget, **in_order)
     copied = []  # the bytes that each call had to ask for itself
 
-    for checkpoint in running.checkpoints.values():
-        task = next(iter(checkpoint.tasks.values()))
+    def counting(calls, on_step):
+        copied.append(-standin.model.uploaded_bytes)
 
-        def counting(drawings, on_step, draw=task.draw):
-            copied.append(-standin.model.uploaded_bytes)
-
-            def not_counting(done):
-                copied[-1] += standin.model.uploaded_bytes
-                on_step(done)
-                copied[-1] -= standin.model.uploaded_bytes
-
-            images = draw(drawings, not_counting)
+        def not_counting(done):
             copied[-1] += standin.model.uploaded_bytes
-            return images
+            on_step(done)
+            copied[-1] -= standin.model.uploaded_bytes
 
-        task.draw = counting
+        images = run_batch(calls, not_counting)
+        copied[-1] += standin.model.uploaded_bytes
+        return images
+
+    monkeypatch.setattr("hotplate.serve.worker.run_batch", counting)
     order = "abcabc"
     fields = {"size": "32x32", "num_inference_steps": 3}
     loras = [[{"name": "styles/oil", "scale": int(s)}] if int(s) else [] for s in scales]

@@ -107,7 +107,7 @@ def test_a_replica_whose_device_is_lost_exits_before_it_answers(replica, monkeyp
         time.sleep(0.1)  # in which an answer that did not wait would get ahead
         events.append(f"exit {status}")
 
-    place = {"loading": "checkpoint.Checkpoint.__init__", "drawing": "tasks.Task.draw"}[when]
+    place = {"loading": "model.ServedModel.__init__", "drawing": "worker.run_batch"}[when]
     monkeypatch.setattr(f"hotplate.serve.{place}", fault)
     monkeypatch.setattr("os._exit", exit)
     events.append(asyncio.run(replica.ask()).status)
@@ -160,7 +160,7 @@ def test_a_checkpoint_that_makes_way_is_freed_before_the_next_loads(replica):
     def watched_load(name):
         held.append(sum(model() is not None for model in earlier))
         checkpoint = load(name)
-        earlier.append(weakref.ref(checkpoint._pipe.unet))
+        earlier.append(weakref.ref(checkpoint.pipe.unet))
         return checkpoint
 
     async def take_turns():

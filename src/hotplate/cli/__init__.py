@@ -2,15 +2,17 @@
 
 import argparse
 import atexit
+import contextlib
 import gc
+import logging
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import hotplate
 from hotplate.cli import bench, build, calibrate, doctor, generate, serve
-from hotplate.cli.terminal import plain_messages
-from hotplate.errors import HotplateError, OptionError
+from hotplate.errors import HotplateError, HotplateWarning, OptionError
 
 _COMMANDS = {
     "generate": (generate, "write an image or a video"),
@@ -41,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         verbose = args.verbose
         command, _ = _COMMANDS[args.command]
-        with plain_messages(show_libraries=verbose):
+        with _plain_messages(show_libraries=verbose):
             return command.run(args)
     except HotplateError as error:
         if verbose:
@@ -67,3 +69,28 @@ def _parser() -> argparse.ArgumentParser:
             "--verbose", action="store_true", help="show libraries' warnings, and tracebacks"
         )
     return parser
+
+
+@contextlib.contextmanager
+def _plain_messages(*, show_libraries: bool) -> Iterator[None]:
+    """Print each `HotplateWarning` as one line, and hide other warnings unless asked."""
+    from tqdm import tqdm
+
+    show_in_full = warnings.showwarning
+
+    # A filter would not do: libraries put their own in front of it when they are imported.
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, HotplateWarning):
+            tqdm.write(f"hotplate: warning: {' '.join(str(message).split())}", file=sys.stderr)
+        elif show_libraries:
+            show_in_full(message, category, *where, **more)
+
+    disabled = logging.root.manager.disable
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        if not show_libraries:
+            logging.disable(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.disable(disabled)

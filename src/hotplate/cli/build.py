@@ -4,7 +4,7 @@ import argparse
 
 import hotplate
 from hotplate.cli import flags, loras
-from hotplate.cli.calibration_output import CalibrationOutput
+from hotplate.cli.output import CalibrationOutput
 from hotplate.errors import OptionError
 from hotplate.sizes import format_bytes
 
@@ -35,14 +35,17 @@ def run(args: argparse.Namespace) -> int:
     files = CalibrationOutput.checked(args)
     pipe = flags.load_model(args, options["device"])
 
-    from hotplate.hf import loading
-    from hotplate.hf.warmup import exercise
+    from hotplate.hf.calling import task_pipelines
+    from hotplate.hf.calling.warmup import WarmUp
 
-    hotplate.accelerate(pipe, **options).set_progress_bar_config(disable=True)
+    hotplate.accelerate(pipe, **options)
     if args.lora:
         loras.load_loras(pipe, args.lora)
-    with loading.explaining_refusals(pipe):
-        exercise(pipe, height=args.height, width=args.width, frames=args.frames)
+    warm_up = WarmUp(task_pipelines(pipe, hotplate.accelerate), flags.typed_size(args))
+    image = warm_up.run_first()
+    warm_up.run_variants()
+    warm_up.run_vae_encoder(image)
+    warm_up.run_with_lora(hotplate.report(pipe).quantized)
     hotplate.save(pipe, folder, programs_only=args.programs_only)
 
     print(report := hotplate.report(pipe))

@@ -4,7 +4,7 @@ import argparse
 
 import hotplate
 from hotplate.cli import flags
-from hotplate.cli.calibration_output import CalibrationOutput
+from hotplate.cli.output import CalibrationOutput
 from hotplate.errors import HotplateError
 
 
@@ -21,18 +21,13 @@ def run(args: argparse.Namespace) -> int:
     files = CalibrationOutput.checked(args)
     pipe = flags.load_model(args, options["device"])
 
-    from hotplate.hf import loading
+    from hotplate.hf import calling
 
-    arguments = loading.call_arguments(
-        pipe,
-        prompt="" if loading.takes(pipe, "prompt") else None,  # calibration brings its own
-        height=args.height,
-        width=args.width,
-        frames=args.frames,
-    )
+    prompt = "" if calling.takes(pipe, "prompt") else None  # calibration brings its own
+    arguments = calling.call_arguments(pipe, defaults=flags.typed_size(args), prompt=prompt)
     hotplate.accelerate(pipe, **options, compile=False).set_progress_bar_config(disable=True)
-    with loading.explaining_refusals(pipe):
-        loading.run_to_first_step(pipe, arguments)
+    with calling.explaining_refusals(pipe):
+        calling.run_to_first_step(pipe, arguments)
 
     report = hotplate.report(pipe)
     if not report.calibration:

@@ -113,7 +113,7 @@ def _cache(folder: Path) -> Requirement:
 
 
 def _smoke_test(device: torch.device, compile: bool) -> Iterator[Requirement]:
-    """It starts from an empty cache, which is kept after a failure for the sake of its logs."""
+    """Run the smoke test in an empty cache, which is kept after a failure for its logs."""
     folder, has_failed = Path(tempfile.mkdtemp(prefix="hotplate-doctor-")), False
     try:
         for finding in smoke_test(device, folder, compile):

@@ -15,6 +15,8 @@ from hotplate.quantize_options import DEFAULT_LEVEL, FORMATS, HIGHEST_LEVEL, Qua
 if TYPE_CHECKING:
     import torch
 
+    from hotplate.hf.calling import GenerationRequest
+
 Group = argparse._ActionsContainer  # a parser, or a group of its flags
 
 
@@ -136,6 +138,11 @@ def add_size_flags(group: Group) -> None:
     group.add_argument("--frames", type=count, metavar="N", help="length of a video")
 
 
+def typed_size(args: argparse.Namespace) -> "GenerationRequest":
+    """Return the part of a request that `add_size_flags` sets."""
+    return {"height": args.height, "width": args.width, "frames": args.frames}
+
+
 def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
@@ -237,7 +244,7 @@ def accelerate_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def chosen_device(args: argparse.Namespace) -> "torch.device":
     with without_collections():
-        from hotplate.residency.device import best_device, resolve_device
+        from hotplate.residency.backends import best_device, resolve_device
 
     return best_device() if args.device is None else resolve_device(args.device)
 
@@ -245,7 +252,7 @@ def chosen_device(args: argparse.Namespace) -> "torch.device":
 def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dtype":
     import torch
 
-    from hotplate.hf.loading import default_dtype
+    from hotplate.loading import default_dtype
 
     if args.dtype is None:
         return default_dtype(device)
@@ -254,12 +261,13 @@ def chosen_dtype(args: argparse.Namespace, device: "torch.device") -> "torch.dty
 
 def load_model(args: argparse.Namespace, device: "torch.device") -> Any:
     """Load the pipeline that the flags name into host memory, in the dtype for `device`."""
-    from hotplate.hf.loading import dropped_text, load_pipeline, require_dtype, takes
+    from hotplate.hf.calling import dropped_text, takes
+    from hotplate.loading import load_for_device
 
-    dtype, is_trusted = chosen_dtype(args, device), bool(args.trust_programs)
-    pipe = load_pipeline(args.model, dtype=dtype, variant=args.variant, trust_programs=is_trusted)
-    if args.dtype is not None:
-        require_dtype(pipe, dtype)
+    is_trusted = bool(args.trust_programs)
+    pipe = load_for_device(
+        args.model, device, dtype=args.dtype, variant=args.variant, trust_programs=is_trusted
+    )
     if args.calibration_prompts and not takes(pipe, "prompt"):
         raise OptionError(f"{type(pipe).__name__} takes no --calibration-prompts; drop it")
     for text in args.calibration_prompts or ():

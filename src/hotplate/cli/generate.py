@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import hotplate
 from hotplate.cli import flags, loras, output
-from hotplate.cli.calibration_output import CalibrationOutput
+from hotplate.cli.output import CalibrationOutput
 from hotplate.errors import HotplateError, HotplateWarning, OptionError
 
 if TYPE_CHECKING:
@@ -47,27 +47,25 @@ def run(args: argparse.Namespace) -> int:
     files = CalibrationOutput.checked(args, path)
     pipe = flags.load_model(args, options["device"])
 
-    from hotplate.hf import loading
+    from hotplate.hf import calling
 
     seed = secrets.randbits(32) if args.seed is None else args.seed
-    arguments = loading.call_arguments(
+    arguments = calling.call_arguments(
         pipe,
+        defaults=flags.typed_size(args),
         prompt=args.prompt,
         negative_prompt=args.negative_prompt,
         seed=seed,
         steps=args.steps,
-        height=args.height,
-        width=args.width,
-        frames=args.frames,
         guidance_scale=args.guidance_scale,
     )
-    video = loading.makes_video(pipe) and args.frames != 1
+    video = calling.makes_video(pipe) and args.frames != 1
     if video and args.output is None:
         path = path.with_suffix(".mp4")
     output.require_format(path, video=video)
     if args.fps is not None and not video:
         raise OptionError("--fps does nothing for an image; drop it")
-    for note in loading.dropped_text(pipe, arguments):
+    for note in calling.dropped_text(pipe, arguments):
         warnings.warn(note, HotplateWarning, stacklevel=1)
 
     pipe = hotplate.accelerate(pipe, **options)
@@ -93,12 +91,12 @@ def _generate(pipe: Any, arguments: dict[str, Any]) -> "NDArray[Any]":
     """Return 8-bit frames of shape (frames, height, width, channels)."""
     import torch
 
-    from hotplate.hf import loading
+    from hotplate.hf import calling
 
-    with loading.explaining_refusals(pipe):
+    with calling.explaining_refusals(pipe):
         # Pipelines without a VAE fail to convert bf16 to any other output type.
         result = pipe(**arguments, output_type="pt")
-    if loading.flagged_images(result):
+    if calling.flagged_images(result):
         raise HotplateError(
             "the model's safety checker replaced the image with a black one; "
             "change the prompt or the seed"
@@ -114,5 +112,4 @@ def _generate(pipe: Any, arguments: dict[str, Any]) -> "NDArray[Any]":
             f"the model's output is not finite in {pipe.dtype}; "
             "if it overflowed, pass --dtype bf16 or fp32, and otherwise check its weights"
         )
-    frames = pixels.reshape(-1, *pixels.shape[-3:]).cpu().float().permute(0, 2, 3, 1)
-    return (frames.clamp(0, 1) * 255).round().to(torch.uint8).contiguous().numpy()
+    return calling.to_uint8(pixels.reshape(-1, *pixels.shape[-3:]).cpu())

@@ -15,7 +15,7 @@ from hotplate.folders import typed_path
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".ckpt")
 
 
-def add_lora_flag(group: "argparse._ActionsContainer") -> None:
+def add_lora_flag(group: flags.Group) -> None:
     group.add_argument(
         "--lora",
         type=_lora,
@@ -28,7 +28,7 @@ def add_lora_flag(group: "argparse._ActionsContainer") -> None:
 
 
 def _lora(text: str) -> tuple[str, list[float]]:
-    """A path may hold colons of its own, so one that exists is taken whole."""
+    """Split FILE:SCALE. A path may hold colons of its own, so one that exists is taken whole."""
     from hotplate.bundle import hub
 
     source, colon, scale = text.rpartition(":")
@@ -50,26 +50,25 @@ def _path(text: str) -> Path:
 
 
 def load_loras(pipe: Any, loras: list[tuple[str, list[float]]]) -> None:
-    from hotplate.hf.loading import OwnLoras, load_lora
+    """Load and activate the LoRAs that `--lora` names."""
+    from hotplate.loading import LoraSelector, load_lora
 
     if not hasattr(pipe, "load_lora_weights"):
         raise OptionError(f"{type(pipe).__name__} takes no --lora; drop it")
     weights = [_weight(pipe, scales) for _, scales in loras]
     for source, _ in loras:
         _require_one_file(source)
-    own, taken = OwnLoras(pipe), set().union(*pipe.get_list_adapters().values())
+    selector, taken = LoraSelector(pipe), set().union(*pipe.get_list_adapters().values())
     free = (name for index in itertools.count() if (name := f"lora_{index}") not in taken)
     names = [next(free) for _ in loras]
     for name, (source, _) in zip(names, loras, strict=True):
         for note in load_lora(pipe, source, name):
             warnings.warn(f"{source}: {note}", HotplateWarning, stacklevel=1)
-    pipe.enable_lora()
-    pipe.set_adapters(names, weights)
-    own.restore()
+    selector.select(dict(zip(names, weights, strict=True)))
 
 
 def _weight(pipe: Any, scales: list[float]) -> float | dict[str, float]:
-    """Wan 2.2's LoRAs often come in pairs, with one file for each transformer."""
+    """Return the scale as diffusers takes it. Wan 2.2 may have one for each transformer."""
     if len(scales) == 1:
         return scales[0]
     if getattr(pipe, "transformer_2", None) is None:
@@ -78,7 +77,7 @@ def _weight(pipe: Any, scales: list[float]) -> float | dict[str, float]:
 
 
 def _require_one_file(source: str) -> None:
-    """Of several files in a folder or a repository, diffusers loads whichever it lists first."""
+    """Refuse a folder or repository of several LoRAs, of which diffusers would load any one."""
     from huggingface_hub import model_info
 
     names: list[str] = []

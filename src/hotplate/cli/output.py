@@ -1,12 +1,18 @@
 """The files that commands write: checked before the slow work, and replaced in one step."""
 
+import argparse
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from hotplate import folders
 from hotplate.errors import HotplateError, OptionError
+from hotplate.plot import plot
+from hotplate.reports import Calibration
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -16,6 +22,7 @@ _STILLS_OR_ANIMATIONS = (".webp", ".gif")
 _VIDEO_CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9"}
 _IMAGE_SUFFIXES = (*_STILLS, *_STILLS_OR_ANIMATIONS)
 _VIDEO_SUFFIXES = (*_VIDEO_CODECS, *_STILLS_OR_ANIMATIONS)
+_JSON, _PLOT = "--calibration-json", "--calibration-plot"
 
 
 def writable_path(given: str, flag: str, example: str) -> Path:
@@ -71,9 +78,43 @@ def write(frames: "NDArray[Any]", path: Path, fps: float) -> None:
             first.save(draft, **quality, **(animation if rest else {}))  # type: ignore[arg-type]
 
 
-def write_text(text: str, path: Path, flag: str) -> None:
-    with _writing(path, flag):
-        folders.write_text(path, text)
+@dataclass(frozen=True)
+class CalibrationOutput:
+    """The JSON file and the plot of a calibration, if flags ask for them."""
+
+    paths: dict[str, Path]  # by flag
+
+    @classmethod
+    def checked(cls, args: argparse.Namespace, *others: Path) -> Self:
+        """Check the flags' paths. `others` are the files that the command writes besides."""
+        paths: dict[str, Path] = {}
+        for flag, given, example in (
+            (_JSON, args.calibration_json, "a.json"),
+            (_PLOT, args.calibration_plot, "a.html"),
+        ):
+            if given is not None:
+                path = writable_path(given, flag, example)
+                if path.resolve() in {taken.resolve() for taken in (*others, *paths.values())}:
+                    raise OptionError(f"{path} would be written twice; choose another {flag}")
+                paths[flag] = path
+        return cls(paths)
+
+    def write(self, calibrations: Mapping[str, Calibration]) -> None:
+        for flag, path in self.paths.items():
+            render = plot if flag == _PLOT else _as_json
+            with _writing(path, flag):
+                folders.write_text(path, render(calibrations))
+            print(f"wrote {path}")
+
+
+def _as_json(calibrations: Mapping[str, Calibration]) -> str:
+    content = {
+        name: {"summary": str(each), "saved_bytes": each.saved_bytes, **dataclasses.asdict(each)}
+        for name, each in calibrations.items()
+    }
+    # A threshold or an error can be infinite, which only Python's dialect of JSON can say.
+    strict = json.loads(json.dumps(content), parse_constant=lambda name: None)
+    return json.dumps(strict, indent=2) + "\n"
 
 
 @contextlib.contextmanager

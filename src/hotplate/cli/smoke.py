@@ -20,7 +20,7 @@ from torch import nn
 import hotplate
 from hotplate.cli.smoke_process import MARK
 from hotplate.errors import HotplateWarning
-from hotplate.hf.loading import default_dtype
+from hotplate.loading import default_dtype
 from hotplate.options import build_timeout
 from hotplate.programs.agreement import disagreement
 from hotplate.reports import Report
@@ -34,7 +34,7 @@ _SIZE = (2, 16, 16)  # batch, height and width
 
 
 class CheckFailed(Exception):
-    pass
+    """A check ran, and saw something wrong."""
 
 
 class _Block(nn.Module):
@@ -65,8 +65,8 @@ class _Model(nn.Module):
         return x
 
 
-class Checks:
-    """Each public method is a check, which says what it saw or raises. They share only `cache`."""
+class SmokeTest:
+    """The checks: each public method returns what it saw, or raises. They share only `cache`."""
 
     def __init__(
         self, device: torch.device, cache: Path, compile: bool = True, width: int = _HEAD_WIDTH
@@ -76,21 +76,21 @@ class Checks:
         self._manager = manager_for(device)
 
     def build(self) -> str:
-        plain, model = self._twins()
+        plain, model = self._model_pair()
         report = self._compare(model, self._examples(plain, [_SIZE]))
         if not report.programs_built:
             raise CheckFailed("no program was built")
         return f"built for {self._device} in {report.build_seconds:.1f} s, and matches plain torch"
 
     def run(self) -> str:
-        plain, model = self._twins()
+        plain, model = self._model_pair()
         report = self._compare(model, self._examples(plain, [_SIZE, (1, 8, 8), (3, 17, 19)]))
         if report.programs_built:
             raise CheckFailed("another size needed another build")
         return "one program serves three sizes, and matches plain torch"
 
     def stream(self) -> str:
-        plain, model = self._twins()
+        plain, model = self._model_pair()
         examples = self._examples(plain, [_SIZE] * 3)
         self._limit(model, share=0.7)
         streamed = self._compare(model, examples).streamed_bytes_per_step
@@ -99,7 +99,7 @@ class Checks:
         return f"copies {format_bytes(streamed)} a step, and matches plain torch"
 
     def capture(self) -> str:
-        plain, model = self._twins()
+        plain, model = self._model_pair()
         # A pass is captured only if the device has to wait for the host.
         report = self._compare(model, self._examples(plain, [(1, 8, 8)] * 6), delay=1_000_000)
         if not report.cuda_graphs:
@@ -107,7 +107,7 @@ class Checks:
         return "replays a graph on new inputs, and matches plain torch"
 
     def swap(self) -> str:
-        pairs = [self._twins(seed) for seed in range(2)]
+        pairs = [self._model_pair(seed) for seed in range(2)]
         turns = [(model, self._examples(plain, [_SIZE])) for plain, model in pairs]
         self._limit(turns[0][0], share=1.3)
         for model, examples in turns * 2:
@@ -117,7 +117,8 @@ class Checks:
             raise CheckFailed("an idle model kept its place under a budget for one")
         return "two models take turns on the device, and match plain torch"
 
-    def _twins(self, seed: int = 0) -> tuple[nn.Module, nn.Module]:
+    def _model_pair(self, seed: int = 0) -> tuple[nn.Module, nn.Module]:
+        """Return a plain model and an accelerated copy."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             plain = _Model(self._width).eval().requires_grad_(False).to(self._dtype)
@@ -127,7 +128,7 @@ class Checks:
     def _examples(
         self, plain: nn.Module, sizes: Sequence[tuple[int, int, int]]
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Random inputs, with what eager code on the device makes of them. All stay on the host."""
+        """Return random inputs with their eager outputs on the device, all kept on the host."""
         generator = torch.Generator().manual_seed(0)
         shapes = [(batch, self._width, *sides) for batch, *sides in sizes]
         inputs = [torch.randn(shape, generator=generator).to(self._dtype) for shape in shapes]
@@ -138,10 +139,10 @@ class Checks:
         """Set a budget that holds a pass's activations and this share of the model's weights."""
         x = torch.zeros(_SIZE[0], self._width, *_SIZE[1:], dtype=self._dtype)
         gc.collect()  # or an earlier check's graph would count, and then make room
-        memory = self._manager.device.memory()
+        memory = self._manager.backend.memory()
         others = memory.allocated - self._manager.held_bytes() if memory else 0
         weights = int(share * hotplate.report(model).weight_bytes)
-        activations = 16 * x.nbytes + self._manager.device.workspace_bytes
+        activations = 16 * x.nbytes + self._manager.backend.workspace_bytes
         hotplate.accelerate(model, memory=others + weights + activations)
 
     @torch.no_grad()
@@ -158,7 +159,7 @@ class Checks:
 
 
 def _seconds_for(name: str) -> float:
-    """After this long a check counts as hung. A build has a limit of its own, which says more."""
+    """Return the time after which a check counts as hung. A build's own limit comes first."""
     return 180 + (build_timeout() if name == "build" else 0)
 
 
@@ -171,7 +172,7 @@ def main(device_name: str, cache: str, mode: str, *names: str) -> None:
     for name in names:
         faulthandler.dump_traceback_later(_seconds_for(name), exit=True)
         try:
-            check = getattr(Checks(device, Path(cache), mode == "compiled", width), name)
+            check = getattr(SmokeTest(device, Path(cache), mode == "compiled", width), name)
             has_passed, detail = True, check()
         except CheckFailed as error:
             has_passed, detail = False, str(error)

@@ -11,6 +11,7 @@ from hotplate.serve.errors import ApiError, quoted
 
 
 def check_access(request: Request, config: Config) -> None:
+    """Raise an `ApiError` unless this request may use the server."""
     if config.api_key is None:
         _check_keyless(request, config)
         return

@@ -17,8 +17,8 @@ from starlette.exceptions import HTTPException
 
 from hotplate.serve import bodies
 from hotplate.serve.access import check_access
+from hotplate.serve.admission import Admission, ImageBackend
 from hotplate.serve.config import Config
-from hotplate.serve.desk import Backend, Desk
 from hotplate.serve.errors import ApiError
 from hotplate.serve.loras import LoraFolder
 from hotplate.serve.request import check_model
@@ -34,8 +34,9 @@ _ROUTES = "this server has /v1/images/generations, /v1/images/edits, /v1/models 
 
 
 def create_app(
-    config: Config, backend: Backend, log: Callable[[str], None] = lambda line: None
+    config: Config, backend: ImageBackend, log: Callable[[str], None] = lambda line: None
 ) -> FastAPI:
+    """Return the application. `log` gets one line for each request for images."""
     # FastAPI's own documentation page would load its scripts from another site.
     app = FastAPI(title="hotplate", openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
@@ -55,11 +56,13 @@ def create_app(
         backend.require_ready()
         return {"status": "ready"}
 
-    app.include_router(_guarded_routes(config, backend, Desk(config, backend, log)))
+    app.include_router(_guarded_routes(config, backend, Admission(config, backend, log)))
     return app
 
 
-def _guarded_routes(config: Config, backend: Backend, desk: Desk) -> APIRouter:
+def _guarded_routes(config: Config, backend: ImageBackend, admission: Admission) -> APIRouter:
+    """Return the routes that need the API key."""
+
     async def guard(http: Request) -> None:
         check_access(http, config)
 
@@ -69,11 +72,11 @@ def _guarded_routes(config: Config, backend: Backend, desk: Desk) -> APIRouter:
 
     @routes.post("/v1/images/generations")
     async def generations(http: Request) -> Response:
-        return await desk.answer(http, bodies.generation_fields)
+        return await admission.answer(http, bodies.generation_fields)
 
     @routes.post("/v1/images/edits")
     async def edits(http: Request) -> Response:
-        return await desk.answer(http, bodies.edit_fields)
+        return await admission.answer(http, bodies.edit_fields)
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -91,7 +94,7 @@ def _guarded_routes(config: Config, backend: Backend, desk: Desk) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        families = [*await backend.metrics(), *desk.registry.collect()]
+        families = [*await backend.metrics(), *admission.registry.collect()]
         text = prometheus.generate_latest(SimpleNamespace(collect=lambda: families))
         return Response(text, media_type=prometheus.CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -99,6 +102,7 @@ def _guarded_routes(config: Config, backend: Backend, desk: Desk) -> APIRouter:
 
 
 async def _error_response(http: Request, error: Exception) -> Response:
+    """Answer any error in OpenAI's format."""
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
         headers |= error.headers or {}
@@ -112,7 +116,7 @@ async def _error_response(http: Request, error: Exception) -> Response:
 
 
 def _page() -> tuple[str, dict[str, str]]:
-    """The page, and a policy under which only its own script runs and no other page frames it."""
+    """Return the page, and headers under which only its own script runs and nothing frames it."""
     page = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     (script,) = re.findall(r"<script>(.*)</script>", page, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

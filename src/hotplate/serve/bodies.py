@@ -14,14 +14,14 @@ from hotplate.serve.errors import ApiError
 from hotplate.sizes import format_bytes
 
 _FILES = ("image", "mask")
-# A client that has lost its network would keep its place in the queue, and hold up SIGTERM.
+# A client that has lost its network would keep its place in the queue, and delay SIGTERM.
 STALL_SECONDS = 60.0
 
 
-def limited(request: Request, limit: int, hold: Callable[[int], None]) -> Request:
-    """The same request, whose body cannot be read past `limit`, nor waited for without end.
+def limited(request: Request, limit: int, reserve: Callable[[int], None]) -> Request:
+    """Return `request` with a limit on its body's size, and on how long the body may stall.
 
-    `hold` is told the body's size as soon as that is known, and may refuse it.
+    `reserve` is told the body's size as soon as that is known, and may refuse it.
     """
 
     # Starlette's own limit answers in plain text, which OpenAI's clients cannot explain.
@@ -29,7 +29,7 @@ def limited(request: Request, limit: int, hold: Callable[[int], None]) -> Reques
         if nbytes > limit:
             message = f"the request is larger than {format_bytes(limit)}; send a smaller file"
             raise ApiError(413, message, code="request_too_large")
-        hold(nbytes)
+        reserve(nbytes)
 
     admit(int(request.headers.get("content-length", 0)))
     received = 0
@@ -50,6 +50,7 @@ def limited(request: Request, limit: int, hold: Callable[[int], None]) -> Reques
 
 
 async def generation_fields(request: Request) -> dict[str, Any]:
+    """Read the JSON body of /v1/images/generations."""
     fields = _json(await request.body(), "the body")
     if not isinstance(fields, dict):
         raise ApiError(400, 'the body is not a JSON object; send {"prompt": "..."}')
@@ -60,6 +61,7 @@ async def generation_fields(request: Request) -> dict[str, Any]:
 
 
 async def edit_fields(request: Request) -> dict[str, Any]:
+    """Read the form of /v1/images/edits."""
     fields: dict[str, Any] = {}
     async with request.form(max_files=17, max_fields=100) as form:
         for key, value in form.multi_items():
@@ -86,14 +88,14 @@ async def edit_fields(request: Request) -> dict[str, Any]:
 
 
 def _is_blank(name: str, value: str | UploadFile) -> bool:
-    """A browser also sends the fields that were left empty. An empty prompt has a meaning."""
+    """Whether a browser sent this field although it was left empty. An empty prompt counts."""
     if isinstance(value, str):
         return not value and name not in ("prompt", "negative_prompt")
     return not value.filename and not value.size
 
 
 def _bracketed_loras(form: FormData) -> list[dict[str, Any]]:
-    """OpenAI's client writes one LoRA as `lora[name]`, and a list as repeated `lora[][name]`."""
+    """Read LoRAs as OpenAI's client writes them: `lora[name]`, or repeated `lora[][name]`."""
     columns = {
         key.rpartition("[")[2].removesuffix("]"): form.getlist(key)
         for key in form

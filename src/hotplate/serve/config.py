@@ -84,7 +84,7 @@ class Limits(Strict):
     queue: Count = 256
 
 
-class Model(Strict):
+class ModelConfig(Strict):
     """One served checkpoint, with its defaults for requests."""
 
     path: str
@@ -99,7 +99,7 @@ class Model(Strict):
 class Config(Strict):
     """The server's checked settings. `settings.make_config` gathers them."""
 
-    models: dict[str, Model]
+    models: dict[str, ModelConfig]
     variant: _Word | None = None
     dtype: _Dtype = None
     trust_programs: bool = False

@@ -12,16 +12,17 @@ from typing import Any
 import diffusers
 from prometheus_client import Metric
 
-from hotplate.hf import loading
+from hotplate import loading
+from hotplate.hf import calling
 from hotplate.serve import images
-from hotplate.serve.allowance import Allowance
-from hotplate.serve.checkpoint import Checkpoint, device_of, load_checkpoint
+from hotplate.serve.admission import UploadBudget
 from hotplate.serve.config import Config
 from hotplate.serve.loras import LoraFolder
 from hotplate.serve.metrics import DeviceMetrics
-from hotplate.serve.policy import Ticket
+from hotplate.serve.model import ServedModel, device_of, load_model
 from hotplate.serve.request import SEEDS, ImageRequest
-from hotplate.serve.worker import Drawn, Job, Worker, require_device
+from hotplate.serve.scheduler import QueueEntry
+from hotplate.serve.worker import DeviceWorker, DrawnImage, ImageJob, require_device
 
 # A scrape waits this long for a busy device, and then gives the previous reading of its memory.
 _READING_SECONDS = 0.25
@@ -35,37 +36,39 @@ _UNWANTED_WARNINGS = (
 
 
 class Engine:
+    """Serves the models of one device. `worker.run` must be called on a thread of its own."""
+
     def __init__(self, config: Config) -> None:
         _quieten_libraries()
         self._config = config
         self._decoders = ThreadPoolExecutor(_DECODERS, "hotplate-decode")
-        self._pictures = Allowance(config.limits.uploads)
+        self._uploads = UploadBudget(config.limits.uploads)
         self._loras = LoraFolder(config.lora_dir)
         self._metrics = DeviceMetrics()
         self._reading: Future[None] | None = None
-        self.worker = Worker(config.max_wait, self._metrics)
+        self.worker = DeviceWorker(config.max_wait, self._metrics)
 
-    def load(self, name: str) -> Checkpoint:
-        """For the worker's thread. The checkpoint stays for as long as the caller holds it."""
+    def load(self, name: str) -> ServedModel:
+        """Load a model, on the worker's thread. It stays for as long as the caller holds it."""
         try:
-            checkpoint = load_checkpoint(name, self._config)
+            model = load_model(name, self._config)
         except Exception:
             require_device(device_of(self._config))
             raise
-        self.worker.last_used[checkpoint] = monotonic()
-        return checkpoint
+        self.worker.last_used[model] = monotonic()
+        return model
 
-    async def generate(self, checkpoint: Checkpoint, request: ImageRequest) -> dict[str, Any]:
+    async def generate(self, model: ServedModel, request: ImageRequest) -> dict[str, Any]:
         """Return the response's body. Cancelling this withdraws the images, running or not."""
         arrived = monotonic()
         if request.image is None and not request.lora:  # nothing to read, so spare the thread hop
-            jobs = self._jobs(checkpoint, request)
+            jobs = self._jobs(model, request)
         else:
             threads = None if request.image is None else self._decoders
             loop = asyncio.get_running_loop()
-            jobs = await loop.run_in_executor(threads, self._jobs, checkpoint, request)
-        with self._pictures.share() as hold:
-            hold(jobs[0].drawing.picture_bytes)  # the jobs share them
+            jobs = await loop.run_in_executor(threads, self._jobs, model, request)
+        with self._uploads.reservation() as reserve:
+            reserve(jobs[0].call.upload_bytes)  # the jobs share them
             self.worker.submit(jobs)
             try:
                 results = await asyncio.gather(*(_finished(job, request) for job in jobs))
@@ -92,19 +95,19 @@ class Engine:
             "data": [item for _, item in results],
         }
 
-    def _jobs(self, checkpoint: Checkpoint, request: ImageRequest) -> list[Job]:
+    def _jobs(self, model: ServedModel, request: ImageRequest) -> list[ImageJob]:
+        """Return a job for each image of the request."""
         chosen = sorted(request.lora, key=lambda lora: lora.name)
         loras = tuple((self._loras.find(lora.name), lora.scale) for lora in chosen)
-        task, drawing, (width, height) = checkpoint.prepare(request)
-        pixels = math.prod(checkpoint.working_size((width, height)))
+        call, config = model.prepare(request), self._config
         # A batch is never more work than the largest image that is allowed.
-        largest = min(self._config.max_batch, self._config.limits.pixels // pixels)
-        call = (id(task), width, height, drawing.shared, tuple(drawing.own))
-        largest = largest if task.can_batch(drawing) else 1
-        ticket = Ticket(monotonic(), checkpoint.name, loras, call, largest)
+        fitting = config.limits.pixels // math.prod(model.working_size(call.size))
+        can_batch = calling.can_batch(call.pipe, call.arguments)
+        max_batch = min(config.max_batch, fitting) if can_batch else 1
+        key = (id(call.pipe), call.size, calling.batch_key(call.arguments))
+        entry = QueueEntry(monotonic(), model.name, loras, key, max_batch)
         seeds = [(request.seed + offset) % SEEDS for offset in range(request.n)]
-        drawings = [dataclasses.replace(drawing, seed=seed) for seed in seeds]
-        return [Job(checkpoint, task, each, loras, ticket) for each in drawings]
+        return [ImageJob(model, dataclasses.replace(call, seed=s), loras, entry) for s in seeds]
 
     async def metrics(self) -> list[Metric]:
         if self._reading is None or self._reading.done():
@@ -115,13 +118,14 @@ class Engine:
         return self._metrics.collect()
 
 
-async def _finished(job: Job, request: ImageRequest) -> tuple[Drawn, dict[str, Any]]:
+async def _finished(job: ImageJob, request: ImageRequest) -> tuple[DrawnImage, dict[str, Any]]:
+    """Await an image and encode it. Returns it with its item of the response's `data`."""
     drawn = await asyncio.wrap_future(job.future)
     format = request.output_format
     text = await asyncio.to_thread(images.encode, drawn.pixels, format, request.output_compression)
     # Nothing is stored, so a URL holds the image itself.
     value = f"data:image/{format};base64,{text}" if request.response_format == "url" else text
-    return drawn, {request.response_format: value, "seed": job.drawing.seed}
+    return drawn, {request.response_format: value, "seed": job.call.seed}
 
 
 def _quieten_libraries() -> None:

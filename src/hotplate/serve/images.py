@@ -1,4 +1,4 @@
-"""Uploads as people make them, and the images that go back."""
+"""Decoding uploaded images and masks, and encoding the images that go back."""
 
 import base64
 import contextlib
@@ -33,13 +33,13 @@ class Canvas:
         return Canvas(image, self.mask and ImageOps.fit(self.mask, size, Image.Resampling.BILINEAR))
 
 
-def read_canvas(image_file: bytes, mask_file: bytes | None, most_pixels: int) -> Canvas:
-    """As at OpenAI, what is transparent is painted: in the mask, or without one in the image."""
-    image = _decode(image_file, "image", most_pixels)
+def read_canvas(image_file: bytes, mask_file: bytes | None, max_pixels: int) -> Canvas:
+    """Decode an edit's files. As at OpenAI, the mask's or else the image's transparency counts."""
+    image = _decode(image_file, "image", max_pixels)
     if mask_file is None:
         mask = _transparent_part(image)
     else:
-        drawn = _decode(mask_file, "mask", most_pixels)
+        drawn = _decode(mask_file, "mask", max_pixels)
         if not math.isclose(drawn.width / drawn.height, image.width / image.height, rel_tol=0.02):
             shapes = f"{drawn.width}x{drawn.height} and the image {image.width}x{image.height}"
             raise ApiError(400, f"the mask is {shapes}; give them the same shape", "mask")
@@ -49,11 +49,11 @@ def read_canvas(image_file: bytes, mask_file: bytes | None, most_pixels: int) ->
     return Canvas(image, mask)
 
 
-def _decode(file: bytes, name: str, most_pixels: int) -> Image.Image:
-    too_large = ApiError(413, f"the {name} has more than {most_pixels} pixels; scale it down", name)
+def _decode(file: bytes, name: str, max_pixels: int) -> Image.Image:
+    too_large = ApiError(413, f"the {name} has more than {max_pixels} pixels; scale it down", name)
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
-        if image.width * image.height > most_pixels:  # known from the header alone
+        if image.width * image.height > max_pixels:  # known from the header alone
             raise too_large
         image.load()
         with contextlib.suppress(Exception):  # viewers show a picture whose EXIF is damaged
@@ -78,7 +78,7 @@ def _transparent_part(image: Image.Image) -> Image.Image | None:
 
 
 def _white_part(mask: Image.Image) -> Image.Image:
-    """An opaque mask follows diffusers' convention."""
+    """Return the white part of an opaque mask, which is diffusers' convention."""
     sample = np.asarray(mask.resize((64, 64), Image.Resampling.NEAREST))[..., :3]
     is_coloured = np.ptp(sample, axis=-1).max() > _HALF // 2
     part = mask.convert("L").point(lambda grey: 255 * (grey >= _HALF))
@@ -88,10 +88,10 @@ def _white_part(mask: Image.Image) -> Image.Image:
     return part
 
 
-def nearest_size(size: tuple[int, int], multiple: int, most_pixels: int) -> tuple[int, int]:
-    """A size that a model can draw, as near to an upload's own as `most_pixels` allows."""
+def nearest_size(size: tuple[int, int], multiple: int, max_pixels: int) -> tuple[int, int]:
+    """Return a size that a model can draw, as near to an upload's as `max_pixels` allows."""
     scale = max(1, _SHORTEST_SIDE / min(size))
-    scale = min(scale, math.sqrt(most_pixels / math.prod(size)))
+    scale = min(scale, math.sqrt(max_pixels / math.prod(size)))
     width, height = (max(1, round(side * scale) // multiple) * multiple for side in size)
     return width, height
 
@@ -103,6 +103,7 @@ def check_encodable(size: tuple[int, int], format: str) -> None:
 
 
 def encode(pixels: Pixels, format: str, quality: int) -> str:
+    """Return an image's file in base64."""
     file = io.BytesIO()
     # Generated images are noisy: zlib's default level takes far longer and saves little.
     Image.fromarray(pixels).save(file, format, quality=quality, compress_level=1)

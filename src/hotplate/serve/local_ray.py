@@ -71,6 +71,7 @@ def serve(config: Config) -> None:
 
 @contextlib.contextmanager
 def _private_ray() -> Iterator[Any]:
+    """Start Ray on loopback with a random token, and yield its module."""
     if "ray" in sys.modules:
         raise HotplateError(
             "Ray has read its settings already, and would listen on every interface; "
@@ -112,7 +113,7 @@ def _private_ray() -> Iterator[Any]:
 
 
 def keep_replicas_on_loopback() -> None:
-    """Run in each of Ray's workers. Ray has no setting for this port, and opens it everywhere."""
+    """Bind a replica's gRPC port to loopback, in each of Ray's workers. Ray has no setting."""
     from ray.serve._private import replica
 
     add_port = replica.add_port_to_grpc_server
@@ -138,7 +139,7 @@ def _replicas(config: Config, resources: dict[str, float]) -> dict[str, Any]:
 
 
 def _require_loopback(own_port: int) -> None:
-    """Look at the sockets, since another release of Ray may open one that these settings miss."""
+    """Raise if Ray listens beyond loopback, as a release that these settings miss might."""
     ours = psutil.Process()
     for process in (ours, *ours.children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -12,17 +12,19 @@ _SUFFIX = ".safetensors"
 
 
 @dataclass(frozen=True)
-class LoraFile:
+class ServedLora:
+    """One version of a LoRA's file."""
+
     name: str
     path: Path
     version: tuple[int, ...]  # a file that is replaced is another LoRA
 
 
-Loras = tuple[tuple[LoraFile, float], ...]
+Loras = tuple[tuple[ServedLora, float], ...]  # with their scales
 
 
 class LoraFolder:
-    """A request's name is only ever looked up in the listing, and never joined to a path."""
+    """Finds LoRAs by name. A client's name is looked up in the listing, never joined to a path."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -37,21 +39,21 @@ class LoraFolder:
             }
         return sorted(self._paths)
 
-    def find(self, name: str) -> LoraFile:
+    def find(self, name: str) -> ServedLora:
         if name in self._paths or name in self.names():
             with contextlib.suppress(OSError, KeyError):  # deleted since the listing
                 path = self._paths[name]
                 status = path.stat()
                 # Archives and `cp -p` keep a file's date, and LoRAs of one rank have one size.
                 version = (status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size)
-                return LoraFile(name, path, version)
+                return ServedLora(name, path, version)
         others = [other for other in self._paths if other != name]
         advice = suggestion(name.removesuffix(_SUFFIX), others, "/v1/loras lists those that are")
         raise ApiError(404, f"{quoted(name)} is not served; {advice}", "lora", "lora_not_found")
 
 
 def _lora_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Unlike `rglob`, this follows links, which is how collections are shared between programs."""
+    """Yield the LoRAs under `folder`. Unlike `rglob` it follows links, as shared folders need."""
     real = folder.resolve()
     if real in above:
         return

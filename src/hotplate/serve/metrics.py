@@ -7,12 +7,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 if TYPE_CHECKING:
-    from hotplate.serve.checkpoint import Checkpoint
+    from hotplate.serve.model import ServedModel
 
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 
 
 class DeviceMetrics:
+    """The counters that the worker updates, and the latest reading of its models' reports."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self._readings: list[Metric] = []
@@ -34,8 +36,8 @@ class DeviceMetrics:
         self.swaps = counter("swaps", "Switches to this checkpoint from another")
         self.prefetches = counter("prefetches", "Times that it was copied in while another ran")
 
-    def read(self, checkpoints: Iterable["Checkpoint"]) -> None:
-        """For the device's thread, since a report waits for the device's lock."""
+    def read(self, models: Iterable["ServedModel"]) -> None:
+        """Read the models' reports. Call it on the device's thread, as they take its lock."""
 
         def gauge(name: str, meaning: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"hotplate_{name}", meaning, labels=["model"])
@@ -50,11 +52,11 @@ class DeviceMetrics:
         built = counter("programs_built", "Programs that were compiled")
         loaded = counter("programs_loaded", "Programs that were read from disk")
         # A checkpoint that Ray has dropped and loaded again is here twice until its work is done.
-        for name, checkpoint in {each.name: each for each in checkpoints}.items():
-            reports = checkpoint.reports()
+        for name, model in {each.name: each for each in models}.items():
+            reports = model.reports()
             held.add_metric([name], sum(part.device_bytes for part in reports[0].plan.values()))
             peak.add_metric([name], max(report.peak_device_bytes for report in reports))
-            loras.add_metric([name], len(checkpoint.adapters))
+            loras.add_metric([name], len(model.loras))
             eager.add_metric([name], len(reports[0].eager_blocks))
             built.add_metric([name], sum(report.programs_built for report in reports))
             loaded.add_metric([name], sum(report.programs_loaded for report in reports))

@@ -32,7 +32,7 @@ from hotplate.serve.request import ImageRequest
 from hotplate.serve.settings import make_config
 
 if TYPE_CHECKING:
-    from hotplate.serve.checkpoint import Checkpoint
+    from hotplate.serve.model import ServedModel
 
 _ATTEMPTS = 3  # a request that itself kills replicas must not go through all of them
 _SCRAPE_SECONDS = 5
@@ -40,6 +40,8 @@ _DRAIN_SECONDS = 600
 
 
 class Replica:
+    """A Ray deployment with one device, which loads models as requests name them."""
+
     def __init__(self, config: Config, capacity: int) -> None:
         from hotplate.serve.engine import Engine
 
@@ -48,14 +50,14 @@ class Replica:
         self._thread = threading.Thread(target=self._work, name="hotplate", daemon=True)
         self._thread.start()
 
-        async def load(name: str) -> "Checkpoint":
-            # Ray only forgets the checkpoint that makes way, and its models are in cycles.
+        async def load(name: str) -> "ServedModel":
+            # Ray only forgets the checkpoint that makes way, and its modules are in cycles.
             engine.worker.between_batches(gc.collect)
             loaded = engine.worker.between_batches(lambda: engine.load(name))
             return await asyncio.wrap_future(loaded)
 
         # Ray tells its routers which names this holds, and drops the least recently used.
-        self._checkpoint = serve.multiplexed(max_num_models_per_replica=capacity)(load)
+        self._model = serve.multiplexed(max_num_models_per_replica=capacity)(load)
         self._name = serve.get_replica_context().replica_id.unique_id
 
     def _work(self) -> None:
@@ -71,11 +73,11 @@ class Replica:
             os._exit(1)
 
     async def generate(self, request: ImageRequest) -> dict[str, Any] | ApiError:
-        """A refusal is returned: Ray would log one that is raised as the replica's own fault."""
+        """Return the response's body or a refusal, which Ray would log as a fault if raised."""
         try:
             # Or Ray would throw the load away, and impatient clients would restart it for ever.
-            checkpoint = await asyncio.shield(self._checkpoint(request.model))
-            return await self._engine.generate(checkpoint, request) | {"replica": self._name}
+            model = await asyncio.shield(self._model(request.model))
+            return await self._engine.generate(model, request) | {"replica": self._name}
         except ApiError as error:
             if error.status == 503:  # an answer ahead of the exit would bring the retry back here
                 await asyncio.to_thread(self._thread.join)
@@ -107,13 +109,13 @@ def _use_spare_cores() -> None:
 
 
 class _Cluster:
-    """The gateway's backend."""
+    """The gateway's backend: sends each request to a replica, and retries if that one dies."""
 
     def __init__(self, replicas: Any) -> None:
         self._replicas = replicas
 
     def require_ready(self) -> None:
-        """Always so: a request waits for a replica, and that is how Ray scales up from none."""
+        """Never raise: a request waits for a replica, which is how Ray scales up from none."""
 
     async def generate(self, request: ImageRequest) -> dict[str, Any]:
         holders = self._replicas.options(multiplexed_model_id=request.model)
@@ -151,6 +153,8 @@ class _Cluster:
 
 
 class Gateway:
+    """The Ray deployment that has the routes."""
+
     def __init__(self, config: Config, replicas: Any) -> None:
         self._routes = create_app(config, _Cluster(replicas))
 
@@ -173,7 +177,7 @@ def app(arguments: dict[str, Any]) -> Any:
 
 
 def application(config: Config, **deployment: Any) -> Any:
-    """`deployment` has Ray's options for the number of replicas and their resources."""
+    """Bind the gateway and the replicas. `deployment` has Ray's options for the replicas."""
     if (device := str(config.options.get("device")).strip()).partition(":")[2] not in ("", "0"):
         raise OptionError(
             f"Ray gives each replica one GPU, so device={device!r} names none; drop the number, "

@@ -34,11 +34,15 @@ def _listed(value: object) -> object:
 
 
 class LoraChoice(Strict):
+    """A LoRA that a request names."""
+
     name: str
     scale: float = Field(1.0, ge=-100, le=100)
 
 
 class ImageRequest(Strict):
+    """The fields of a generation or an edit."""
+
     prompt: str
     model: str
     n: Count = 1
@@ -60,6 +64,7 @@ class ImageRequest(Strict):
 
 
 def checked_request(fields: dict[str, Any], config: Config) -> ImageRequest:
+    """Check a body's fields against the API and the server's limits, or raise `ApiError`."""
     given = {name: v for name, v in fields.items() if v is not None and name not in _IGNORED}
     for key in list(given):
         name = key.partition("[")[0]  # a form writes an object as svg[model]
@@ -74,14 +79,14 @@ def checked_request(fields: dict[str, Any], config: Config) -> ImageRequest:
     if len({lora.name for lora in request.lora}) < len(request.lora):
         raise ApiError(400, "a LoRA is named twice; name it once, with the summed scale", "lora")
     limits = config.limits
-    for name, amount, group, limit in (
+    for name, amount, unit, limit in (
         ("n", request.n, "images", limits.n),
         ("num_inference_steps", request.num_inference_steps or 0, "steps", limits.steps),
         ("prompt", len(request.prompt), "characters", limits.prompt_length),
         ("negative_prompt", len(request.negative_prompt or ""), "characters", limits.prompt_length),
         ("lora", len(request.lora), "LoRAs", limits.loras),
     ):
-        _check_limit(name, amount, group, limit)
+        _check_limit(name, amount, unit, limit)
     if request.size:
         check_pixels(request.size, limits)
     return request
@@ -97,7 +102,7 @@ def check_pixels(size: tuple[int, int], limits: Limits) -> None:
     _check_limit("size", size[0] * size[1], "pixels", limits.pixels)
 
 
-def _check_limit(name: str, amount: int, group: str, limit: int) -> None:
+def _check_limit(name: str, amount: int, unit: str, limit: int) -> None:
     if amount > limit:
-        message = f"{name} comes to {quoted(amount)} {group}; this server takes at most {limit}"
+        message = f"{name} comes to {quoted(amount)} {unit}; this server takes at most {limit}"
         raise ApiError(400, message, name, "limit_exceeded")

@@ -27,8 +27,8 @@ from hotplate.serve.request import ImageRequest
 from hotplate.serve.settings import is_on_disk
 
 if TYPE_CHECKING:
-    from hotplate.serve.checkpoint import Checkpoint
     from hotplate.serve.engine import Engine
+    from hotplate.serve.model import ServedModel
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
@@ -41,7 +41,7 @@ class _Local:
 
     def __init__(self) -> None:
         self.engine: Engine | None = None  # until all are loaded
-        self.checkpoints: dict[str, Checkpoint] = {}
+        self.models: dict[str, ServedModel] = {}
 
     def require_ready(self) -> None:
         if self.engine is None:
@@ -49,7 +49,7 @@ class _Local:
 
     async def generate(self, request: ImageRequest) -> dict[str, Any]:
         assert self.engine is not None
-        return await self.engine.generate(self.checkpoints[request.model], request)
+        return await self.engine.generate(self.models[request.model], request)
 
     async def metrics(self) -> list[Metric]:
         return await self.engine.metrics() if self.engine else []
@@ -57,7 +57,7 @@ class _Local:
 
 class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn waits for ever for a client that does not read, or else cuts the work short."""
+        """Finish all open requests, then give clients a limited time to read their answers."""
         closing = asyncio.create_task(super().shutdown(sockets))
         await asyncio.sleep(0)  # it closes the port first, and after that no request begins
         while self.server_state.tasks:
@@ -115,7 +115,7 @@ def _load(config: Config, backend: _Local) -> "Engine":
     # Paths that are not on disk first, so that a mistyped one does not wait for all the others.
     for name, model in sorted(config.models.items(), key=lambda row: is_on_disk(row[1].path)):
         say(f"loading {name} from {model.path}")
-        backend.checkpoints[name] = engine.load(name)
+        backend.models[name] = engine.load(name)
     # Or a full collection would now and then hold every thread up to walk torch and the models.
     gc.collect()
     gc.freeze()
@@ -123,6 +123,7 @@ def _load(config: Config, backend: _Local) -> "Engine":
 
 
 def listen(config: Config) -> socket.socket:
+    """Open the server's port, unless that would serve other machines without a key."""
     host, port = config.host.strip("[]"), config.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from hotplate.errors import OptionError
 from hotplate.options import OPTIONS
 from hotplate.quantize_options import Quantize
-from hotplate.serve.config import Config, Limits, Model
+from hotplate.serve.config import Config, Limits, ModelConfig
 from hotplate.serve.errors import first_fault, suggestion
 
 _PATH_MISTAKES = {
@@ -43,7 +43,7 @@ def make_config(file: str | os.PathLike[str] | None, given: Mapping[str, Any]) -
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        name, message = first_fault(error, [*Limits.model_fields, *Model.model_fields])
+        name, message = first_fault(error, [*Limits.model_fields, *ModelConfig.model_fields])
         if "." in name and name.rpartition(".")[2] in known and "is not known" in message:
             message = f"{name!r} is not known; move it above the first [table]"
         raise OptionError(message) from error

@@ -11,15 +11,17 @@ import torch
 import transformers
 from diffusers.pipelines import pipeline_loading_utils
 
+from hotplate import hf_private
 from hotplate.bundle import hub
 from hotplate.errors import HotplateError, OptionError, summary
-from hotplate.hf.loading import checks
+from hotplate.loading import checks
 
 WHAT_A_MODEL_IS = "give a Hub id, a pipeline's folder, a bundle, or a .safetensors or .ckpt file"
 _VARIANT_FILE = re.compile(r"[^.]+\.([^.]+?)(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
 def download(repo: str, variant: str | None) -> Path:
+    """Return a Hub pipeline's folder in the Hub's cache."""
     try:
         return Path(diffusers.DiffusionPipeline.download(repo, variant=variant))
     except Exception as error:
@@ -31,6 +33,7 @@ def download(repo: str, variant: str | None) -> Path:
 
 
 def load_folder(folder: Path, dtype: torch.dtype, variant: str | None) -> Any:
+    """Load a local folder, after checking that it is a pipeline and has this variant."""
     if not (folder / "model_index.json").is_file():
         raise HotplateError(
             f"{folder} is not a diffusers pipeline, as it has no model_index.json; "
@@ -49,7 +52,7 @@ def from_pretrained(folder: Path, name: str, dtype: torch.dtype, variant: str | 
     """Load the models one by one, since only then do the libraries say what each file lacks."""
     try:
         index = diffusers.DiffusionPipeline.load_config(folder)
-        variants = pipeline_loading_utils._identify_model_variants(folder, variant, index)
+        variants = hf_private.model_variants(folder, variant, index)
         models = {}
         for part, kind in model_classes(index).items():
             place = folder / part if (folder / part).is_dir() else folder
@@ -73,8 +76,9 @@ def from_pretrained(folder: Path, name: str, dtype: torch.dtype, variant: str | 
 
 
 def model_classes(index: dict[str, Any]) -> dict[str, Any]:
-    """The class of each model that a pipeline's model_index.json lists, by component."""
-    pipeline = getattr(diffusers, str(index.get("_class_name")), object)  # diffusers refuses others
+    """Return the class of each model that a pipeline's model_index.json lists, by component."""
+    # diffusers itself refuses a class that it does not have.
+    pipeline = getattr(diffusers, str(index.get(hf_private.CLASS_NAME)), object)
     classes = {}
     for name in sorted(index.keys() & inspect.signature(pipeline.__init__).parameters):
         library, class_name = index[name] if isinstance(index[name], list) else ("", "")
@@ -90,7 +94,7 @@ def model_classes(index: dict[str, Any]) -> dict[str, Any]:
 
 
 def cause_of(error: BaseException) -> str:
-    """A loader's error, without diffusers' advice on how to accept random weights."""
+    """Return a loader's error, without diffusers' advice on how to accept random weights."""
     return summary(error).partition(". If you want")[0]
 
 
@@ -113,5 +117,6 @@ def _load_model(
 
 
 def hub_fault(repo: str, error: BaseException) -> str:
+    """Return why the Hub did not deliver a pipeline, and a remedy."""
     lacking = f"it is not a diffusers pipeline, as it has no model_index.json; {WHAT_A_MODEL_IS}"
     return hub.fault(repo, error, lacking) or f"{summary(error)}; {WHAT_A_MODEL_IS}"

@@ -1,4 +1,4 @@
-"""From the name that a user gives to a pipeline.
+"""Loading a pipeline from a bundle, a folder, a Hub id or a single file, and choosing its dtype.
 
 diffusers is imported late, so that a bundle's files are being read in the meantime.
 """
@@ -16,7 +16,7 @@ _CHECKPOINT_SUFFIXES = (".safetensors", ".ckpt")
 
 
 def hide_progress_bars() -> None:
-    """Of the libraries' bars only those of downloads say anything."""
+    """Hide the libraries' progress bars, except those of downloads."""
     import diffusers
     import huggingface_hub
     import transformers
@@ -24,6 +24,30 @@ def hide_progress_bars() -> None:
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
     huggingface_hub.utils.enable_progress_bars()  # transformers switches them off with its own
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    """Return 16 bits where they are fast, and bf16 if possible, as large models overflow fp16."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.bfloat16 if native else torch.float16
+    return {"xpu": torch.bfloat16, "mps": torch.float16}.get(device.type, torch.float32)
+
+
+def load_for_device(
+    model: str,
+    device: torch.device,
+    *,
+    dtype: str | None,
+    variant: str | None,
+    trust_programs: bool,
+) -> Any:
+    """Load a pipeline into host memory, in the dtype of this name or else the one for `device`."""
+    chosen = getattr(torch, dtype) if dtype else default_dtype(device)
+    pipe = load_pipeline(model, dtype=chosen, variant=variant, trust_programs=trust_programs)
+    if dtype:
+        _require_dtype(pipe, chosen)
+    return pipe
 
 
 def load_pipeline(
@@ -42,7 +66,7 @@ def load_pipeline(
         return _load_bundle(model, variant, trust_programs)
     with without_collections():
         hide_progress_bars()
-        from hotplate.hf.loading import pretrained, single_file
+        from hotplate.loading import pretrained, single_file
 
     if path.is_dir():
         return pretrained.load_folder(path, dtype, variant)
@@ -60,6 +84,19 @@ def load_pipeline(
             return _load_bundle(repo, variant, trust_programs)
         raise
     return pretrained.from_pretrained(folder, repo, dtype, variant)
+
+
+def _require_dtype(pipe: Any, dtype: torch.dtype) -> None:
+    """Refuse a bundle of another dtype, since its programs are built for its own."""
+    from hotplate.runtime.bundled import origin_of
+
+    models = [model for model in pipe.components.values() if isinstance(model, torch.nn.Module)]
+    dtypes = {weight.dtype for model in filter(origin_of, models) for weight in model.parameters()}
+    if dtypes and dtype not in dtypes:
+        raise OptionError(
+            f"the bundle was built in {' and '.join(sorted(map(str, dtypes)))}, not in {dtype}; "
+            "drop --dtype, or build it again from the checkpoint"
+        )
 
 
 def _load_bundle(model: str, variant: str | None, trust_programs: bool) -> Any:

@@ -1,6 +1,9 @@
 """Pipelines from one checkpoint file, in the layout of their original trainers."""
 
+import inspect
 import re
+import warnings
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +12,13 @@ import torch
 from accelerate import init_empty_weights
 from diffusers.loaders import single_file, single_file_model, single_file_utils
 
-from hotplate.errors import HotplateError
-from hotplate.hf.loading import checks, prediction
-from hotplate.hf.loading.pretrained import WHAT_A_MODEL_IS, cause_of, hub_fault, model_classes
-from hotplate.hf.loading.scales import apply_scales
+from hotplate import hf_private
+from hotplate.errors import HotplateError, HotplateWarning
+from hotplate.loading import checks
+from hotplate.loading.pretrained import WHAT_A_MODEL_IS, cause_of, hub_fault, model_classes
+from hotplate.loading.scaled_fp8 import apply_scales
 
+_PREDICTION_TYPES = {"v": "v_prediction", "epsilon": "epsilon"}
 _REMEDY = "give a checkpoint that holds every component, or the model's Hub id or folder"
 
 
@@ -28,11 +33,11 @@ def load_single_file(path: Path, dtype: torch.dtype) -> Any:
             f"{path} holds only weights, and its configuration comes from {repo!r}: "
             f"{hub_fault(repo, error)}"
         ) from error
-    name = index["_class_name"]
+    name = index[hf_private.CLASS_NAME]
     pipeline_class: Any = getattr(diffusers, name, None)
     if not hasattr(pipeline_class, "from_single_file"):
         raise HotplateError(f"diffusers cannot load a {name} from one file like {path}; {_REMEDY}")
-    settings = prediction.stated_settings(tensors, tensors.metadata, family, path)
+    settings = _scheduler_settings(tensors, tensors.metadata, family, path)
     apply_scales(tensors, tensors.metadata, dtype, path)
     try:
         models = {
@@ -46,7 +51,7 @@ def load_single_file(path: Path, dtype: torch.dtype) -> Any:
     except Exception as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else cause_of(error)
         raise HotplateError(f"cannot load {path} as {name}: {cause}; {_REMEDY}") from error
-    prediction.configure_scheduler(pipe, settings)
+    _configure_scheduler(pipe, settings)
     return checks.checked(pipe, str(path))
 
 
@@ -83,11 +88,11 @@ def _load_model(
 
 
 def _converted(kind: Any, config: dict[str, Any], tensors: Any, label: str) -> dict[str, Any]:
-    """One model's tensors under diffusers' names, checked here since diffusers names no fault."""
+    """Return one model's tensors under diffusers' names, checked, as diffusers names no fault."""
     with init_empty_weights():
         model = kind.from_config(config)
     wanted = model.state_dict()
-    mapped = single_file_model._get_single_file_loadable_mapping_class(kind)
+    mapped = hf_private.single_file_class_name(kind)
     convert = single_file_model.SINGLE_FILE_LOADABLE_CLASSES[mapped]["checkpoint_mapping_fn"]
     found = {k: v for k, v in convert(checkpoint=tensors, config=config).items() if v is not None}
     if not found:
@@ -103,4 +108,40 @@ def _converted(kind: Any, config: dict[str, Any], tensors: Any, label: str) -> d
 
 
 def _is_spare(model: Any, key: str) -> bool:
-    return any(re.search(each, key) for each in model._keys_to_ignore_on_load_unexpected or ())
+    return any(re.search(each, key) for each in getattr(model, hf_private.IGNORED_ON_LOAD) or ())
+
+
+def _scheduler_settings(
+    keys: Container[str], metadata: Mapping[str, str], family: str, path: Path
+) -> dict[str, Any]:
+    """Return the scheduler's settings that the file records, as marker tensors or metadata.
+
+    diffusers ignores them, and assumes those of the family's base model.
+    """
+    if "edm_vpred.sigma_max" in keys:
+        raise HotplateError(
+            f"{path} has the key 'edm_vpred.sigma_max', and needs an EDM scheduler that it does "
+            "not describe; give the model's folder in diffusers' layout"
+        )
+    settings: dict[str, Any] = {}
+    stated = "v" if "v_pred" in keys else metadata.get("modelspec.prediction_type", "")
+    if stated in _PREDICTION_TYPES:
+        settings["prediction_type"] = _PREDICTION_TYPES[stated]
+    elif family == "v2":
+        message = (
+            f"{path} does not say which Stable Diffusion 2 it is, so it runs as the 768-pixel "
+            "one, with v-prediction; for a 512-pixel base model, give its folder or Hub id"
+        )
+        warnings.warn(message, HotplateWarning, stacklevel=2)
+    if "ztsnr" in keys:  # only the last timestep has no signal, and other spacings skip it
+        settings |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+    return settings
+
+
+def _configure_scheduler(pipe: Any, settings: Mapping[str, Any]) -> None:
+    if not settings or not hasattr(pipe, "unet"):  # some trainers write "epsilon" for flows too
+        return
+    kind = type(pipe.scheduler)
+    if settings.keys() - inspect.signature(kind.__init__).parameters.keys():
+        kind = diffusers.EulerDiscreteScheduler  # PNDM would ignore a zero terminal SNR
+    pipe.scheduler = kind.from_config(pipe.scheduler.config, **settings)

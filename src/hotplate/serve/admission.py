@@ -1,8 +1,9 @@
-"""A request for images from its headers to its answer: admission, the wait, and the count."""
+"""Admission control: which requests are let in, and how much memory their uploads may hold."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, Protocol
 
 import prometheus_client as prometheus
@@ -12,16 +13,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from hotplate.serve import bodies
-from hotplate.serve.allowance import Allowance
 from hotplate.serve.config import Config
 from hotplate.serve.errors import ApiError
 from hotplate.serve.metrics import SECONDS
 from hotplate.serve.request import ImageRequest, checked_request
+from hotplate.sizes import format_bytes
 
 _CLIENT_LEFT = 499  # nginx's status for it
 
 
-class Backend(Protocol):
+class ImageBackend(Protocol):
+    """What draws the images: one process's engine, or Ray's replicas."""
+
     def require_ready(self) -> None:
         """Raise an `ApiError` if a request could not be taken now."""
 
@@ -30,15 +33,51 @@ class Backend(Protocol):
     async def metrics(self) -> Iterable[prometheus.Metric]: ...
 
 
-class Desk:
-    def __init__(self, config: Config, backend: Backend, log: Callable[[str], None]) -> None:
+class UploadBudget:
+    """Limits the memory that the uploads of all open requests hold together.
+
+    It is used from one event loop, so it needs no lock.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._held = limit, 0
+
+    @contextlib.contextmanager
+    def reservation(self) -> Iterator[Callable[[int], None]]:
+        """Yield a function that grows one request's reservation to so many bytes, or raises."""
+        own = 0
+
+        def grow_to(nbytes: int) -> None:
+            nonlocal own
+            if nbytes <= own:
+                return
+            others = self._held - own
+            # A request that is alone is admitted, or no retry could ever succeed.
+            if others and others + nbytes > self._limit:
+                message = (
+                    "waiting uploads fill the server's limits.uploads of "
+                    f"{format_bytes(self._limit)}; try again shortly"
+                )
+                raise ApiError(429, message, code="uploads_full")
+            self._held, own = others + nbytes, nbytes
+
+        try:
+            yield grow_to
+        finally:
+            self._held -= own
+
+
+class Admission:
+    """Admits or refuses each request for images, awaits its answer, and records its metrics."""
+
+    def __init__(self, config: Config, backend: ImageBackend, log: Callable[[str], None]) -> None:
         self._config, self._backend, self._log = config, backend, log
-        self._accepted, self._bodies = 0, Allowance(config.limits.uploads)
+        self._open_requests, self._uploads = 0, UploadBudget(config.limits.uploads)
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         prometheus.Gauge(
             "hotplate_open_requests", "Requests accepted and not yet answered", registry=registry
-        ).set_function(lambda: self._accepted)
+        ).set_function(lambda: self._open_requests)
         self._seconds = prometheus.Histogram(
             "hotplate_request_seconds",
             "Requests for images, from their headers to their answer",
@@ -50,15 +89,16 @@ class Desk:
     async def answer(
         self, http: Request, read: Callable[[Request], Awaitable[dict[str, Any]]]
     ) -> Response:
+        """Answer one request. `read` gets its fields from its body."""
         began, model, status, limits = time.monotonic(), "", 500, self._config.limits
-        self._accepted += 1
+        self._open_requests += 1
         try:
             self._backend.require_ready()
-            if self._accepted > limits.queue:
+            if self._open_requests > limits.queue:
                 message = f"{limits.queue} requests are waiting already; try again shortly"
                 raise ApiError(429, message, code="queue_full")
-            with self._bodies.share() as hold:
-                fields = await read(bodies.limited(http, limits.body, hold))
+            with self._uploads.reservation() as reserve:
+                fields = await read(bodies.limited(http, limits.body, reserve))
                 request = checked_request(fields, self._config)
                 model = request.model
                 body = await _while_connected(http, self._backend.generate(request))
@@ -73,23 +113,25 @@ class Desk:
             status = error.status if isinstance(error, ApiError) else error.status_code
             raise
         finally:
-            self._accepted -= 1
+            self._open_requests -= 1
             seconds = time.monotonic() - began
             self._seconds.labels(model, status).observe(seconds)
             self._log(f"{status} {http.scope['path']} {model or '-'} {seconds:.3f} s")
 
 
 async def _while_connected(http: Request, work: Coroutine[Any, Any, Any]) -> Any:
-    async def leaving() -> None:
+    """Await `work`, and cancel it if the client disconnects first."""
+
+    async def disconnected() -> None:
         while (await http.receive())["type"] != "http.disconnect":
             pass
 
-    working, watching = asyncio.create_task(work), asyncio.create_task(leaving())
+    generating, watching = asyncio.create_task(work), asyncio.create_task(disconnected())
     try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
+        await asyncio.wait([generating, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not generating.done():
             raise ClientDisconnect
-        return working.result()
+        return generating.result()
     finally:
-        working.cancel()
+        generating.cancel()
         watching.cancel()

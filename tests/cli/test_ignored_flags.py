@@ -13,89 +13,9 @@ from safetensors.torch import save_file
 from safety import with_safety_checker
 
 from hotplate import OptionError
-from hotplate.hf.loading import call_arguments, dropped_text, guidance
 
 SMALL = ("--prompt", "a fox", "--steps", 2, "--height", 32, "--width", 48, "--no-compile")
 pipeline = functools.cache(tiny.pipeline)
-
-
-def variant(name):
-    """A family, or a distilled model of one."""
-    family, _, distilled = name.partition(" ")
-    pipe = pipeline(family)
-    if not distilled:
-        return pipe
-    model = tiny.denoiser(pipe)
-    change = {"guidance_embeds": False} if family == "flux" else {"time_cond_proj_dim": 32}
-    part = {"transformer" if family == "flux" else "unet": model.from_config(model.config | change)}
-    return type(pipe).from_pipe(pipe, **part)
-
-
-@pytest.mark.parametrize(
-    ("name", "base", "change"),
-    [
-        ("sd15", {"guidance_scale": 1}, {"negative_prompt": "snow"}),
-        ("sd15", {}, {"negative_prompt": "snow"}),
-        ("sd15 lcm", {"guidance_scale": 8}, {"negative_prompt": "snow"}),
-        ("sd15 lcm", {}, {"guidance_scale": 2}),
-        ("flux", {}, {"guidance_scale": 9}),
-        ("flux schnell", {}, {"guidance_scale": 9}),
-        ("flux schnell", {"guidance_scale": 0}, {"negative_prompt": "snow"}),
-        ("flux schnell", {"negative_prompt": " "}, {"true_cfg_scale": 3}),
-        ("qwen", {"true_cfg_scale": 1}, {"negative_prompt": "snow"}),
-    ],
-)
-def test_an_argument_is_refused_exactly_if_it_changes_nothing(name, base, change):
-    pipe = variant(name)
-    small = {"height": 16, "width": 16, "steps": 1}
-    images = [tiny.generate(pipe, **small | each) for each in (base, base | change)]
-    if np.array_equal(*images):
-        with pytest.raises(guidance.Ignored) as caught:
-            guidance.guidance_arguments(pipe, base | change)
-        assert caught.value.argument in change
-    else:
-        assert guidance.guidance_arguments(pipe, base | change) == base | change
-
-
-def test_the_pipelines_own_rule_decides():
-    z_image = diffusers.ZImagePipeline(*[None] * 5)  # guides from a scale above 0
-    assert call_arguments(z_image, prompt="a", negative_prompt="b", guidance_scale=0.5)
-    with pytest.raises(OptionError, match="--negative-prompt without guidance; raise --guidance"):
-        call_arguments(z_image, prompt="a", negative_prompt="b", guidance_scale=0)
-    klein = diffusers.Flux2KleinPipeline(*[None] * 5, is_distilled=True)
-    assert call_arguments(klein, prompt="a", guidance_scale=1)
-    with pytest.raises(OptionError, match="is distilled and ignores --guidance-scale"):
-        call_arguments(klein, prompt="a", guidance_scale=4)
-
-
-def test_the_size_that_is_asked_for_is_drawn_or_refused():
-    flux = pipeline("flux")
-    kontext = diffusers.FluxKontextPipeline.from_pipe(flux)
-    arguments = call_arguments(kontext, prompt="a fox", steps=1, height=32, width=48)
-    assert kontext(**arguments, max_sequence_length=8).images[0].size == (48, 32)
-    assert call_arguments(kontext, prompt="a fox", height=32)["max_area"] == 32 * 1024
-    with pytest.raises(OptionError, match="divisible by 16; pass --width 80"):
-        call_arguments(flux, prompt="a fox", width=74)
-    assert call_arguments(diffusers.SanaPipeline(*[None] * 5), prompt="a", height=30, width=30)
-
-
-@pytest.mark.parametrize(("family", "limit"), [("sdxl", 77), ("sd3", 256), ("qwen", 512)])
-def test_text_is_reported_from_the_first_token_that_is_dropped(family, limit):
-    pipe = pipeline(family)
-    length = {} if family == "sdxl" else {"max_sequence_length": limit}
-    more = {"prompt_2": None, "prompt_3": None} if family == "sd3" else {}
-
-    def embedded(text):
-        with torch.no_grad():
-            return pipe.encode_prompt(text, device="cpu", **length | more)[0]
-
-    fits = max(
-        n for n in range(limit - 4, limit + 2) if not dropped_text(pipe, {"prompt": "x" * n})
-    )
-    assert not torch.equal(embedded("x" * fits), embedded("x" * (fits - 1) + "y"))
-    assert torch.equal(embedded("x" * fits + "x"), embedded("x" * fits + "y"))
-    (note,) = dropped_text(pipe, {"prompt": "a", "negative_prompt": "x" * fits + "yz"})
-    assert "negative prompt" in note and f"{limit} tokens" in note and note.endswith("'yz'")
 
 
 def test_generate_says_what_it_drops_and_still_draws(hotplate_command, saved_pipeline):

@@ -1,15 +1,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotplate.serve.policy import Queue, Ticket
+from hotplate.serve.scheduler import QueueEntry, Scheduler
 
 
-def ticket(arrived, model, loras="", call=1):
-    return Ticket(arrived, model, loras, call, largest_batch=call)
+def entry(arrived, model, loras="", call=1):
+    return QueueEntry(arrived, model, loras, call, max_batch=call)
 
 
 def next_batch(waiting, latest, now, max_wait):
-    queue = Queue()
+    queue = Scheduler()
     for position, each in enumerate(waiting):
         queue.add(position, each)
     return queue.next_batch(latest, now, max_wait)
@@ -22,15 +22,15 @@ def kind(each):
 rows = st.tuples(
     st.integers(0, 30), st.sampled_from("abc"), st.sampled_from("xy"), st.integers(1, 3)
 )
-# The fraction gives each ticket a time of its own.
+# The fraction gives each entry a time of its own.
 arrivals = st.lists(rows, max_size=40).map(
-    lambda rows: [ticket(row[0] + n / 100, *row[1:]) for n, row in enumerate(sorted(rows))]
+    lambda rows: [entry(row[0] + n / 100, *row[1:]) for n, row in enumerate(sorted(rows))]
 )
 
 
-def schedule(tickets, max_wait):
-    """Each batch takes a second. Return their starts and their tickets."""
-    batches, left, now, latest = [], list(tickets), 0, None
+def schedule(entries, max_wait):
+    """Each batch takes a second. Return their starts and their entries."""
+    batches, left, now, latest = [], list(entries), 0, None
     while left:
         now = max(now, left[0].arrived)
         waiting = [each for each in left if each.arrived <= now]
@@ -41,16 +41,16 @@ def schedule(tickets, max_wait):
 
 
 @given(arrivals, st.integers(0, 10))
-def test_each_ticket_runs_once_in_a_batch_of_its_kind(tickets, max_wait):
-    batches = [batch for _, batch in schedule(tickets, max_wait)]
+def test_each_entry_runs_once_in_a_batch_of_its_kind(entries, max_wait):
+    batches = [batch for _, batch in schedule(entries, max_wait)]
     ran = [each for batch in batches for each in batch]
-    assert sorted(ran, key=kind) == sorted(tickets, key=kind)  # so each kind keeps its order
-    assert all(len(set(map(kind, b))) == 1 and len(b) <= b[0].largest_batch for b in batches)
+    assert sorted(ran, key=kind) == sorted(entries, key=kind)  # so each kind keeps its order
+    assert all(len(set(map(kind, b))) == 1 and len(b) <= b[0].max_batch for b in batches)
 
 
 @given(arrivals, st.integers(0, 10))
-def test_after_max_wait_only_older_tickets_go_first(tickets, max_wait):
-    batches = schedule(tickets, max_wait)
+def test_after_max_wait_only_older_entries_go_first(entries, max_wait):
+    batches = schedule(entries, max_wait)
     for number, (_, batch) in enumerate(batches):
         for each in batch:
             late = [b for start, b in batches[:number] if start - each.arrived >= max_wait]
@@ -58,8 +58,8 @@ def test_after_max_wait_only_older_tickets_go_first(tickets, max_wait):
 
 
 @given(arrivals)
-def test_with_time_to_spare_full_batches_visit_each_checkpoint_and_lora_once(tickets):
-    left = [ticket(0, *kind(each)) for each in tickets for _ in range(each.largest_batch)]
+def test_with_time_to_spare_full_batches_visit_each_checkpoint_and_lora_once(entries):
+    left = [entry(0, *kind(each)) for each in entries for _ in range(each.max_batch)]
     visits, latest = [], None
     while left:
         chosen = next_batch(left, latest, now=0, max_wait=1)
@@ -72,37 +72,37 @@ def test_with_time_to_spare_full_batches_visit_each_checkpoint_and_lora_once(tic
 
 
 def test_a_busy_checkpoint_does_not_starve_another():
-    busy = [ticket(number / 2, "a") for number in range(40)]
-    batches = schedule([busy[0], ticket(0.25, "b"), *busy[1:]], max_wait=5)
+    busy = [entry(number / 2, "a") for number in range(40)]
+    batches = schedule([busy[0], entry(0.25, "b"), *busy[1:]], max_wait=5)
     assert [start for start, batch in batches if batch[0].model == "b"] == [6]
 
 
 def test_a_full_batch_goes_before_one_that_can_still_grow():
-    waiting = [ticket(0, "a", call=2), ticket(1, "b", call=2), ticket(2, "b", call=2)]
+    waiting = [entry(0, "a", call=2), entry(1, "b", call=2), entry(2, "b", call=2)]
     assert next_batch(waiting, waiting[0], now=3, max_wait=10) == [1, 2]
     assert next_batch(waiting, waiting[1], now=10, max_wait=10) == [0]
 
 
 @given(arrivals, st.randoms(use_true_random=False))
-def test_a_queue_that_clients_leave_chooses_as_a_search_of_all_who_wait(tickets, random):
-    queue, latest = Queue(), None
-    for each in tickets:
+def test_a_queue_that_clients_leave_chooses_as_a_search_of_all_who_wait(entries, random):
+    queue, latest = Scheduler(), None
+    for each in entries:
         queue.add(each, each)
         if random.random() < 0.3:
-            queue.discard(random.choice(tickets))
+            queue.discard(random.choice(entries))
         waiting = list(queue)
 
         def cost(batch, latest=latest):
             switch = [kind(batch[0])[:n] != kind(latest)[:n] for n in (1, 2)] if latest else []
-            return len(batch) < batch[0].largest_batch, switch, batch[0].arrived
+            return len(batch) < batch[0].max_batch, switch, batch[0].arrived
 
-        batches = [[b for b in waiting if kind(b) == kind(a)][: a.largest_batch] for a in waiting]
+        batches = [[b for b in waiting if kind(b) == kind(a)][: a.max_batch] for a in waiting]
         assert queue.next_batch(latest, 0, 100) == min(batches, key=cost, default=[])
-        assert {m for m in "abc" if queue.awaits(m)} == {a.model for a in waiting}
-        latest = random.choice(tickets)
-    for each in tickets:
+        assert {m for m in "abc" if queue.has_waiting(m)} == {a.model for a in waiting}
+        latest = random.choice(entries)
+    for each in entries:
         queue.discard(each)
-    assert not any(map(len, (queue, queue._kinds, queue._leaders)))
+    assert not any(map(len, (queue, queue._groups, queue._heads)))
 
 
 def test_ten_times_the_queue_is_ten_times_the_work():
@@ -114,9 +114,9 @@ def test_ten_times_the_queue_is_ten_times_the_work():
                 counts.append(1)
                 return super().__hash__()
 
-        queue, latest = Queue(), None
+        queue, latest = Scheduler(), None
         for n in range(length):
-            queue.add(each := ticket(n, f"model {n % 30}", Counted(n), call=2), each)
+            queue.add(each := entry(n, f"model {n % 30}", Counted(n), call=2), each)
         while queue:
             (latest,) = queue.next_batch(latest, now=0, max_wait=1)
             queue.discard(latest)

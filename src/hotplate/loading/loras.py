@@ -1,11 +1,13 @@
 """Loading a LoRA into every denoiser, and keeping a bundle's own LoRAs on beside it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from hotplate import hf_private
 from hotplate.errors import named
 
 
@@ -28,14 +30,12 @@ def load_lora(pipe: Any, source: str, adapter: str, **options: Any) -> list[str]
 
 @torch.enable_grad()
 def _dropped_keys(pipe: Any, source: str, options: dict[str, Any]) -> list[str]:
-    """The nonzero weights that diffusers' converters filter out, such as FLUX's for T5.
+    """Return the nonzero weights that diffusers' converters filter out, such as FLUX's for T5.
 
     They also rename, split and scale what they keep, so autograd's graph traces each to its key.
     """
-    from diffusers.loaders.lora_base import _fetch_state_dict
-
-    # DoRA's scales are loaded apart from the rest.
-    tensors = {k: v for k, v in _fetch_state_dict(source, options).items() if "dora_" not in k}
+    tensors = hf_private.fetch_lora_state_dict(source, options)
+    tensors = {k: v for k, v in tensors.items() if "dora_" not in k}  # those are loaded apart
     # A down factor does nothing without its up factor, and an alpha is read as a number.
     changes = [k for k in tensors if not re.search(r"lora[_.](down|A)|alpha", k)]
     nodes = {}
@@ -54,17 +54,47 @@ def _dropped_keys(pipe: Any, source: str, options: dict[str, Any]) -> list[str]:
     return [key for key, node in nodes.items() if node not in reached and tensors[key].bool().any()]
 
 
-class OwnLoras:
-    """The LoRAs that a bundle has active are part of its model, and others run beside them."""
+def is_control_lora(pipe: Any, file: Path) -> bool:
+    """Whether loading this LoRA would change the model itself.
+
+    FLUX's loader overwrites norms and widens the input layer, and no switch turns that off.
+    """
+    norms = getattr(pipe, hf_private.CONTROL_LORA_NORMS, None)
+    if norms is None:
+        return False
+    try:
+        tensors = pipe.lora_state_dict(str(file.parent), weight_name=file.name)
+    except Exception:  # loading it will say what is wrong
+        return False
+    layer = pipe.transformer.x_embedder
+    down, up = (tensors.get(f"transformer.x_embedder.lora_{factor}.weight") for factor in "AB")
+    return (
+        any(norm in key for key in tensors for norm in norms)
+        or (down is not None and down.shape[1:] > (layer.in_features,))
+        or (up is not None and up.shape[:1] > (layer.out_features,))
+    )
+
+
+class LoraSelector:
+    """Chooses a pipeline's active LoRAs, and keeps on those that were active at its creation.
+
+    Those are a bundle's own, and part of its model.
+    """
 
     def __init__(self, pipe: Any) -> None:
         models = (m for m in pipe.components.values() if isinstance(m, torch.nn.Module))
         layers: Iterator[Any] = (x for m in models for x in m.modules() if hasattr(x, "base_layer"))
-        self._active = {x: list(x.active_adapters) for x in layers if not x.disable_adapters}
+        self._pipe = pipe
+        self._own = {x: list(x.active_adapters) for x in layers if not x.disable_adapters}
 
-    def restore(self) -> None:
-        """Call after `set_adapters` or `disable_lora`, which switch them off but keep scales."""
-        for layer, own in self._active.items():
+    def select(self, scales: Mapping[str, Any]) -> None:
+        """Activate exactly these adapters, beside the pipeline's own."""
+        if scales:
+            self._pipe.enable_lora()
+            self._pipe.set_adapters(list(scales), list(scales.values()))
+        elif any(self._pipe.get_list_adapters().values()):
+            self._pipe.disable_lora()
+        for layer, own in self._own.items():  # diffusers has switched them off, but kept the scales
             others = [] if layer.disable_adapters else layer.active_adapters
             layer.set_adapter(list(dict.fromkeys([*own, *others])))
             layer.enable_adapters(True)

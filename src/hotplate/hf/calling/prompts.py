@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotplate.hf.loading.signatures import defaults_of
+from hotplate.hf.calling.pipelines import defaults_of
 
 _QUOTED_CHARACTERS = 40
 
 
 def dropped_text(pipe: Any, arguments: Mapping[str, Any]) -> list[str]:
-    """A sentence for each prompt in `arguments` that has text which no text encoder reads.
+    """Return a sentence for each prompt in `arguments` that has text which no encoder reads.
 
     A tokenizer is not safe for threads, so call this on the one that runs the pipeline.
     """
@@ -28,7 +28,7 @@ def dropped_text(pipe: Any, arguments: Mapping[str, Any]) -> list[str]:
 
 
 def _readers(pipe: Any) -> Iterator[tuple[Any, int]]:
-    """Each text encoder's tokenizer and limit. Beside a larger model, CLIP's cut is normal."""
+    """Yield each text encoder's tokenizer and limit. Beside a larger one, CLIP's is left out."""
     from transformers import CLIPTokenizer, PreTrainedTokenizerBase
 
     found = []

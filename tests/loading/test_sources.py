@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import hotplate
 from hotplate import HotplateError, HotplateWarning
-from hotplate.hf.loading import call_arguments, default_dtype, load_pipeline
+from hotplate.loading import default_dtype, load_pipeline
 
 # From diffusers' names to those of the original Stable Diffusion, for the sizes of `tiny`.
 UNET_NAMES = {
@@ -369,12 +369,6 @@ def test_offline_mode_is_explained(hub, monkeypatch):
         load("some/model")
 
 
-def test_a_pipeline_that_needs_more_than_flags_is_refused():
-    pipe = diffusers.DiTPipeline(transformer=None, vae=None, scheduler=None)
-    with pytest.raises(HotplateError, match=r"needs 'class_labels'.*from Python"):
-        call_arguments(pipe, steps=2)
-
-
 @pytest.mark.parametrize(
     ("device", "capability", "dtype"),
     [
@@ -393,7 +387,8 @@ def test_the_default_dtype_is_one_that_the_device_is_fast_in(
 def test_a_bundle_can_be_read_while_diffusers_is_imported():
     script = """
         import sys
-        from hotplate.hf import loading
+        from hotplate import loading
+        from hotplate.hf import calling
         print({"diffusers", "transformers"} & sys.modules.keys())
     """
     assert output_of(python(script, PYTHONPATH=hotplate.__path__[0] + "/..")) == "set()"

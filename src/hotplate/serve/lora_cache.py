@@ -1,30 +1,31 @@
-"""The LoRAs that a checkpoint has loaded."""
+"""The LoRAs that a served model has loaded."""
 
 import itertools
 from collections import OrderedDict
 from typing import Any
 
 from hotplate.errors import LoraError
-from hotplate.hf.loading import OwnLoras, load_lora
+from hotplate.loading import LoraSelector, is_control_lora, load_lora
 from hotplate.serve.errors import ApiError, quoted
-from hotplate.serve.loras import LoraFile, Loras
+from hotplate.serve.loras import Loras, ServedLora
 
 
-class Adapters:
+class LoraCache:
     """Keeps the most recently used LoRAs loaded in one pipeline. For the device's thread alone."""
 
     def __init__(self, pipe: Any, capacity: int) -> None:
         self._pipe, self._capacity = pipe, capacity
-        self._loaded: OrderedDict[LoraFile, str] = OrderedDict()
+        self._loaded: OrderedDict[ServedLora, str] = OrderedDict()
         self._notes: dict[str, list[str]] = {}
         self._active: Loras | None = ()
         self._numbers = itertools.count()
-        self._own = OwnLoras(pipe)
+        self._selector = LoraSelector(pipe)
 
     def __len__(self) -> int:
         return len(self._loaded)
 
     def activate(self, loras: Loras) -> None:
+        """Make exactly these LoRAs active, loading those that are missing."""
         if loras == self._active:
             return
         self._active = None  # unknown, should any of this fail
@@ -34,20 +35,15 @@ class Adapters:
         for file in files:
             if file not in self._loaded:
                 self._load(file)
-        if loras:
-            self._pipe.enable_lora()
-            self._pipe.set_adapters([self._loaded[f] for f in files], [s for _, s in loras])
-        elif self._loaded:
-            self._pipe.disable_lora()
-        self._own.restore()
+        self._selector.select({self._loaded[file]: scale for file, scale in loras})
         self._active = loras
 
     def notes(self) -> list[str]:
-        """What loading has left out of the active LoRAs."""
+        """Return what loading has left out of the active LoRAs."""
         return [note for file, _ in self._active or () for note in self._notes[self._loaded[file]]]
 
-    def _load(self, file: LoraFile) -> None:
-        if _rewrites_model(self._pipe, file):
+    def _load(self, file: ServedLora) -> None:
+        if is_control_lora(self._pipe, file.path):
             message = (
                 f"{quoted(file.name)} is a control LoRA, which would change the model for every "
                 "request; use it from Python, with FluxControlPipeline"
@@ -67,21 +63,3 @@ class Adapters:
             raise ApiError(400, cause, "lora", "invalid_lora") from error
         self._loaded[file] = adapter
         self._notes[adapter] = [f"{quoted(file.name)}: {note}" for note in notes]
-
-
-def _rewrites_model(pipe: Any, file: LoraFile) -> bool:
-    """FLUX's loader overwrites norms and widens the input layer, and no switch turns that off."""
-    norms = getattr(pipe, "_control_lora_supported_norm_keys", None)
-    if norms is None:
-        return False
-    try:
-        tensors = pipe.lora_state_dict(str(file.path.parent), weight_name=file.path.name)
-    except Exception:  # loading it will say what is wrong
-        return False
-    layer = pipe.transformer.x_embedder
-    down, up = (tensors.get(f"transformer.x_embedder.lora_{factor}.weight") for factor in "AB")
-    return (
-        any(norm in key for key in tensors for norm in norms)
-        or (down is not None and down.shape[1:] > (layer.in_features,))
-        or (up is not None and up.shape[:1] > (layer.out_features,))
-    )

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from hotplate.errors import HotplateError, HotplateWarning, named
-from hotplate.hf.loading.scales import is_quantization_key
+from hotplate.loading.scaled_fp8 import is_quantization_key
 
 _REMEDY = "download it again, and check that its weights and configuration belong together"
 
@@ -43,7 +43,7 @@ def check_keys(
 
 
 def unfilled(model: nn.Module) -> set[str]:
-    """The names of the weights that loading left without data."""
+    """Return the names of the weights that loading left without data."""
     return {name for name, tensor in model.state_dict().items() if tensor.is_meta}
 
 
