@@ -19,7 +19,7 @@ from hotplate.bench.harness import Harness
 from hotplate.bench.results import Figures, Row
 from hotplate.bench.settings import PROMPT, BenchJob, Settings
 from hotplate.errors import HotplateError
-from hotplate.hf import loading
+from hotplate.hf import calling
 
 _Size = tuple[int, int]  # height and width
 # Shares of the height and width that the settings give.
@@ -27,7 +27,8 @@ _SIZES = {"small": (3 / 8, 1 / 2), "large": (1, 5 / 4)}
 _LORA, _LORA_RANK = "random", 16
 _PLAIN_COMMAND = """
 import json, sys, torch
-from hotplate.hf.loading import call_arguments, load_pipeline
+from hotplate.hf.calling import call_arguments
+from hotplate.loading import load_pipeline
 model, variant, dtype, device, call, output = json.loads(sys.argv[1])
 pipe = load_pipeline(model, dtype=getattr(torch, dtype), variant=variant).to(device)
 pipe(**call_arguments(pipe, **call)).images[0].save(output)
@@ -66,7 +67,7 @@ class _Setup:
     def prepare(self) -> Any:
         """Write the LoRA and the bundle that the other interfaces read, and return the pipeline."""
         job, pipe = self.job, workload.load_pipeline(self.settings)
-        if loading.makes_video(pipe) or not loading.takes(pipe, "prompt"):
+        if calling.makes_video(pipe) or not calling.takes(pipe, "prompt"):
             raise HotplateError("it draws no image from a prompt; give another --model")
         if not self.is_ours:
             return pipe.to(self.settings.device)
@@ -94,7 +95,7 @@ class _Setup:
         return [f"--{name.replace('_', '-')}={v}" for name, v in given.items() if v is not None]
 
     def draw(self, pipe: Any, size: _Size) -> bytes:
-        image = pipe(**loading.call_arguments(pipe, **self._call(size))).images[0]
+        image = pipe(**calling.call_arguments(pipe, **self._call(size))).images[0]
         return workload.png(image, compress_level=1)  # as the server does
 
     def request(self, client: serving.Client, size: _Size) -> bytes:

@@ -14,7 +14,7 @@ from hotplate.bench.harness import Harness
 from hotplate.bench.results import Figures, Row
 from hotplate.bench.settings import QUANTIZED, RANDOM_MODELS, BenchJob
 from hotplate.bench.suites import quantize
-from hotplate.hf import loading
+from hotplate.hf import calling
 from hotplate.reports import Calibration
 
 
@@ -52,7 +52,7 @@ def measure_random(job: BenchJob) -> Iterator[Figures]:
     if not calibration.saved_bytes:
         yield {"note": "calibration chose no layer, so there is nothing to match"}
         return
-    prefix = f"{loading.denoiser_name(work.pipe)}." if work.pipe else ""
+    prefix = f"{calling.denoiser_name(work.pipe)}." if work.pipe else ""
     sizes, outputs = [], []
     for seed in range(project(job.settings).draws):
         include = [prefix + name for name in random_layers(calibration, seed)]

@@ -17,11 +17,12 @@ import urllib3
 from PIL import Image
 
 from benchmarks import images
+from hotplate import loading
 from hotplate.bench import quality, random_loras, serving, workload
 from hotplate.bench.harness import Harness
 from hotplate.bench.results import Figures, Row
 from hotplate.bench.settings import BenchJob, Settings
-from hotplate.hf import loading
+from hotplate.hf import calling
 
 _REQUESTS, _KINDS = 2000, 60
 _LORAS = ("x", "y")
@@ -113,7 +114,7 @@ def _draw_plainly(job: BenchJob, folder: Path, cases: list[_Case]) -> None:
         names = {"prompt", "num_inference_steps", "strength"} & fields.keys()
         arguments = {name: fields[name] for name in names}
         arguments |= zip(("image", "mask_image"), case.pictures.values(), strict=False)
-        if loading.takes(chosen, "width"):
+        if calling.takes(chosen, "width"):
             arguments |= zip(("width", "height"), map(int, fields["size"].split("x")), strict=True)
         for seed in range(fields["seed"], fields["seed"] + fields["n"]):
             image = chosen(**arguments, generator=torch.Generator().manual_seed(seed)).images[0]

@@ -15,7 +15,7 @@ from hotplate.bench import encoders, meters, random_models, workload
 from hotplate.bench.results import Figures
 from hotplate.bench.settings import RANDOM_MODELS, BenchJob, Settings
 from hotplate.errors import HotplateError
-from hotplate.hf import loading
+from hotplate.hf import calling
 
 _PACKAGES = (
     "hotplate",
@@ -85,7 +85,7 @@ def _first_step_arguments(pipe: Any, settings: Settings) -> tuple[Any, ...]:
     """Record what the pipeline passes to its denoiser, which never has to fit on the device."""
     if settings.device != workload.HOST:
         pipe.enable_model_cpu_offload(device=settings.device)
-    return loading.run_to_first_step(pipe, workload.pipeline_arguments(pipe, settings))
+    return calling.run_to_first_step(pipe, workload.pipeline_arguments(pipe, settings))
 
 
 def _processor() -> str:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from hotplate.hf import loading
+from hotplate.hf import calling
 
 _TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2", "proj_mlp")
 _WEAK = 0.01  # as trained ones are: it changes each weight by about a fiftieth
@@ -32,7 +32,7 @@ def load(model: Any, tensors: dict[str, torch.Tensor], name: str) -> None:
 
 def write(pipe: Any, file: Path, seed: int, rank: int) -> None:
     """Save a LoRA that is strong enough to show in an 8-bit image. `pipe` must have none yet."""
-    name = loading.denoiser_name(pipe)
+    name = calling.denoiser_name(pipe)
     tensors = factors(getattr(pipe, name), seed, rank, gain=0.2)
     file.parent.mkdir(exist_ok=True)
     save_file({f"{name}.{key}": tensor for key, tensor in tensors.items()}, file)

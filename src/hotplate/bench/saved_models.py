@@ -16,7 +16,7 @@ from hotplate.bench import meters, peers, workload
 from hotplate.bench.settings import BenchJob
 from hotplate.bench.workload import HOST, Workload
 from hotplate.errors import HotplateError
-from hotplate.hf import loading
+from hotplate.hf import calling
 
 _FLASHPACK, _CLASSES = "denoiser.flashpack", "classes.json"
 
@@ -48,7 +48,7 @@ class SavedModel:
             hotplate.save(work.whole, self.folder)
             return size
         work.whole.save_pretrained(self.folder)
-        name = "" if work.pipe is None else loading.denoiser_name(work.pipe)
+        name = "" if work.pipe is None else calling.denoiser_name(work.pipe)
         classes = {"name": name, "denoiser": type(work.denoiser).__name__}
         (self.folder / _CLASSES).write_text(json.dumps(classes))
         if contender == "flashpack":

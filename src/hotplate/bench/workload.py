@@ -1,6 +1,5 @@
 """The model under test and the arguments of one step, the same in every process."""
 
-import inspect
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,11 +13,12 @@ from PIL import Image
 from torch import nn
 
 import hotplate
+from hotplate import loading
 from hotplate.bench import encoders, meters, peers, random_models
 from hotplate.bench.results import Figures
 from hotplate.bench.settings import PROMPT, RANDOM_MODELS, BenchJob, Settings
 from hotplate.errors import HotplateError, OptionError
-from hotplate.hf import loading
+from hotplate.hf import calling
 from hotplate.torch_private import tree_map_only
 
 HOST = torch.device("cpu")
@@ -129,7 +129,7 @@ def set_scheduler(pipe: Any, name: str) -> None:
 
 
 def denoiser_of(pipe: Any) -> nn.Module:
-    return getattr(pipe, loading.denoiser_name(pipe))
+    return getattr(pipe, calling.denoiser_name(pipe))
 
 
 def models_of(whole: Any) -> list[nn.Module]:
@@ -143,22 +143,17 @@ def call_pipeline(pipe: Any, settings: Settings, seed: int = 0) -> torch.Tensor:
 
 def pipeline_arguments(pipe: Any, settings: Settings, seed: int = 0) -> dict[str, Any]:
     """The keyword arguments of a call that returns a tensor of pixels."""
-    parameters = inspect.signature(pipe.__call__).parameters
-    arguments = loading.call_arguments(
+    arguments = calling.call_arguments(
         pipe,
-        prompt=settings.prompt or (PROMPT if "prompt" in parameters else None),
+        prompt=settings.prompt or (PROMPT if calling.takes(pipe, "prompt") else None),
         seed=seed,
         steps=settings.steps,
         height=settings.height,
         width=settings.width,
+        batch_size=settings.batch,
     )
-    if settings.batch is not None:
-        names = parameters.keys() & {"num_images_per_prompt", "num_videos_per_prompt", "batch_size"}
-        if not names:
-            raise OptionError(f"{type(pipe).__name__} takes no --batch; drop it")
-        arguments[max(names)] = settings.batch
     # Pipelines without a VAE fail to convert bf16 to any other output type.
-    return arguments | ({"output_type": "pt"} if "output_type" in parameters else {})
+    return arguments | ({"output_type": "pt"} if calling.takes(pipe, "output_type") else {})
 
 
 def notes(job: BenchJob, target: Any) -> Iterator[Figures]:

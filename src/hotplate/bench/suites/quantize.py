@@ -12,7 +12,7 @@ from hotplate.bench.results import Figures, Row
 from hotplate.bench.settings import QUANTIZED, TORCHAO, BenchJob, Settings
 from hotplate.bench.workload import Workload
 from hotplate.errors import HotplateError
-from hotplate.hf import loading
+from hotplate.hf import calling
 from hotplate.reports import Calibration
 
 
@@ -97,4 +97,4 @@ def _start(work: Workload) -> None:
         work.step()
     else:
         arguments = workload.pipeline_arguments(work.pipe, work.job.settings)
-        loading.run_to_first_step(work.pipe, arguments)
+        calling.run_to_first_step(work.pipe, arguments)

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from hotplate import loading
 from hotplate.bench import meters, serving, workload
 from hotplate.bench.harness import Harness
 from hotplate.bench.results import Figures, Row
 from hotplate.bench.settings import BenchJob, Settings
-from hotplate.hf import loading
+from hotplate.hf import calling
 
 _REQUESTS = 96
 _LONE_REQUESTS = 15
@@ -89,7 +90,7 @@ def _plain_loop(settings: Settings, folders: dict[str, Path], models: list[str])
                 pipes[name].to(settings.device).set_progress_bar_config(disable=True)
             on_device.append(name)
             fields = _fields(settings, name)
-            arguments = loading.call_arguments(
+            arguments = calling.call_arguments(
                 pipes[name],
                 prompt=fields["prompt"],
                 seed=fields["seed"],
