@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+from diffusers.models.attention_dispatch import AttentionBackendName
 from PIL.Image import Image
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -15,6 +15,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
+from hotplate import hf_private
 from hotplate.programs import code, scan
 from hotplate.torch_private import tensors_in, tree_leaves
 from hotplate.weights.base_layers import base_modules as base_modules
@@ -26,27 +27,23 @@ _BYTES_PER_PIXEL = 64
 
 def switches() -> tuple[Any, ...]:
     """Process-wide settings of diffusers and transformers that a trace freezes."""
-    return (_AttentionBackendRegistry._active_backend.value,)
+    return (hf_private.attention_backend(),)
 
 
 @scan.finds_registered_code
 def _attention_functions(instance: Any) -> Iterator[tuple[Mapping[Any, Any], Any]]:
     """The entries in attention registries that a processor, or a model's config, selects."""
-    if hasattr(type(instance), "_attention_backend"):
-        registry = _AttentionBackendRegistry
-        yield vars(registry), "_active_backend"
-        yield vars(registry), "_backends"
-        yield registry._backends, instance._attention_backend or registry._active_backend
+    if hasattr(type(instance), hf_private.ATTENTION_BACKEND):
+        yield from hf_private.attention_backend_entries(instance)
     elif isinstance(instance, PreTrainedConfig):
         for interface in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
-            yield interface._global_mapping, instance._attn_implementation
-            yield interface._local_mapping, instance._attn_implementation
+            yield from hf_private.attention_interface_entries(interface, instance)
 
 
 def use_native_attention(processor: Any) -> None:
     """Some other backends have no backward pass."""
-    if hasattr(processor, "_attention_backend"):
-        processor._attention_backend = AttentionBackendName.NATIVE
+    if hasattr(processor, hf_private.ATTENTION_BACKEND):
+        setattr(processor, hf_private.ATTENTION_BACKEND, AttentionBackendName.NATIVE)
 
 
 def captures_outputs(hook: Any) -> bool:
@@ -59,7 +56,7 @@ def is_inert(hook: Any) -> bool:
     if not captures_outputs(hook):
         return False
     key = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
-    return key not in (output_capturing._active_collector.get() or ())
+    return key not in hf_private.captured_outputs()
 
 
 def is_encoder(module: nn.Module) -> bool:
@@ -86,7 +83,7 @@ def feeds_the_denoiser(module: nn.Module) -> bool:
 
 
 def has_step_cache(module: nn.Module) -> bool:
-    return vars(module).get("_cache_config") is not None
+    return hf_private.has_step_cache(module)
 
 
 @functools.lru_cache(maxsize=64)

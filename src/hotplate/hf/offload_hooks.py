@@ -7,17 +7,14 @@ from accelerate.hooks import AlignDevicesHook, CpuOffload, remove_hook_from_modu
 from diffusers.hooks import group_offloading
 from torch import nn
 
+from hotplate.hf_private import DIFFUSERS_HOOK, HF_HOOK, group_offload_hook_names
 from hotplate.residency.executor import Offload
 
-_GROUP_HOOKS = (
-    group_offloading._GROUP_OFFLOADING,
-    group_offloading._LAYER_EXECUTION_TRACKER,
-    group_offloading._LAZY_PREFETCH_GROUP_OFFLOADING,
-)
+_GROUP_HOOKS = group_offload_hook_names()
 
 
 def _hooks(module: nn.Module) -> list[Any]:
-    hook, registry = vars(module).get("_hf_hook"), vars(module).get("_diffusers_hook")
+    hook, registry = vars(module).get(HF_HOOK), vars(module).get(DIFFUSERS_HOOK)
     found = [*getattr(hook, "hooks", [hook]), registry and registry.get_hook(_GROUP_HOOKS[0])]
     kinds = AlignDevicesHook | CpuOffload | group_offloading.GroupOffloadingHook
     return [hook for hook in found if isinstance(hook, kinds)]
@@ -44,7 +41,7 @@ def remove_offloading(root: nn.Module) -> None:
             else:
                 _restore_to_host(hook)
                 remove_hook_from_module(module)
-        if registry := vars(module).get("_diffusers_hook"):
+        if registry := vars(module).get(DIFFUSERS_HOOK):
             for name in _GROUP_HOOKS:
                 registry.remove_hook(name, recurse=False)
 

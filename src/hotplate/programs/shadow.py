@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from hotplate import forks
+from hotplate.hf_private import HF_HOOK
 from hotplate.programs.failures import Uncompilable
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, WEIGHTS
 
 # Whatever an instance has under these names leads back to the original.
-ENTRY_POINTS = (CALL_SLOT, "forward", "encode", "decode", "_hotplate", "_hf_hook")
+ENTRY_POINTS = (CALL_SLOT, "forward", "encode", "decode", "_hotplate", HF_HOOK)
 
 _lock = forks.Lock()
 _fake_threads: list[int] = []

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from hotplate.digests import digest
+from hotplate.hf_private import DIFFUSERS_HOOK, HF_HOOK, OLD_FORWARD
 from hotplate.programs.failures import Uncompilable
 from hotplate.programs.scan import ABSENT, OPAQUE, PASSIVE, Scan, is_opaque
 from hotplate.programs.scan.libraries import NOT_THERE
@@ -19,7 +20,7 @@ from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, MODULE_BO
 from hotplate.weights.readers import UNCOUNTED
 
 # Ours, or plumbing that runs outside the block's own forward.
-WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook"})
+WRAPPERS = frozenset({"forward", OLD_FORWARD, HF_HOOK, DIFFUSERS_HOOK})
 _SKIPPED = MODULE_BOOKKEEPING | WRAPPERS | {"__getstate__", "_hotplate"}
 # Each gives an alias of a tensor, and a write through that raises no version counter.
 _ALIASING = UNCOUNTED | {"storage", "from_dlpack", "asarray"}

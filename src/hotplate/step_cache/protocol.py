@@ -44,7 +44,7 @@ class StepCache(Protocol):
     So it keeps its state in plain attributes, and never has to be reset.
     """
 
-    # The fields of `Options` that it reads. A pipeline's call accepts these too.
+    # The fields of `Options` that it reads, of which the first turns it on.
     option_names: ClassVar[tuple[str, ...]]
     # What the report says after the denoiser's name.
     note: str

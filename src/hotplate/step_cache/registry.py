@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hotplate.errors import OptionError
-from hotplate.options import Options
+from hotplate.options import OPTIONS, Options
 from hotplate.step_cache import deep_cache, taylor_seer
 from hotplate.step_cache.protocol import StepCache
 
@@ -24,13 +24,24 @@ def create(model: nn.Module, options: Options) -> StepCache | None:
     return next((cache for cache in caches if cache is not None), None)
 
 
+def _switches() -> dict[str, Any]:
+    """Return the options that turn a step cache on, each with the value at which it is off."""
+    return {kind.option_names[0]: OPTIONS[kind.option_names[0]].default for kind in STEP_CACHES}
+
+
+def switched_off(options: Options) -> Options:
+    """Return `options` with no step cache on, as for a lone model, which has no steps."""
+    return options.updated(**_switches())
+
+
 def check(options: Options, denoisers: Sequence[nn.Module]) -> None:
     """Raise `OptionError` unless the options fit a pipeline with these denoisers."""
-    if not denoisers and options.cache_interval > 1:
-        raise OptionError(
-            "cache_interval needs a pipeline with a unet or a transformer, since it must know "
-            "where an image begins; accelerate the pipeline, or drop it"
-        )
+    for name, default in _switches().items():
+        if not denoisers and getattr(options, name) != default:
+            raise OptionError(
+                f"{name} needs a pipeline with a unet or a transformer, since it must know "
+                "where an image begins; accelerate the pipeline, or drop it"
+            )
     for model in denoisers:
         create(model, options)
 

@@ -9,6 +9,7 @@ import enum
 from types import CodeType, FrameType
 from typing import Any
 
+from hotplate.hf_private import EXPAND_FOR_CONTROL_LORA
 from hotplate.torch_private import LOAD_STATE, RUN_MODULE, SAVE_STATE, WEIGHTS
 
 LIBRARIES = frozenset({"torch", "torchao", "diffusers", "transformers", "peft", "accelerate"})
@@ -20,9 +21,7 @@ _CLOSED = frozenset(
 )
 UNCOUNTED = frozenset({"data", "numpy", "untyped_storage", "data_ptr", "to_dlpack"})
 # These load LoRAs and go through every weight, but only read `.data` or assign to it.
-_HARMLESS = frozenset(
-    {"set_peft_model_state_dict", "_maybe_expand_transformer_param_shape_or_error_"}
-)
+_HARMLESS = frozenset({"set_peft_model_state_dict", EXPAND_FOR_CONTROL_LORA})
 _GO_BETWEENS = frozenset({"contextlib", "functools"})
 
 
