@@ -9,8 +9,8 @@ from torch import nn
 
 from hotplate.digests import digest
 from hotplate.quantize.formats import Scheme, get_format
+from hotplate.weights.aliases import memory_of
 from hotplate.weights.base_layers import base_modules
-from hotplate.weights.group import memory_of
 from hotplate.weights.tables import Slot
 
 

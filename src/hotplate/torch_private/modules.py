@@ -26,6 +26,7 @@ _GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in FORWARD_H
 
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
 RUN_MODULE = call_with_hooks.__code__
+GET_ATTRIBUTE = nn.Module.__getattr__.__code__
 LOAD_STATE = nn.Module._load_from_state_dict.__code__
 SAVE_STATE = nn.Module._save_to_state_dict.__code__
 stack_frame = sys._getframe

@@ -1,5 +1,7 @@
 """Private tensor operations, and the switches that choose kernels."""
 
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +19,14 @@ def version(tensor: torch.Tensor) -> int:
         return tensor._version
     except RuntimeError:
         return -1
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Return `version` of each tensor, as a rule without running Python for each."""
+    try:
+        return list(map(attrgetter("_version"), tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 class WeakData:

@@ -1,1 +1,4 @@
-"""The user's tensors, their host copy, and the recipe that makes a device copy."""
+"""A model's weights: the user's tensors, their flat host buffers, and how device copies are made.
+
+docs/internals/weights.md explains the design.
+"""

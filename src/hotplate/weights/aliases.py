@@ -1,14 +1,15 @@
-"""Whether anyone but hotplate can reach a tensor, going by the references to it and its storage.
+"""Tells from reference counts whether anyone but hotplate can reach a tensor's memory.
 
 This only works if our own references are known. So we keep the user's tensors in `Held` lists, and
-use their bytes through `shadow`. A reference that is missed counts as the user's, and costs time.
+use their bytes through `private_views`. A missed reference counts as the user's, and costs time.
 """
 
+import contextlib
 import itertools
 import sys
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +19,14 @@ from hotplate.weights.mapped import is_in_a_bundle
 
 
 class _Token:
-    """Is referred to as often as one tensor is in a `Held`, so Python does the counting."""
+    """Counts how often one tensor is in a `Held` list, by its own reference count."""
 
     __slots__ = ("__weakref__",)
 
 
 _tokens: weakref.WeakValueDictionary[int, _Token] = weakref.WeakValueDictionary()
-_shadows: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_second_storages: weakref.WeakValueDictionary[int, torch.UntypedStorage]
+_second_storages = weakref.WeakValueDictionary()
 
 
 class Held(list[Any]):
@@ -32,38 +34,59 @@ class Held(list[Any]):
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
         super().__init__(items)
-        tensors = (item for item in self if issubclass(type(item), torch.Tensor))
-        self._tokens = [_tokens.setdefault(id(tensor), _Token()) for tensor in tensors]
+        # Most items of a long list are no tensors, so this filter runs no Python for each.
+        are_tensors = map(issubclass, map(type, self), itertools.repeat(torch.Tensor))
+        ids = map(id, itertools.compress(self, are_tensors))
+        self._tokens = [_tokens.get(i) or _tokens.setdefault(i, _Token()) for i in ids]
 
     def other_references(self, position: int) -> int:
+        """Count the references to one tensor from outside every `Held`."""
         return sys.getrefcount(self[position]) - sys.getrefcount(_tokens[id(self[position])])
 
 
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Return a key that is equal for tied tensors: one object, or two views of the same bytes."""
+    if hasattr(tensor, "__tensor_flatten__") or not (address := tensor.data_ptr()):
+        return id(tensor)
+    return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()
+
+
+def in_inference_mode(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """`torch.inference_mode`, which is slow to enter, unless it is set that way already."""
+    is_set = torch.is_inference_mode_enabled() == enabled
+    return contextlib.nullcontext() if is_set else torch.inference_mode(enabled)
+
+
 def on_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+    """Return a tensor on `storage` with the dtype, offset, shape and strides of `like`."""
     empty = torch.empty(0, dtype=like.dtype, device=like.device)
     tensor = empty.set_(storage, like.storage_offset(), like.shape, like.stride())
     return tensor.conj().data if like.is_conj() else tensor
 
 
-def shadow(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bytes behind a second storage, which keeps the first alive and counts as one user.
+def private_views(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Return views of the same bytes that `aliased` does not take for the user's aliases.
 
-    It has a version counter of its own, even if `tensor` was made in inference mode.
+    Each is on a second storage, which keeps the first alive. It has a version counter of its own,
+    even if its tensor was made in inference mode.
     """
-    if tensor.is_meta:
-        return tensor.detach()
-    storage = tensor.untyped_storage()
-    second = _shadows.get(id(storage))
-    if second is None or (second.data_ptr(), len(second)) != (storage.data_ptr(), len(storage)):
-        second = _shadows[id(storage)] = storage[:]
     # Leaving inference mode turns gradients on, but nothing here asks for them.
-    with torch.inference_mode(False):
-        return on_storage(second, tensor)
+    with in_inference_mode(False):
+        return [t.detach() if t.is_meta else on_storage(_second_storage(t), t) for t in tensors]
+
+
+def _second_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    storage = tensor.untyped_storage()
+    second = _second_storages.get(id(storage))
+    if second is None or (second.data_ptr(), len(second)) != (storage.data_ptr(), len(storage)):
+        second = _second_storages[id(storage)] = storage[:]
+    return second
 
 
 def _storage_counts(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return how many tensors use a storage, and how many Python references it has."""
     storage = tensor.untyped_storage()
-    return storage_users(storage) - (id(storage) in _shadows), sys.getrefcount(storage)
+    return storage_users(storage) - (id(storage) in _second_storages), sys.getrefcount(storage)
 
 
 def _base_references(view: torch.Tensor) -> int:
@@ -77,7 +100,7 @@ with torch.inference_mode(False):
 
 
 def aliased(tensors: Iterable[torch.Tensor]) -> set[int]:
-    """The ids of those plain tensors whose bytes can be reached by other means than themselves."""
+    """Return the ids of the plain tensors whose bytes can be reached through something else."""
     groups: dict[int, dict[int, torch.Tensor]] = defaultdict(dict)
     for tensor in tensors:
         if tensor.numel() and not tensor.is_meta:
@@ -86,9 +109,10 @@ def aliased(tensors: Iterable[torch.Tensor]) -> set[int]:
 
 
 def _has_alias(sharers: Sequence[torch.Tensor]) -> bool:
+    """Whether the storage of `sharers` has any user but them."""
     first = sharers[0]
     users, references = _storage_counts(first)
-    ours = len(sharers) + _unnamed_bases(sharers)
+    ours = len(sharers) + _has_unnamed_base(sharers)
     return (
         users >= _LONE_USERS + ours
         or references > _LONE_REFERENCES
@@ -100,15 +124,17 @@ def _has_alias(sharers: Sequence[torch.Tensor]) -> bool:
 
 
 def _has_another_owner(storage: torch.UntypedStorage) -> bool:
-    """Such as the array that was given to `torch.from_numpy`."""
+    """Whether the memory belongs to an object, such as the array given to `torch.from_numpy`."""
     return is_borrowed(storage) and not is_in_a_bundle(storage.data_ptr())
 
 
-def _unnamed_bases(sharers: Sequence[torch.Tensor]) -> int:
-    """A view, such as safetensors returns, keeps the tensor that it was taken from."""
-    views = (t for t in sharers if base_of(t) is not None and _base_references(t) <= _UNNAMED_BASE)
-    bases = Counter(id(base_of(view).untyped_storage()) for view in views)
-    return min(1, bases[id(sharers[0].untyped_storage())])
+def _has_unnamed_base(sharers: Sequence[torch.Tensor]) -> bool:
+    """Whether a view, as from safetensors, keeps a base on their storage that nobody else has."""
+    for tensor in sharers:
+        is_unnamed = base_of(tensor) is not None and _base_references(tensor) <= _UNNAMED_BASE
+        if is_unnamed and base_of(tensor).untyped_storage() is tensor.untyped_storage():
+            return True
+    return False
 
 
 def extent(tensor: torch.Tensor) -> int:
@@ -117,7 +143,7 @@ def extent(tensor: torch.Tensor) -> int:
 
 
 def _overlap(sharers: Sequence[torch.Tensor]) -> bool:
-    """Tensors of one form are tied, and move together. One and its transpose could not."""
+    """Whether two of them share bytes without being tied, as a tensor and its transpose do."""
     forms = {(t.data_ptr(), t.dtype, t.shape, t.stride()): t for t in sharers}.values()
     spans = sorted((t.data_ptr(), t.data_ptr() + extent(t) * t.itemsize) for t in forms)
     return any(end > start for (_, end), (start, _) in itertools.pairwise(spans))

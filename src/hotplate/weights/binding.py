@@ -1,37 +1,40 @@
-"""Lending a unit's slots to device copies for a while, so that no write is lost or comes late.
+"""Binds a weight group's slots to device copies while a block runs, and keeps any write to them.
 
 Only library code gets those copies: their memory may be reused for the next block, a LoRA may be
-merged in, and not every write to them would show. Other code, such as a hook, gets the user's own
+merged in, and not every write to them would show. Foreign code, such as a hook, gets the user's own
 tensor, or a `Mirror` of it on the device.
 """
 
 import contextlib
 import contextvars
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from operator import is_, methodcaller
+from typing import Protocol
 
 import torch
 from torch import nn
 
 from hotplate.errors import HotplateError
-from hotplate.torch_private import stack_frame, version
-from hotplate.weights.aliases import Held
-from hotplate.weights.edits import reachable
-from hotplate.weights.flatten import leaves_of, like, with_leaves
+from hotplate.torch_private import stack_frame, version, versions
+from hotplate.weights.flatten import like, with_leaves
 from hotplate.weights.layout import conform
+from hotplate.weights.mirror import Mirror, cloned
 from hotplate.weights.readers import TRUSTED, Reader, is_owner_running
+from hotplate.weights.tracked import TrackedWeights
 
-if TYPE_CHECKING:
-    from hotplate.weights.group import WeightGroup
-
+# The attribute of a device copy that keeps its data, which layerwise casting replaces.
 ORIGINAL = "_hotplate_original"
 _is_capturing = contextvars.ContextVar("capturing", default=False)
+_data_ptr = methodcaller("data_ptr")
 
 
 @contextlib.contextmanager
 def capturing() -> Iterator[None]:
-    """Around the capture of a pass that has just run and edited nothing. It may read no values."""
+    """Give all code the device copies, since a graph capture cannot read values to check them.
+
+    Use it only around the capture of a forward pass that has just run and edited nothing.
+    """
     token = _is_capturing.set(True)
     try:
         yield
@@ -39,80 +42,52 @@ def capturing() -> Iterator[None]:
         _is_capturing.reset(token)
 
 
-class Mirror:
-    """A device copy of a user's tensor, which passes writes on for as long as it lives."""
-
-    def __init__(self, data: torch.Tensor, weight: torch.Tensor) -> None:
-        """`data` is only read, to tell what has been written."""
-        self._held, self._before = Held([like(weight, _cloned(data))]), data.detach()
+class MergedLayers(Protocol):
+    """What a binding must know about the LoRAs in its device copies."""
 
     @property
-    def tensor(self) -> torch.Tensor:
-        return self._held[0]
+    def slots(self) -> set[int | None]:
+        """The positions of the weights that differ from their sources."""
 
-    @property
-    def is_held(self) -> bool:
-        return bool(reachable(self._held))
+    def layer_of(self, position: int) -> set[int]:
+        """Return the positions of the weight and bias of the adapted layer at `position`."""
 
-    @property
-    def is_written(self) -> bool:
-        pairs = zip(leaves_of(self.tensor), leaves_of(self._before), strict=True)
-        return not all(a.dtype == b.dtype and a.device == b.device and a.equal(b) for a, b in pairs)
-
-    def settle(self) -> None:
-        """Take what it holds now for unwritten."""
-        self._before = _cloned(self.tensor.detach())
-
-    def follow(self, source: torch.Tensor) -> None:
-        assign(self.tensor, source)
-        self.settle()
-
-
-def _cloned(tensor: torch.Tensor) -> torch.Tensor:
-    return with_leaves(tensor, torch.Tensor.clone)
-
-
-def assign(target: torch.Tensor, value: torch.Tensor) -> None:
-    """Write in place where the forms allow it, so that aliases of `target` go on working."""
-    for leaf, new in zip(leaves_of(target), leaves_of(value), strict=True):
-        if (leaf.dtype, leaf.shape) != (new.dtype, new.shape):
-            leaf.data = new.detach().to(leaf.device, copy=True)
-            continue
-        with torch.inference_mode():  # the only mode in which any tensor may be written
-            leaf.copy_(new)
+    def reapply(self, weights: list[torch.Tensor], position: int) -> None:
+        """Change only the layer at `position`, whose weights are fresh copies, in place."""
 
 
 class Binding:
+    """One use of a group's device copies, by one thread. It is made for every call of a block."""
+
     def __init__(
         self,
-        group: "WeightGroup",
+        group: TrackedWeights,
         weights: list[torch.Tensor],
+        loras: MergedLayers | None,
         runs_other_code: bool,
         leaks_weights: bool,
     ) -> None:
         """With `runs_other_code`, what the user holds may be written between any two layers.
 
-        With `leaks_weights`, a library's `forward` may pass its weights to other code.
+        With `leaks_weights`, a library's `forward` may pass its weights to foreign code.
         """
+        self._group, self._monitor, self._loras = group, group.monitor, loras
         self._leaks_weights = leaks_weights
-        self._group, self._monitor = group, group.monitor
         self.weights, self.thread = list(weights), threading.get_ident()
-        self._conditions = list(map(_condition, weights))
+        self._stamps = _stamps(weights)
         self._exposed: set[int] = set()
-        self._lent = [i for i, source in enumerate(group.sources) if weights[i] is not source]
-        if self._lent:
+        self.source_ids = list(map(id, group.sources))
+        if any(map(is_, weights, group.sources)):  # a source that is used as it is needs no care
+            pairs = zip(self.source_ids, map(id, weights), strict=True)
+            self.source_ids = [0 if source == weight else source for source, weight in pairs]
+        if any(self.source_ids):
             self._monitor.watch()
-        self.is_wary = bool(
+        self.checks_reads = bool(
             leaks_weights or group.mirrors or (runs_other_code and self._monitor.reachable)
         )
 
-    def begin(self) -> None:
-        slots = self._group.slots
-        for position in self._lent:
-            table, name = slots[position]
-            table.lend(name, self, position)
-
-    def shown(self, position: int, reader: Reader) -> torch.Tensor:
+    def read(self, position: int, reader: Reader) -> torch.Tensor:
+        """Return the tensor that `reader` may have, with every write so far in it."""
         group = self._group
         if _is_capturing.get():
             return self.weights[position]
@@ -120,51 +95,58 @@ class Binding:
         if reader is Reader.LIBRARY and self._leaks_weights and group.payloads[position] is source:
             reader = Reader.OTHER  # a quantized weight refuses writes by itself
         if reader not in TRUSTED and not isinstance(source, nn.Parameter):
-            self._keep_writes()
-        self._catch_up(ties)
-        weight, is_merged = self.weights[position], position in self._merged()
-        # Layerwise casting has widened it for this call, say.
-        if reader in TRUSTED or _condition(weight) != self._conditions[position]:
+            self._write_back()
+        self._sync(ties)
+        weight = self.weights[position]
+        # A copy has another stamp if layerwise casting has widened it for this call, say.
+        if reader in TRUSTED or _stamp(weight) != self._stamps[position]:
             return weight
         # A layer whose class was patched must still compute with its LoRA.
+        is_merged = position in self._merged()
         if is_merged and is_owner_running(group.slots[position].table, stack_frame()):
             return weight
-        self.is_wary = True
+        self.checks_reads = True
         if reader is Reader.SAVE or source.device == weight.device:
             self._exposed.update(ties)
             self._monitor.expose(ties)
             return source
-        mirror = group.mirrors.get(ties[0])
+        return self._mirror(position).tensor
+
+    def _mirror(self, position: int) -> Mirror:
+        group = self._group
+        source, weight = group.sources[position], self.weights[position]
+        first = group.ties[position][0]
+        mirror = group.mirrors.get(first)
         if mirror is None or (weight.grad_fn and not mirror.tensor.grad_fn):
             self._free_mirrors()
-            if is_merged or group.payloads[position] is not source:
+            if position in self._merged() or group.payloads[position] is not source:
                 data = with_leaves(source, lambda leaf: leaf.to(weight.device))
             else:  # a module may update its own buffers
-                data = weight if isinstance(source, nn.Parameter) else _cloned(weight)
-            mirror = group.mirrors[ties[0]] = Mirror(data, weight)
+                data = weight if isinstance(source, nn.Parameter) else cloned(weight)
+            mirror = group.mirrors[first] = Mirror(data, weight)
             # Whatever the user has put on the tensor, but not the parts of a subclass.
             vars(mirror.tensor).update(vars(source) | vars(mirror.tensor))
-        return mirror.tensor
+        return mirror
 
     def _free_mirrors(self) -> None:
-        """A model of the user's own layers would otherwise hold each block twice."""
+        """Drop the mirrors that nobody holds, or custom layers would keep each block twice."""
         mirrors = self._group.mirrors
         for position in [position for position, each in mirrors.items() if not each.is_held]:
-            self._catch_up(self._group.ties[position])
+            self._sync(self._group.ties[position])
             del mirrors[position]
 
     def _merged(self) -> set[int | None]:
-        return self._group.adaptation.slots if self._group.adaptation else set()
+        return self._loras.slots if self._loras else set()
 
-    def _catch_up(self, ties: list[int]) -> None:
-        if self._group.catch_up(ties[0]):
+    def _sync(self, ties: list[int]) -> None:
+        if self._group.sync_mirror(ties[0]):
             for position in ties:
-                self._renew(position)
+                self._recopy(position)
 
-    def _renew(self, position: int) -> None:
-        """Lend a new copy. The old one may be in use, and is dropped at the next look."""
-        group, adaptation = self._group, self._group.adaptation
-        layer = adaptation.layer_of(position) if adaptation else set()
+    def _recopy(self, position: int) -> None:
+        """Bind a new copy of an edited source. The old one may be in use, so it is not written."""
+        group, loras = self._group, self._loras
+        layer = loras.layer_of(position) if loras else set()
         device = self.weights[position].device
         for i in layer | {position}:
             old = self.weights[i]
@@ -173,33 +155,36 @@ class Binding:
             if type(new) is torch.Tensor and new.shape == old.shape:
                 new = conform(new, old.stride())  # or the block would need another program
             self.weights[i] = like(old, new)
-        if adaptation and layer:
-            adaptation.reapply(self.weights, position)
+        if loras and layer:
+            loras.reapply(self.weights, position)
         for i in layer | {position}:
-            self._conditions[i] = _condition(self.weights[i])
+            self._stamps[i] = _stamp(self.weights[i])
 
-    def take_back(self) -> None:
+    def restore_slots(self) -> None:
+        """Put the source back wherever a module has stored the copy or the mirror that it read."""
         group = self._group
+        if not group.is_replaced():
+            return
         for position, (table, name) in enumerate(group.slots):
-            table.take_back(name)
-            if (held := dict.get(table, name)) is not group.sources[position]:
-                mirror = group.mirrors.get(group.ties[position][0])
-                if held is self.weights[position] or (mirror and held is mirror.tensor):
-                    table[name] = group.sources[position]  # the module has stored what it read
+            held, mirror = dict.get(table, name), group.mirrors.get(group.ties[position][0])
+            if held is self.weights[position] or (mirror and held is mirror.tensor):
+                table[name] = group.sources[position]
 
-    def end(self) -> None:
-        """Keep what was done to the weights meanwhile."""
-        self._group.collect_mirrors()
-        self._monitor.compare(self._exposed)
-        self._keep_writes()
+    def keep_writes(self) -> None:
+        """Pass on to the sources whatever was written while they were bound."""
+        if self._group.mirrors:
+            self._group.collect_mirrors()
+        if self._exposed:
+            self._monitor.compare(self._exposed)
+        self._write_back()
 
-    def _keep_writes(self) -> None:
-        """Carry what library code wrote into the copies back to the sources."""
-        group, before = self._group, self._conditions
-        self._conditions = now = list(map(_condition, self.weights))
+    def _write_back(self) -> None:
+        """Copy what library code wrote into the device copies back to the sources."""
+        group, before = self._group, self._stamps
+        self._stamps = now = _stamps(self.weights)
         if now == before:
             return
-        for i in self._lent:
+        for i in (i for i, source_id in enumerate(self.source_ids) if source_id):
             weight, source = self.weights[i], group.sources[i]
             # Batch norm updates its statistics without moving their counters.
             is_written = now[i] != before[i] or not isinstance(source, nn.Parameter)
@@ -209,7 +194,7 @@ class Binding:
             if i not in self._merged() and not self._monitor.recheck(i):
                 group.write(i, weight)
             self._monitor.is_outdated = True
-        self._conditions = now = list(map(_condition, self.weights))
+        self._stamps = now = _stamps(self.weights)
         if any(now[i] != before[i] for i in self._merged() if i is not None):
             raise HotplateError(
                 f"a layer of {group.name or 'the model'} edited its own weight while it ran with a "
@@ -217,12 +202,17 @@ class Binding:
             )
 
 
-def _condition(weight: torch.Tensor) -> tuple[int, int]:
+def _stamp(weight: torch.Tensor) -> tuple[int, int]:
     return version(weight), weight.data_ptr()
 
 
+def _stamps(weights: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    """`_stamp` of each, in a loop that runs no Python, since every call of a block takes two."""
+    return list(zip(versions(weights), map(_data_ptr, weights), strict=True))
+
+
 def _undo_casts(weight: torch.Tensor, before: tuple[int, int]) -> bool:
-    """Layerwise casting widens an 8-bit weight for a call, and then narrows it again."""
+    """Give back its first data to a copy that layerwise casting has widened and narrowed again."""
     original = vars(weight).get(ORIGINAL)
     if original is None or weight.data_ptr() == before[1]:
         return False

@@ -1,4 +1,7 @@
-"""The three steps of a product in 8 bits, which quantized layers and fused kernels share."""
+"""The steps of an 8-bit matmul: round the activations, multiply, and restore the scales.
+
+Quantized layers and fused kernels share them. Rewrites match the functions marked `whole`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,13 +19,15 @@ _FEWEST_CUDA_ROWS = 17
 
 
 class Rounded(NamedTuple):
+    """Quantized activations, which stand for `(codes - zero) * scale`."""
+
     codes: torch.Tensor
     scale: torch.Tensor
     zero: torch.Tensor | None
 
 
 def round_over(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Rounded:
-    """One scale for all of `dims`."""
+    """Quantize `x` to `dtype`, with one scale over all of `dims`."""
     values = x.float()
     if dtype == FLOAT8:
         largest = _reduced(torch.amax, values.abs(), dims)
@@ -43,21 +48,21 @@ def to_float8(values: torch.Tensor, scale: torch.Tensor) -> Rounded:
 
 
 def _reduced(reduce: Any, values: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
-    """An image's rows first, so that one image keeps many threads busy."""
+    """Reduce an image's rows first, so that one image keeps many threads busy."""
     rows = reduce(values, dims[1:], keepdim=True) if len(dims) > 1 else values
     return reduce(rows, dims[0], keepdim=True)
 
 
 @whole
 def round_rows(x: torch.Tensor, dtype: torch.dtype, typical: torch.Tensor | None) -> Rounded:
-    """`typical`, the calibrated maximum of a row, is there for a kernel that replaces this call."""
+    """Quantize each row of `x`. Only a fused kernel reads `typical`, a row's calibrated maximum."""
     codes, scale, zero = round_over(x, (-1,), dtype)
     return Rounded(codes.contiguous(), scale, zero)
 
 
 @whole
 def multiply(rows: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The sums of the codes' products, with no scale applied, for a model that runs in `dtype`."""
+    """Multiply the codes, with no scale applied, for a model that runs in `dtype`."""
     flat = rows.reshape(-1, weight.shape[1])
     if weight.dtype == FLOAT8:
         # The unscaled sums would overflow float16.
@@ -69,7 +74,7 @@ def multiply(rows: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> to
 
 
 def padded_int8_product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """It pads any number of rows, since asking whether there are too few would split programs."""
+    """An int8 matmul for CUDA, which needs 17 rows. It always pads: a test would split programs."""
     return int8_product(F.pad(rows, (0, 0, 0, _FEWEST_CUDA_ROWS)), columns)[: rows.shape[0]]
 
 
@@ -83,6 +88,7 @@ def restore(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
+    """Turn the result of `multiply` into the layer's output, by the scales and the bias."""
     result = sums.float()
     if row_zero is not None:
         result = result - row_zero * column_sums

@@ -1,4 +1,4 @@
-"""One block's tensors in one host buffer, so that a single copy moves them."""
+"""A weight group's tensors in one host buffer, so that a single copy moves them to a device."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,14 +10,16 @@ from hotplate.weights import host
 from hotplate.weights.layout import Place
 from hotplate.weights.region import Region
 
+# Pins a buffer and returns what unpins it, or None if the driver refuses.
 Pinner = Callable[[torch.Tensor], Callable[[], None] | None]
 
-_packs: "weakref.WeakValueDictionary[int, FlatBuffer]" = (
-    weakref.WeakValueDictionary()
-)  # by convolution
+# By the address of each convolution's weight in them.
+_by_convolution: weakref.WeakValueDictionary[int, "FlatBuffer"] = weakref.WeakValueDictionary()
 
 
 class FlatBuffer:
+    """`buffer` is all of a region's bytes, and `tensors` are the weights at their places in it."""
+
     def __init__(self, region: Region, places: Sequence[Place]) -> None:
         self.region = region
         self._wants_pinning = self._was_refused = False
@@ -25,15 +27,15 @@ class FlatBuffer:
         self.tensors = [place.shaped(region.tensor(place.offset, place.nbytes)) for place in places]
         convolutions = {tensor.data_ptr(): self for tensor in self.tensors if tensor.ndim > 3}
         self._has_convolutions = bool(convolutions)
-        _packs.update(convolutions)
+        _by_convolution.update(convolutions)
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
-        for packed, tensor in zip(self.tensors, tensors, strict=True):
-            packed.copy_(tensor.detach())
+        for target, tensor in zip(self.tensors, tensors, strict=True):
+            target.copy_(tensor.detach())
         self.region.forget_pages()
 
     def forget_convolutions(self) -> None:
-        """A CPU's programs keep those weights in a layout of their own, and read only that."""
+        """Drop the pages if there are convolutions, since a CPU's programs prepack those."""
         if self._has_convolutions:
             self.region.forget_pages()
 
@@ -43,11 +45,11 @@ class FlatBuffer:
 
     @property
     def pinned(self) -> bool | None:
-        """None if it does not apply, or has not been tried."""
+        """Whether it is pinned. None if it is in a file, or pinning has not been tried."""
         return self.region.is_pinned if self._wants_pinning and not self.in_file else None
 
     def pin(self, pinner: Pinner) -> None:
-        """Pin the buffer until the pack ends or yields to another. A refusal only slows copies."""
+        """Pin the buffer until it is freed or displaced. A refusal only slows copies."""
         region, self._wants_pinning = self.region, True
         if region.is_pinned or region.in_file:
             return
@@ -61,8 +63,9 @@ class FlatBuffer:
 
 
 def forget_pages_of(convolution: torch.Tensor) -> None:
-    if pack := _packs.get(convolution.data_ptr()):
-        pack.forget_convolutions()
+    """Drop the pages of the flat buffer that holds a weight which has just been prepacked."""
+    if buffer := _by_convolution.get(convolution.data_ptr()):
+        buffer.forget_convolutions()
 
 
 def _unpin(unpin: Callable[[], None], buffer: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Tensor subclasses, such as torchao's, as plain tensors and a way to put them together again."""
+"""Takes tensor subclasses, such as torchao's, apart into plain tensors, and rebuilds them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Wrapper:
-    """All of a subclass but its data. None in `parts` stands for a plain tensor."""
+    """What it takes to rebuild a subclass from its data. None in `parts` is a plain tensor."""
 
     cls: type
     parts: tuple[tuple[str, "Wrapper | None"], ...]
@@ -46,6 +46,7 @@ def rebuild(
     leaves: Iterator[torch.Tensor],
     opened: Iterator[torch.Tensor] | None = None,
 ) -> torch.Tensor:
+    """Undo `flatten`, with tensors taken from `leaves` and `opened`."""
     if wrapper is None:
         return next(leaves)
     parts = {
@@ -57,13 +58,14 @@ def rebuild(
 
 
 def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the plain tensors that hold `tensor`'s data."""
     leaves: list[torch.Tensor] = []
     flatten(tensor, leaves)
     return leaves
 
 
 def parts_of(tensor: Any) -> Iterator[torch.Tensor]:
-    """Every tensor inside a subclass, be it plain or a subclass itself."""
+    """Yield every tensor inside a subclass, be it plain or a subclass itself."""
     for name in tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ():
         yield getattr(tensor, name)
         yield from parts_of(getattr(tensor, name))
@@ -72,6 +74,7 @@ def parts_of(tensor: Any) -> Iterator[torch.Tensor]:
 def with_leaves(
     tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
+    """Rebuild `tensor` with `change` applied to each of its plain tensors."""
     leaves: list[torch.Tensor] = []
     return rebuild(flatten(tensor, leaves), map(change, leaves))
 

@@ -1,6 +1,6 @@
-"""The process's one account of host memory: what is pinned, what is in RAM, what is in a file.
+"""Allocates host memory for flat buffers, and decides which are pinned, in RAM or in a file.
 
-Pinned pages and RAM go to the weights that are copied most, whichever came first.
+There is one account for the process. Pinned memory and RAM go to the weights that are copied most.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _MOST_RESERVED_BYTES = 8 << 30
 # Windows, and so WSL2, fails later CUDA calls once about half of RAM is pinned.
 _PINNED_SHARE_ON_WINDOWS = 0.4
 _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By a line's controllers there: its folder, its limits, and what cannot be dropped to meet them.
+# For cgroups v2 and v1: the folder, the limit files, and the counters of unreclaimable memory.
 _HIERARCHIES = {
     "": ("", ("memory.max", "memory.high"), ("anon", "shmem")),
     "memory": ("memory", ("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
@@ -40,7 +40,7 @@ _regions: weakref.WeakSet[OwnRegion] = weakref.WeakSet()
 
 
 class HostAllocator:
-    """Hands out regions for one component."""
+    """Allocates the regions of one model: in RAM, or else in a file under `folder`."""
 
     def __init__(self, folder: Path, in_every_step: bool = False) -> None:
         self.folder, self.in_every_step = folder, in_every_step
@@ -48,7 +48,7 @@ class HostAllocator:
         self._freed = 0
 
     def return_freed_memory(self, nbytes: int) -> None:
-        """glibc keeps what tensors free for later ones, which would double the weights in RAM."""
+        """Trim the heap. glibc would keep what the old tensors freed, doubling the weights' RAM."""
         self._freed += nbytes
         if self._freed >= _TRIM_BYTES and platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
@@ -71,7 +71,7 @@ class HostAllocator:
         return region
 
     def spare_disk(self) -> int:
-        """The bytes that files can take off RAM. A tmpfs is RAM itself."""
+        """Return the free disk space for weights. A tmpfs has none, since it is RAM itself."""
         folder = self._spill.folder()
         return 0 if file_system_of(folder) in ("tmpfs", "ramfs") else shutil.disk_usage(folder).free
 
@@ -87,31 +87,31 @@ def _in_pages(nbytes: int) -> int:
 
 
 def make_room(nbytes: int, use: Use) -> bool:
-    """Whether RAM can hold `nbytes` more, if need be once less used weights have moved to files."""
+    """Move less used weights to files until RAM has `nbytes` spare. Return whether it has."""
     if (lacking := _in_pages(nbytes) - spare_ram()) <= 0:
         return True
     with ACCOUNT, contextlib.suppress(OSError):
         in_ram = (region for region in _regions if not region.in_file and pages.CAN_MAP_OVER)
-        for region in (yielding := _yielding(in_ram, use, lacking)):
+        for region in (displaced := _displaced(in_ram, use, lacking)):
             region.move_to_file()
-        return bool(yielding) and _in_pages(nbytes) <= spare_ram()
+        return bool(displaced) and _in_pages(nbytes) <= spare_ram()
     return False
 
 
 def make_room_to_pin(region: Region, was_refused: bool) -> bool:
-    """Whether `region` may be pinned, if need be once less used ones have been unpinned."""
+    """Unpin less used regions until `region` fits the limit. Return whether it may be pinned."""
     pinned = [each for each in _regions if each.is_pinned]
     lacking = sum(each.nbytes for each in pinned) + region.nbytes - _most_pinned()
     if was_refused:  # the driver has a limit of its own
         lacking = max(lacking, region.nbytes)
-    for each in (yielding := _yielding(pinned, region.use, lacking)):
+    for each in (displaced := _displaced(pinned, region.use, lacking)):
         assert each.unpin is not None
         each.unpin()
-    return lacking <= 0 or bool(yielding)
+    return lacking <= 0 or bool(displaced)
 
 
-def _yielding(holders: Iterable[OwnRegion], use: Use, nbytes: int) -> list[OwnRegion]:
-    """The least used of those that `use` outranks, if together they have `nbytes`."""
+def _displaced(holders: Iterable[OwnRegion], use: Use, nbytes: int) -> list[OwnRegion]:
+    """Pick the least used regions that `use` outranks, or none if they have not `nbytes` in all."""
     chosen = []
     for region in sorted((r for r in holders if use.outranks(r.use)), key=lambda r: r.use.rank):
         if nbytes > 0:
@@ -130,7 +130,7 @@ def usable_cores() -> int:
 
 
 def spare_ram() -> int:
-    """What weights may still take. The rest is for activations, builds and other programs."""
+    """Return the RAM that weights may still take, less a reserve for activations and builds."""
     available, total = ram()
     return available - min(total // 6, _MOST_RESERVED_BYTES)
 
@@ -150,7 +150,7 @@ def ram() -> tuple[int, int]:
 
 @functools.cache
 def _limits(root: Path, own: Path) -> list[tuple[Path, tuple[str, ...]]]:
-    """Those of our groups and their ancestors. A container sees its own group as the root."""
+    """Find the limit files of our cgroups and their ancestors. In a container ours is the root."""
     found: list[tuple[Path, tuple[str, ...]]] = []
     with contextlib.suppress(OSError):
         for _, controllers, path in (line.split(":", 2) for line in own.read_text().splitlines()):

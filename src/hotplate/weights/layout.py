@@ -10,7 +10,7 @@ from hotplate.torch_private import version
 
 # Compiled CUDA kernels assume 16 bytes, and CPU libraries round differently below 64.
 ALIGNMENT = 64
-_PACK_ALIGNMENT = 256
+_BUFFER_ALIGNMENT = 256
 _STACKED = "_hotplate_stacked"
 
 
@@ -44,13 +44,16 @@ class WeightLayout:
 
 
 def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[Place], int]:
-    """Give each tensor a place, in its own order of dimensions, beside those that stack with it."""
+    """Return each tensor's place in a flat buffer, and the buffer's size.
+
+    A tensor keeps its order of dimensions, and lies beside those that stack with it.
+    """
     forms = [(tensor.dtype, tuple(tensor.shape), _dense(tensor)) for tensor in tensors]
     places, offset = {}, 0
     for index in (index for group in neighbours(forms) for index in group):
         nbytes = tensors[index].numel() * tensors[index].element_size()
         places[index] = Place(offset, nbytes, *forms[index])
-        offset += -(-nbytes // _PACK_ALIGNMENT) * _PACK_ALIGNMENT
+        offset += -(-nbytes // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT
     return [places[index] for index in range(len(tensors))], offset
 
 
@@ -64,13 +67,13 @@ def neighbours(
     groups: dict[Hashable, list[int]] = {}
     for index, (dtype, shape, stride) in enumerate(forms):
         is_matrix = len(shape) == 2 and stride == dense_strides(shape)
-        stacks = is_matrix and shape[0] * shape[1] * dtype.itemsize % _PACK_ALIGNMENT == 0
+        stacks = is_matrix and shape[0] * shape[1] * dtype.itemsize % _BUFFER_ALIGNMENT == 0
         groups.setdefault((dtype, shape[1]) if stacks else index, []).append(index)
     return list(groups.values())
 
 
 def stacked(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The rows of all `matrices`: a view where they are adjacent, else a copy that is kept."""
+    """Concatenate the rows of `matrices`: as a view if they are adjacent, else as a cached copy."""
     first = matrices[0]
     end, rows = first.data_ptr(), 0
     for matrix in matrices:
@@ -124,5 +127,5 @@ def conform(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
 
 
 def materialized(tensor: torch.Tensor) -> torch.Tensor:
-    """The same tensor, which a compiler must store rather than compute wherever it is read."""
+    """Make a compiler store `tensor`, instead of computing it again wherever it is read."""
     return tensor.as_strided(tensor.shape, tensor.stride())

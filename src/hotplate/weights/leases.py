@@ -1,4 +1,4 @@
-"""Keeping mapped weights as they are when somebody overwrites their file, as `cp` does.
+"""Keeps mapped weights intact when somebody overwrites their file, as `cp` does.
 
 A private mapping shows later writes to its file, and reading past a cut end kills the process. With
 a lease, Linux makes a writer wait. A thread then copies the weights to a nameless file, maps that
@@ -54,7 +54,7 @@ class MappedFile:
         self._close.atexit = False  # the watcher outlives those
 
     def cover(self, owner: Any, address: int, nbytes: int) -> None:
-        """Look after these addresses for as long as `owner`, which keeps them mapped, lives."""
+        """Protect these addresses for as long as `owner`, which keeps them mapped, lives."""
         start, end = address - address % mmap.PAGESIZE, address + nbytes
         self._ranges[weakref.ref(owner, self._drop)] = start, end + -end % mmap.PAGESIZE
 
@@ -64,7 +64,7 @@ class MappedFile:
             self._is_done = True
 
     def lease(self) -> bool:
-        """Return whether writers will wait. Only the file's owner gets a lease."""
+        """Take a lease, and return whether writers will now wait. Only a file's owner gets one."""
         with contextlib.suppress(OSError):
             if sys.platform == "linux" and file_system_of(self.path) in _LOCAL:
                 self._take_lease()
@@ -96,6 +96,7 @@ class MappedFile:
         return status.st_size, status.st_mtime_ns
 
     def _look(self) -> None:
+        """Mark the weights as lost if the file changed while no lease held writers back."""
         if self._is_done:
             return
         now, stamp = time.monotonic(), self._take_stamp()
@@ -139,6 +140,7 @@ class MappedFile:
         return tempfile.TemporaryFile(dir=Spill(self._cache).folder(), buffering=0)
 
     def _move(self, address: int, nbytes: int, copy: int, offset: int) -> None:
+        """Write one chunk to the file `copy`, and map it in the original's place."""
         map_copy = pages.mapper(address, nbytes, copy, offset, shared=False)
         while True:
             # From the mapping, which has the edits. Where the kernel reads, a cut file is an error.
@@ -163,14 +165,14 @@ class MappedFile:
         return False
 
     def renew(self) -> None:
-        """After a fork: the parent gives up its lease as soon as it has a copy of its own."""
+        """Take a new lease in a forked child, since the parent drops its own once it has a copy."""
         self._safe_until = -math.inf
         with contextlib.suppress(OSError):  # a writer is there already, which `attend` finds
             self._take_lease()
 
 
 def _chunks(spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """The address and the size of each piece of these sorted ranges, which may overlap."""
+    """Yield the address and size of each piece of these sorted ranges, which may overlap."""
     done = 0
     for start, end in spans:
         for address in range(max(start, done), end, _CHUNK_BYTES):
@@ -179,7 +181,7 @@ def _chunks(spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
 
 
 class _Watcher:
-    """One thread for all leases. A signal's handler would have to wait for the main thread."""
+    """Polls all leases from one thread. A signal handler would have to wait for the main one."""
 
     def __init__(self) -> None:
         self._files: list[MappedFile] = []

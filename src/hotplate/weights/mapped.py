@@ -1,6 +1,6 @@
-"""Weights that are mapped from someone else's file.
+"""Finds the files that weights are mapped from: bundles, and checkpoints that a library loaded.
 
-In a bundle's they lie as they would in a pack, so that the file is the pack.
+A bundle lays weights out as a flat buffer does, so its file serves as the flat buffer.
 """
 
 import bisect
@@ -19,7 +19,7 @@ from hotplate.weights.layout import ALIGNMENT, Place, same_order
 from hotplate.weights.leases import MappedFile
 from hotplate.weights.region import Region
 
-# Reading one page may map this much around it, so a unit brings in pages of its neighbours.
+# Reading one page may map this much around it, so a group brings in its neighbours' pages.
 _MAPPED_TOGETHER = 2 << 20
 _MAPPINGS = Path("/proc/self/maps")
 
@@ -29,7 +29,7 @@ _files = weakref.WeakKeyDictionary()
 
 
 def map_file(descriptor: int) -> mmap.mmap:
-    """A private mapping: an edit makes a copy of its page, and never reaches the file."""
+    """Map a bundle's file copy-on-write, so that an edit never reaches it."""
     mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
     _addresses[mapping] = pages.address_of(mapping)
     return mapping
@@ -74,7 +74,7 @@ def _lease(storages: list[torch.UntypedStorage], cache: Path) -> None:
 
 
 def _private_mappings() -> Iterator[tuple[int, int, int, Path]]:
-    """The start, end, inode and path of each. Only Linux lists them."""
+    """Yield the start, end, inode and path of each private file mapping. Only Linux lists them."""
     for line in os.fsdecode(_MAPPINGS.read_bytes()).split("\n") if _MAPPINGS.exists() else ():
         match line.split(maxsplit=5):
             case [span, "rw-p", _, _, inode, path] if path.startswith("/"):
@@ -83,7 +83,7 @@ def _private_mappings() -> Iterator[tuple[int, int, int, Path]]:
 
 
 class _Borrowed(Region):
-    """The file is someone else's, and is never written."""
+    """A region in a bundle's file, which is never written."""
 
     def forget_pages(self) -> None:
         start = max(0, self.start - _MAPPED_TOGETHER)
@@ -94,7 +94,7 @@ class _Borrowed(Region):
 def region_of(
     tensors: Sequence[torch.Tensor], places: Sequence[Place], nbytes: int
 ) -> Region | None:
-    """The part of a mapped file in which every tensor is at its place, if there is one."""
+    """Return the part of a bundle in which every tensor lies at its place, if there is one."""
     if not _addresses or not all(tensor.is_cpu for tensor in tensors):
         return None
     pairs = [(tensor, place) for tensor, place in zip(tensors, places, strict=True) if place.nbytes]

@@ -1,4 +1,4 @@
-"""The pages behind a range of addresses: which are the process's own, and swapping in a file's."""
+"""System calls on pages: telling anonymous ones from a file's, dropping them, and remapping."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ def address_of(mapping: mmap.mmap) -> int:
 
 
 def page_table(page: int, count: int) -> np.ndarray:
-    """Only the kernel sees every write. Where it does not tell, no page seems to be present."""
+    """Read /proc/self/pagemap, which shows every written page. Without it none seems present."""
     with contextlib.suppress(OSError), _PAGE_TABLE.open("rb", buffering=0) as table:
         if len(entries := os.pread(table.fileno(), 8 * count, 8 * page)) == 8 * count:
             return np.frombuffer(entries, np.uint64)
@@ -51,7 +51,7 @@ def forget_unedited(mapping: mmap.mmap, start: int, end: int) -> None:
 def mapper(
     address: int, nbytes: int, descriptor: int, offset: int, shared: bool
 ) -> Callable[[], Any]:
-    """Return what maps part of a file over `address`, in one step and with the GIL held."""
+    """Return a function that maps part of a file over `address`, with the GIL held."""
     flags = _MAP_FIXED | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
     access = mmap.PROT_READ | mmap.PROT_WRITE
     return functools.partial(_mmap(), address, nbytes, access, flags, descriptor, offset)

@@ -1,4 +1,4 @@
-"""The memory behind a pack: RAM, or part of a file. It never changes its address."""
+"""The memory behind a flat buffer: RAM, or part of a file. It never changes its address."""
 
 import contextlib
 import mmap
@@ -20,7 +20,7 @@ _FILE_BYTES = 1 << 30
 
 
 class _Bytes(np.ndarray):
-    """What a tensor keeps alive, so that a region ends with the last of its tensors."""
+    """An array that refers to its region, so that a region lives as long as its tensors."""
 
     region: "Region"
 
@@ -38,7 +38,7 @@ class Region:
         return self.unpin is not None and self.unpin.alive
 
     def tensor(self, offset: int, nbytes: int) -> torch.Tensor:
-        """Bytes with a storage object of their own, so that `torch.save` writes only them."""
+        """Return some bytes on a storage of their own, so that `torch.save` writes only them."""
         if not nbytes:
             return torch.empty(0, dtype=torch.uint8)
         data = np.frombuffer(self.mapping, np.uint8, nbytes, self.start + offset).view(_Bytes)
@@ -50,6 +50,8 @@ class Region:
 
 
 class _File:
+    """A sparse temporary file, mapped whole, that regions are cut from."""
+
     def __init__(self, folder: Path, nbytes: int) -> None:
         file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, file.close).atexit = False
@@ -86,7 +88,7 @@ class Spill:
 
 
 class OwnRegion(Region):
-    """A fork leaves it private to each process, in a file as in RAM."""
+    """A region that hotplate allocated. After a fork each process has its own, even in a file."""
 
     def __init__(self, spill: Spill, nbytes: int, in_file: bool, use: Use) -> None:
         self._spill, self._is_shared = spill, False
@@ -110,7 +112,7 @@ class OwnRegion(Region):
         return pages.mapper(address, self.nbytes, file.descriptor, offset, shared)
 
     def _make_private(self) -> None:
-        """From now on an edit makes a copy of its page, for the process that edits."""
+        """Remap the region copy-on-write, so that forked processes do not share their edits."""
         if self._is_shared:
             try:
                 self._mapper(self._file, self._offset, shared=False)()
@@ -120,7 +122,7 @@ class OwnRegion(Region):
             self._is_shared = False
 
     def move_to_file(self) -> None:
-        """Free its RAM. Its tensors, and any alias of them, notice nothing."""
+        """Free its RAM by mapping a file at the same address, which no tensor or alias notices."""
         file, offset = self._spill.reserve(self.nbytes)
         if self.unpin:
             self.unpin()
