@@ -114,7 +114,7 @@ def block_of(name, dtype=torch.float32, format=None):
     block.to(dtype).to(memory_format=torch.channels_last)
     for layer in block.modules():
         if format and isinstance(layer, nn.Linear | nn.Conv2d):
-            weight = QuantizedWeight.of(layer.weight, Scheme(format, True), typical=1.0)
+            weight = QuantizedWeight.of(layer.weight, Scheme(format, True), input_range=1.0)
             layer.weight = nn.Parameter(weight, requires_grad=False)
     return block
 

@@ -109,7 +109,7 @@ def test_changes_and_autocast_take_effect_after_recording():
         lambda model: setattr(model.layers[1], "gain", 3.0),
         lambda model: model.first.register_forward_hook(lambda *call: -call[2]),
     ):
-        # Afresh, or recording would back off until a tape's first checks hid a missing guard.
+        # Afresh, or recording would back off until a graph's first checks hid a missing guard.
         plain, fast = models = twins(Stack())
         for _ in range(9):
             assert_same_output(plain, fast)

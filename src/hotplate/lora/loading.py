@@ -66,7 +66,7 @@ def _undoing_on_error(models: Collection[nn.Module], is_hotswap: bool) -> Iterat
         for name, value in attributes.items():
             if name in (CHILDREN, *WEIGHTS, "peft_config") or (is_peft and type(value) is dict):
                 watch.table(value)
-    checkpoint, flags = watch.checkpoint(), [p.requires_grad for p in parameters]
+    snapshot, flags = watch.snapshot(), [p.requires_grad for p in parameters]
     # Loading writes in place only into norms, for FLUX's control LoRAs, and into swapped factors.
     named = (item for model in models for item in model.named_parameters())
     written = [
@@ -78,7 +78,7 @@ def _undoing_on_error(models: Collection[nn.Module], is_hotswap: bool) -> Iterat
     try:
         yield
     except BaseException:
-        checkpoint.restore()
+        snapshot.restore()
         for parameter, flag in zip(parameters, flags, strict=True):
             parameter.requires_grad_(flag)
         for parameter, seen, data in saved:

@@ -83,13 +83,13 @@ class Watch:
             map(is_, self._values(), self._seen)
         )
 
-    def snapshot(self) -> "Snapshot":
+    def snapshot(self) -> "WatchSnapshot":
         """Save all that is watched, so that changes to it can be undone."""
         tables = [t for t in (*self._tables.values(), *self._sized) if isinstance(t, dict)]
         entries = [(table, name) for (_, name), table in self._entries.items()]
         slots = [(owner, name) for (_, name), owner in self._attributes.items()]
         slots += [(cell, "cell_contents") for cell in self._cells]
-        return Snapshot([*tables, *self._collections.values()], entries, slots)
+        return WatchSnapshot([*tables, *self._collections.values()], entries, slots)
 
     checkpoint = snapshot  # OLD NAMES
 
@@ -99,7 +99,7 @@ def _live_values(table: Mapping[Any, Any]) -> Any:
     return dict.values(table) if isinstance(table, dict) else table.values()
 
 
-class Snapshot:
+class WatchSnapshot:
     """Undoes what a run on fake tensors did to real objects."""
 
     def __init__(self, containers: list[Any], entries: list[Any], slots: list[Any]) -> None:

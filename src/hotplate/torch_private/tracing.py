@@ -99,7 +99,7 @@ def whole(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
     """A trace with `keep_whole` records a call of `function` as one node, for rewrites to find.
 
     It must be pure, and return a tensor or a tuple. Unlike a custom operator it stays plain Python
-    everywhere else, so eager code, the rehearsal and the compiler all see the operations inside.
+    everywhere else, so eager code, a fake run and the compiler all see the operations inside.
     """
 
     @functools.wraps(function)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from hotplate.programs.replica import replicate
+from hotplate.programs.shadow import shadow_of
 from hotplate.quantize.calibration.measure import BlockWrapper, Sample
 from hotplate.quantize.calibration.scratch import scratch_copy
 from hotplate.quantize.convert import ModelHandle
@@ -124,7 +124,7 @@ class CalibrationModel:
 def _shadow_modules(root: nn.Module, library: ModelLibrary) -> dict[nn.Module, nn.Module]:
     """Map each module to a shadow that shares its weight tables, and has its own other state."""
     shadows: dict[nn.Module, nn.Module] = {}
-    replicate(root, twins=shadows, keep_hook=library.keeps_hook)
+    shadow_of(root, shadows=shadows, keep_hook=library.keeps_hook)
     copies: dict[int, Any] = {}
     for original, shadow in shadows.items():
         attributes = vars(shadow)

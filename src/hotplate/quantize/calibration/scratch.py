@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from hotplate.programs.code import release_of
+from hotplate.programs.scan.libraries import release_of
 
 _MAPPINGS, _COLLECTIONS = (dict, defaultdict, OrderedDict), (list, deque, set)
 _DEPTH = 6  # an attribute may lead on to a whole application
