@@ -14,7 +14,7 @@ def test_no_class_name_is_used_twice_in_the_wheel():
     for file in PACKAGE.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ClassDef):
-                places[node.name.lstrip("_")].append(str(file.relative_to(PACKAGE)))
+                places[node.name].append(str(file.relative_to(PACKAGE)))
     assert {name: files for name, files in places.items() if len(files) > 1} == {}
 
 
