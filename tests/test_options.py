@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
@@ -143,6 +144,7 @@ def test_a_format_is_read_as_people_type_it(typed, meant):
         (lambda: Quantize("float8"), "use fp8, int8, int4"),
         (lambda: Quantize(quality_level="3"), "is text"),
         (lambda: Quantize(conv_mae_threshold="0,006"), "is text"),
+        (lambda: Quantize(prompts=np.array(["a", "b"])), "a list of strings"),
         (lambda: Quantize(prompts=Path("prompts.txt")), "a list of strings"),
     ],
 )

@@ -36,6 +36,16 @@ class LoraError(HotplateError, ValueError):
     """A LoRA cannot be read, or does not fit the pipeline."""
 
 
+class WeightEditError(HotplateError, RuntimeError):
+    """A hook or custom code wrote to a quantized weight while its module ran."""
+
+    def __init__(self, *_: object) -> None:  # unpickling passes the message back
+        super().__init__(
+            "a quantized weight cannot be edited while its module is running; "
+            "edit it between calls, or exclude its layer from quantization"
+        )
+
+
 class HotplateWarning(UserWarning):
     """hotplate took a slower path, or one that changes the image. `report` has the details."""
 

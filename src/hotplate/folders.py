@@ -1,4 +1,4 @@
-"""Paths as people type them, and files that appear in one step."""
+"""Reading the paths that users type, and replacing files atomically."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ DRAFT_PREFIX = ".hotplate-"
 
 
 def typed_path(value: object, name: str, kind: str) -> Path:
-    """With `~` expanded. `kind` is what to ask for instead, such as "a folder"."""
+    """Return a user's path with `~` expanded. An error asks for `kind`, such as "a folder"."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text.strip():
         raise OptionError(f"{name}={value!r} is not a path; give {kind}")
@@ -31,6 +31,7 @@ def typed_path(value: object, name: str, kind: str) -> Path:
 
 
 def checked_folder(value: object, name: str) -> Path:
+    """Return the absolute path of a folder, which need not exist yet."""
     folder = typed_path(value, name, "a folder").absolute()
     with contextlib.suppress(PermissionError):
         if folder.exists() and not folder.is_dir():
@@ -45,7 +46,7 @@ def is_noexec(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """A path of the same name on the same file system, which is deleted unless it is moved."""
+    """Yield a temporary path of this name on this file system. It is deleted unless moved."""
     parent = path.resolve().parent
     with forks.TemporaryFolder(DRAFT_PREFIX, parent) as folder:
         yield Path(folder) / path.name

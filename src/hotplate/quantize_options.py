@@ -61,7 +61,7 @@ class Quantize:
             self._check_number(f"{kind}_compute_density_threshold", math.inf, "of 0 or more")
         for name in ("include", "exclude", "prompts"):
             value = getattr(self, name)
-            value = [value] if isinstance(value, str) else value or ()
+            value = [value] if isinstance(value, str) else () if value is None else value
             if not isinstance(value, Sequence) or not all(isinstance(v, str) for v in value):
                 raise OptionError(f"{name}={value!r} is not understood; give a list of strings")
             checked[name] = tuple(value)

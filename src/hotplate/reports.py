@@ -21,10 +21,12 @@ class Placement:
 
 @dataclass(frozen=True)
 class LayerChoice:
+    """One layer's measurements, and whether it was quantized."""
+
     name: str
     kind: str  # "conv" or "linear"
     quantized: bool
-    product: bool  # computed in the format too, and not only stored in it
+    product: bool  # its matmul runs in the format too; otherwise it is only stored so
     saved_bytes: int  # if it is quantized
     mae: float | None = None  # this and the rest are None for a layer that never ran
     error: float | None = None
@@ -71,7 +73,7 @@ class Report:
     build_seconds: float
     compiled_blocks: int
     eager_blocks: dict[str, str]
-    rewrites: dict[str, int]  # that won their trial on this device, and the blocks that have each
+    rewrites: dict[str, int]  # those that autotuning chose, and the blocks that have each
     cuda_graphs: int
     weight_bytes: int
     peak_device_bytes: int
@@ -116,6 +118,7 @@ def _describe(placement: Placement) -> str:
 
 
 def grouped(labels: dict[str, str]) -> list[str]:
+    """Return one line for each label, with the first name that has it and a count of the rest."""
     names = defaultdict(list)
     for name, label in labels.items():
         names[label].append(name)

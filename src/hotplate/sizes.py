@@ -48,7 +48,7 @@ def parse_size(value: object, name: str) -> int | Share:
 
 
 def format_bytes(count: int) -> str:
-    """Round up, so that a size that a message recommends is enough when typed back."""
+    """Format a size, rounded up, so that one that a message recommends is enough typed back."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >= 1 << power:
             return f"{math.ceil(100 * count / (1 << power)) / 100:g}{unit}"

@@ -148,7 +148,7 @@ def test_it_calibrates_on_cuda(hotplate_command, saved_pipeline):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_stored_file_may_be_saved_again_on_windows_but_not_edited(encoding, tmp_path):
     file, record = tmp_path / "a.json", store.Record(ranges={"layer": 1.5})
-    store.write(file, record)
+    store.update(file, record)
     text = file.read_text()
     file.write_text(text, encoding, newline="\r\n")
     assert store.read(file) == record

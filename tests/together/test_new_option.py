@@ -7,6 +7,9 @@ import subprocess
 import sys
 
 import hotplate
+from hotplate import cli
+from hotplate.cli import flags
+from hotplate.quantize_options import FORMATS
 
 ENTRIES = """\
     tiles: int = option(1, whole_number(1), "cut 100% into N tiles", from_text=read_number)
@@ -58,3 +61,9 @@ def test_a_new_option_is_one_entry(tmp_path):
         "refusal": "--tiles=0 is out of range; give a whole number from 1 up",
     }
     assert "cut 100% into N tiles" in run("-m", "hotplate", "generate", "--help")
+
+
+def test_a_new_weight_format_reaches_the_flag(monkeypatch):
+    monkeypatch.setitem(FORMATS, "toy", "toy:Toy")
+    args = cli._parser().parse_args(["generate", "--model=x", "--quantize=Toy"])
+    assert flags.typed_options(args) == {"quantize": hotplate.Quantize("toy")}

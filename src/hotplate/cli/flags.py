@@ -5,7 +5,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hotplate.errors import HotplateWarning, OptionError
 from hotplate.garbage import without_collections
@@ -55,13 +55,18 @@ def _dtype(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
-def _flag(sets: str, help: str, **how: Any) -> tuple[list[str], dict[str, Any]]:
-    return sets.split(), {"help": help, **how}
+class _QuantizeFlag(NamedTuple):
+    fields: list[str]  # of `Quantize`, which it sets
+    details: dict[str, Any]  # for `add_argument`
+
+
+def _flag(fields: str, help: str, **details: Any) -> _QuantizeFlag:
+    return _QuantizeFlag(fields.split(), {"help": help, **details})
 
 
 _NUMBER = {"type": float, "metavar": "X"}
 _PATTERNS = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
-# Each flag, with the fields of `Quantize` that it sets. Of two that set one, the later row wins.
+# Of two flags that set one field, the later row wins.
 QUANTIZE_FLAGS = {
     "--quality-level": _flag(
         "quality_level",
@@ -184,7 +189,7 @@ def add_quantize_flags(parser: argparse.ArgumentParser, *only: str, **overrides:
     group = parser.add_argument_group("quantization")
     add_option_flag(group, "quantize", **overrides)
     for flag in only or QUANTIZE_FLAGS:
-        group.add_argument(flag, **QUANTIZE_FLAGS[flag][1])
+        group.add_argument(flag, **QUANTIZE_FLAGS[flag].details)
 
 
 def value_of(args: argparse.Namespace, flag: str) -> Any:
@@ -204,7 +209,7 @@ def typed_quantize(args: argparse.Namespace, format: str | None) -> Quantize | N
         return None
     quantize = Quantize(format)
     for flag, value in given.items():
-        for field in QUANTIZE_FLAGS[flag][0]:
+        for field in QUANTIZE_FLAGS[flag].fields:
             try:
                 quantize = dataclasses.replace(quantize, **{field: value})
             except OptionError as error:

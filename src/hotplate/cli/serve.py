@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_accelerate_flags(parser)
     # The flags that set no field write a calibration's files, which is `calibrate`'s job.
-    refining = [flag for flag, (fields, _) in flags.QUANTIZE_FLAGS.items() if fields]
+    refining = [flag for flag, each in flags.QUANTIZE_FLAGS.items() if each.fields]
     flags.add_quantize_flags(parser, *refining)
 
 

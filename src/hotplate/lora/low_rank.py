@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from hotplate.errors import WeightEditError
 from hotplate.torch_private import tree_map_only, without_torch_function, wrapper_tensor
 
 _PARTS = ["base", "gain", "down", "up"]
@@ -59,7 +60,7 @@ class LowRankWeight(torch.Tensor):
         if func is torch.ops.aten.detach.default:
             return cls.of(*(getattr(args[0], name) for name in _PARTS))
         if func.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls):
-            raise RuntimeError("a quantized weight cannot be edited while its module is running")
+            raise WeightEditError
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 

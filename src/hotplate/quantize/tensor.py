@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 
+from hotplate.errors import WeightEditError
 from hotplate.quantize.formats import Scheme, get_format
 from hotplate.quantize.formats.base import INPUT_RANGE, ConvGeometry, Parts
 from hotplate.torch_private import tree_map_only, without_torch_function, wrapper_tensor
@@ -81,7 +82,7 @@ class QuantizedWeight(torch.Tensor):
         if func is torch.ops.aten.detach.default:
             return args[0].map_parts(torch.Tensor.detach)
         if func.overloadpacket.__name__.endswith("_") and isinstance(args[0], cls):
-            raise RuntimeError("a quantized weight cannot be edited while its module is running")
+            raise WeightEditError
         args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs or {}))
         return func(*args, **kwargs)
 
