@@ -1,4 +1,4 @@
-"""The rewritten forms of a graph that go to trial against it."""
+"""The rewritten forms of a graph that are autotuned against it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
