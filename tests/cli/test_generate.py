@@ -193,11 +193,11 @@ def test_what_the_model_cannot_do_is_refused(family, flags, part, generate, no_s
 
 
 def test_a_prompt_is_needed_exactly_where_it_is_taken(
-    hotplate_command, saved_pipeline, no_slow_work
+    hotplate_command, saved_pipeline, saved_ddpm, no_slow_work
 ):
     without = hotplate_command("generate", "--model", saved_pipeline("sd15"))
     assert without.failed_with("needs a prompt", "--prompt")
-    unwanted = hotplate_command("generate", "--model", TRAINED, "--prompt", "a frog")
+    unwanted = hotplate_command("generate", "--model", saved_ddpm, "--prompt", "a frog")
     assert unwanted.failed_with("takes no --prompt")
 
 

@@ -162,3 +162,11 @@ def test_warm_up_encodes_one_image_and_two(family):
     warm_up.run_variants()
     warm_up.run_vae_encoder(image)
     assert seen == {1, 2}
+
+
+def test_warm_up_gives_an_editor_of_references_one_image_within_the_limit():
+    pipe, seen = diffusers.FluxKontextPipeline.from_pipe(tiny.pipeline("flux")), []
+    pipe.vae.encoder.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape))
+    pipelines = task_pipelines(pipe, lambda each: each)
+    WarmUp(pipelines, {"width": 32, "height": 32}, max_pixels=64 * 64).run_variants()
+    assert seen == [(1, 3, 32, 32)]
