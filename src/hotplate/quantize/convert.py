@@ -67,8 +67,7 @@ def _convert(model: ModelHandle, quantizer: Quantizer, selection: Selection) -> 
         group.reread()
         if group.is_converted:
             group.use.count()
-            manager = model.manager
-            manager.loader.pack(group)
+            model.manager.loader.pack(group)
 
 
 def require_host_memory(model: ModelHandle, nbytes: int) -> None:

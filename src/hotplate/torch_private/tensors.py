@@ -71,11 +71,11 @@ def wrapper_tensor(cls: Any, shape: Any, dtype: torch.dtype, device: torch.devic
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 
-def int8_product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+def int8_matmul(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     return torch._int_mm(rows, columns)
 
 
-def float8_product(rows: torch.Tensor, columns: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def float8_matmul(rows: torch.Tensor, columns: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     # Scales for whole tensors select the fastest kernel. Ours are applied to its result.
     one = torch.ones((), dtype=torch.float32, device=rows.device)
     return torch._scaled_mm(rows, columns, one, one, out_dtype=dtype, use_fast_accum=True)
@@ -118,7 +118,7 @@ def is_mutating(operation: Any) -> bool:
 
 
 def has_int8_instructions() -> bool:
-    """Without AVX-512 VNNI, `int8_product` falls back to a plain loop."""
+    """Without AVX-512 VNNI, `int8_matmul` falls back to a plain loop."""
     return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from hotplate.torch_private import float8_product, int8_product, whole
+from hotplate.torch_private import float8_matmul, int8_matmul, whole
 from hotplate.weights.layout import materialized
 
 FLOAT8 = torch.float8_e4m3fn
@@ -67,15 +67,15 @@ def multiply(rows: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> to
     if weight.dtype == FLOAT8:
         # The unscaled sums would overflow float16.
         wide = torch.float32 if dtype == torch.float32 else torch.bfloat16
-        sums = float8_product(flat, weight.t(), wide)
+        sums = float8_matmul(flat, weight.t(), wide)
     else:
-        sums = (padded_int8_product if flat.is_cuda else int8_product)(flat, weight.t())
+        sums = (padded_int8_matmul if flat.is_cuda else int8_matmul)(flat, weight.t())
     return sums.view(*rows.shape[:-1], weight.shape[0])
 
 
-def padded_int8_product(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+def padded_int8_matmul(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     """An int8 matmul for CUDA, which needs 17 rows. It always pads: a test would split programs."""
-    return int8_product(F.pad(rows, (0, 0, 0, _FEWEST_CUDA_ROWS)), columns)[: rows.shape[0]]
+    return int8_matmul(F.pad(rows, (0, 0, 0, _FEWEST_CUDA_ROWS)), columns)[: rows.shape[0]]
 
 
 @whole

@@ -10,7 +10,7 @@ from torch import fx
 from hotplate.programs.arguments import Uncompilable
 from hotplate.programs.rewrites.patterns import aten, value, width
 from hotplate.torch_private import HigherOrderOperator
-from hotplate.weights.eight_bit import padded_int8_product
+from hotplate.weights.eight_bit import padded_int8_matmul
 
 _WIDTH_ALIGNMENT = 8
 
@@ -20,7 +20,7 @@ def pad_integer_products(graph: fx.Graph) -> None:
         operands = node.args[2:]
         if any(width(operand) % _WIDTH_ALIGNMENT for operand in operands):
             raise Uncompilable("it has an int8 layer whose widths are not multiples of 8")
-        node.target, node.args = padded_int8_product, operands
+        node.target, node.args = padded_int8_matmul, operands
 
 
 def _is_integer_matmul(node: fx.Node) -> bool:
