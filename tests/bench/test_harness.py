@@ -24,6 +24,13 @@ def test_hotplates_rows_share_programs_but_for_autotuned_ones(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_worker_of_the_start_suite_leaves_importing_diffusers_to_the_contender():
+    code = "import sys, hotplate.bench.worker, hotplate.bench.suites.start; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert {"diffusers", "transformers"}.isdisjoint(done.stdout.split())
+
+
+@pytest.mark.slow
 def test_workers_report_their_figures_and_outputs(bench, saved_ddpm):
     run = bench(saved_ddpm, "--no-compile", "--contenders", "plain", "hotplate", real_workers=True)
     assert run.results["complete"]

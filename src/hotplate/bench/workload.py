@@ -162,7 +162,8 @@ def notes(job: BenchJob, target: Any) -> Iterator[Figures]:
         return
     report = hotplate.report(target)
     for calibration in report.calibration.values():
-        yield {"note": str(calibration)}
+        took = f"; calibrated in {calibration.seconds:.1f} s" if calibration.seconds else ""
+        yield {"note": f"{calibration}{took}"}
     if report.quantized and not report.calibration:
         yield {"note": f"{len(report.quantized)} layers quantized"}
     if job.options["memory"] is not None:

@@ -49,6 +49,7 @@ def add_bench_flags(parser: argparse.ArgumentParser, suites: Mapping[str, Suite]
             *(f"  {name:<14}{suite.summary}" for name, suite in suites.items()),
             "\n--model also takes flux, sdxl and vae, which are full-size with random weights,",
             f"and an encoder: {', '.join(ENCODERS)}, or a transformers folder.",
+            "It takes no bundle, since the other tools could not run one.",
         ]
     )
     flags.add_model_flags(parser)
