@@ -1,4 +1,4 @@
-"""`accelerate` and `report`."""
+"""`accelerate` and `report`: checking what the user gives, and handing it to `hf`."""
 
 from typing import Any, TypeVar
 
@@ -7,20 +7,19 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from hotplate.errors import HotplateError
-from hotplate.hf import calibration, conventions
+from hotplate.hf import bundle_guards, calibration, conventions
 from hotplate.hf.offload_hooks import offloading_of
-from hotplate.hf.pipeline import adopt_class
-from hotplate.hf.pipeline_state import PipelineState, adopt_model, models_of, pipeline_state_of
+from hotplate.hf.pipeline import adopt_pipeline
+from hotplate.hf.pipeline_state import adopt_model, models_of, pipeline_state_of
 from hotplate.options import Options
 from hotplate.programs.program_cache import program_cache_for
 from hotplate.reports import Report
-from hotplate.residency.device import best_device, resolve_device
+from hotplate.residency.backends import best_device, resolve_device
 from hotplate.residency.manager import Manager, manager_for
-from hotplate.runtime import bundled
-from hotplate.runtime.calls import Stats
-from hotplate.runtime.partition import least_bytes
+from hotplate.runtime import origins, partition
 from hotplate.runtime.reporting import report_on
 from hotplate.runtime.runner import runner_of
+from hotplate.runtime.stats import Stats
 from hotplate.step_cache import registry as step_caches
 from hotplate.torch_private import uncompiled
 
@@ -51,22 +50,19 @@ def accelerate(target: Target, /, **options: Any) -> Target:
     manager = manager_for(device)
     budget = manager.in_bytes(chosen.memory) if "memory" in options else manager.budget
     if "quantize" in options:
-        bundled.check_quantize(chosen.quantize, models)
+        bundle_guards.check_quantize(chosen.quantize, models)
     _check(models, chosen, manager, budget)
 
     with manager.lock:
         if isinstance(target, nn.Module):
-            components = [adopt_model("", model, chosen, afresh=True) for model in models.values()]
+            for model in models.values():
+                runner = adopt_model("", model, chosen, afresh=True)
+                if "memory" in options:  # a budget takes the place of offloading
+                    runner.offload(None)
         else:
-            holder = pipeline_state_of(target) or PipelineState(target, chosen)
-            holder.options = chosen
-            adopt_class(target)
-            # What diffusers needs for its own offloading would install the hooks again.
-            vars(target).update(_hotplate=holder, _all_hooks=[], hf_device_map=None)
-            components = list(holder.adopt(afresh=True).values())
-            holder.offloading = None if "memory" in options else holder.offloading
-        for component in components if "memory" in options else ():
-            component.executor.offload = None
+            state = adopt_pipeline(target, chosen)
+            if "memory" in options:
+                state.stop_offloading()
         manager.set_budget(budget)
     return target
 
@@ -75,24 +71,27 @@ def report(target: Any, /) -> Report:
     """Say what has been built and loaded, what runs eagerly and why, and where the weights are."""
     target = uncompiled(target)
     models = checked_models(target, "report")
-    components = {name: c for name, model in models.items() if (c := runner_of(model))}
-    holder = None if isinstance(target, nn.Module) else pipeline_state_of(target)
-    if holder is None and not components:
+    runners = {name: runner for name, model in models.items() if (runner := runner_of(model))}
+    state = None if isinstance(target, nn.Module) else pipeline_state_of(target)
+    if state is None and not runners:
         raise HotplateError(
             f"this {type(target).__name__} has not been accelerated; call hotplate.accelerate first"
         )
-    manager = manager_for(holder.device) if holder else next(iter(components.values())).manager
+    manager = manager_for(state.device) if state else next(iter(runners.values())).manager
     with manager.lock:
-        if holder:
-            return report_on(holder.adopt(), holder.ledger, manager)
-        ledger = Stats()
-        for component in components.values():
-            ledger.credit(component.ledger)
-            ledger.note_peak(component.ledger.peak_device_bytes)
-        return report_on(components, ledger, manager)
+        if state:
+            runners, stats = state.adopt(), state.stats
+        else:
+            stats = Stats()
+            for runner in runners.values():
+                stats.add_builds(runner.stats)
+                stats.add_peak(runner.stats.peak_device_bytes)
+        summaries = {runner: runner.summary() for runner in set(runners.values())}
+        return report_on({name: summaries[each] for name, each in runners.items()}, stats, manager)
 
 
 def checked_models(target: Any, function: str) -> dict[str, nn.Module]:
+    """Return the models of `target`, or raise if `function` cannot take it."""
     if not isinstance(target, DiffusionPipeline | nn.Module):
         raise HotplateError(
             f"{function} takes a diffusers pipeline or an nn.Module, not a "
@@ -102,11 +101,11 @@ def checked_models(target: Any, function: str) -> dict[str, nn.Module]:
 
 
 def _earlier_options(target: Any, models: dict[str, nn.Module]) -> Options:
-    """A pipeline that is made of accelerated components starts from their options."""
-    if not isinstance(target, nn.Module) and (holder := pipeline_state_of(target)):
-        return holder.options
-    components = filter(None, map(runner_of, models.values()))
-    options = next((component.options for component in components), Options())
+    """Return the options to start from. A new pipeline of accelerated models takes theirs."""
+    if not isinstance(target, nn.Module) and (state := pipeline_state_of(target)):
+        return state.options
+    runners = filter(None, map(runner_of, models.values()))
+    options = next((runner.options for runner in runners), Options())
     # Steps are a pipeline's, whose own options keep this.
     return options.updated(cache_interval=1) if isinstance(target, nn.Module) else options
 
@@ -121,23 +120,19 @@ def _default_device(models: dict[str, nn.Module]) -> torch.device:
     return best_device()
 
 
-def _least_bytes(model: nn.Module, manager: Manager) -> int:
-    """Only a model that runs on this device already knows what its LoRAs add."""
-    component = runner_of(model)
-    if (
-        not component
-        or component.manager is not manager
-        or component.quantizer
-        or offloading_of(model)
-    ):
-        return least_bytes(model)
+def _min_weight_bytes(model: nn.Module, manager: Manager) -> int:
+    """Return what must be on the device at once. Only a runner on it knows what LoRAs add."""
+    runner = runner_of(model)
+    if not runner or runner.manager is not manager or runner.quantizer or offloading_of(model):
+        return partition.min_weight_bytes(model)
     with manager.lock:
-        return component.least_bytes()
+        return runner.min_weight_bytes()
 
 
 def _check(
     models: dict[str, nn.Module], options: Options, manager: Manager, budget: int | None
 ) -> None:
+    """Raise what can be foreseen of `options`, before anything has changed."""
     for name, model in models.items():
         if any(weight.is_meta for weight in model.parameters()) and not offloading_of(model):
             raise HotplateError(
@@ -146,14 +141,14 @@ def _check(
             )
     step_caches.check(options, conventions.denoisers_in(models))
     if options.quantize:
-        if not any(bundled.has_settled(options.quantize, model) for model in models.values()):
-            calibration.check(options.quantize, models, manager.device.torch_device)
-    # On an accelerator the smallest budget depends on the image size, so the first call names it.
-    elif budget is not None and manager.device.is_host:
-        needed = max((_least_bytes(model, manager) for model in models.values()), default=0)
+        if not any(origins.is_calibrated_for(options.quantize, model) for model in models.values()):
+            calibration.check(options.quantize, models, manager.backend.torch_device)
+    # With activations the smallest budget depends on the image size, so the first call names it.
+    elif budget is not None and not manager.backend.counts_activations:
+        needed = max((_min_weight_bytes(model, manager) for model in models.values()), default=0)
         if budget < needed:
             raise manager.budget_error(needed, budget)
     # A bundle has to start anywhere, so what it cannot build runs eagerly.
-    is_bundled = any(map(bundled.origin_of, models.values()))
-    if options.compile and manager.device.compiles and not is_bundled:
-        program_cache_for(options.cache_folder(), manager.device.torch_device).check()
+    is_bundled = any(map(origins.origin_of, models.values()))
+    if options.compile and manager.backend.compiles and not is_bundled:
+        program_cache_for(options.cache_folder(), manager.backend.torch_device).check()

@@ -9,7 +9,7 @@ import torch
 
 import hotplate
 from hotplate.bundle import bundled_cache, files, manifest, signatures
-from hotplate.runtime import bundled
+from hotplate.runtime import origins
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def another_user(monkeypatch, tmp_path):
 
 def is_trusted(folder, **options):
     pipe = hotplate.load(folder, **options)
-    store = bundled.origin_of(pipe.unet).bundled_cache
+    store = origins.origin_of(pipe.unet).bundled_cache
     has_shelf = bool(store and store.every_entry())
     assert any("trust_programs" in note for note in hotplate.report(pipe).notes) != has_shelf
     return has_shelf
@@ -63,7 +63,7 @@ def test_good_checksums_are_no_signature(change, bundle, reseal):
 def test_programs_that_cannot_be_copied_are_those_that_were_checked(bundle, tmp_path, monkeypatch):
     monkeypatch.setattr(bundled_cache, "_private_copy", lambda *_: None)
     first = min(bundle[0].glob("programs/*/*/*"))
-    store = bundled.origin_of(hotplate.load(bundle[0]).unet).bundled_cache
+    store = origins.origin_of(hotplate.load(bundle[0]).unet).bundled_cache
     entries = store.every_entry()
     assert entries and all(map(store.verify, entries))
     (entry,) = (each for each in entries if each.folder == first)

@@ -9,7 +9,7 @@ from helpers import Stack, assert_same_output, rows, twins
 from standin import DEVICE
 
 import hotplate
-from hotplate.runtime.blocks.blocks import Block
+from hotplate.runtime.blocks.block import Block
 
 
 @pytest.fixture

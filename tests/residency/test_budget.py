@@ -361,17 +361,17 @@ def test_a_call_waits_for_the_device_that_has_its_shared_components(monkeypatch)
     expected, images = tiny.generate(second, **call), []
     other = threading.Thread(target=lambda: images.append(tiny.generate(second, **call)))
     other.daemon = True
-    homes, boundary = [], pipeline_state.boundary
+    homes, call_scope = [], pipeline_state.call_scope
 
     def start_the_other(*args):
         """The first call has just moved its components, and has not begun to use them."""
-        monkeypatch.setattr(pipeline_state, "boundary", boundary)
+        monkeypatch.setattr(pipeline_state, "call_scope", call_scope)
         other.start()
         other.join(1)
         homes.append(vars(first.vae)["_hotplate"].device)
-        return boundary(*args)
+        return call_scope(*args)
 
-    monkeypatch.setattr(pipeline_state, "boundary", start_the_other)
+    monkeypatch.setattr(pipeline_state, "call_scope", start_the_other)
     tiny.generate(first, **call)
     other.join(60)
     assert homes == [DEVICE] and np.array_equal(images[0], expected)
@@ -406,7 +406,7 @@ def test_the_file_does_not_grow_with_replaced_weights():
     (file,) = {
         group.flat_buffer.region.mapping for group in vars(fast)["_hotplate"].groups.values()
     }
-    used = os.fstat(vars(fast)["_hotplate"].host._spill._file.descriptor).st_blocks * 512
+    used = os.fstat(vars(fast)["_hotplate"].resources.host._spill._file.descriptor).st_blocks * 512
     assert used < 1.5 * hotplate.report(fast).weight_bytes < len(file)
 
 

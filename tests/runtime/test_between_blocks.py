@@ -28,7 +28,9 @@ def test_samplers_and_projections_are_compiled_and_nothing_is_laid_out_anew(monk
 
     monkeypatch.setattr(block, "conform", watched)
     assert_same_image(plain, pipe, height=128, width=128, steps=1)
-    joints = {n: b.reason for n, b in pipe.unet._hotplate.blocks.items() if b.is_joint}
+    joints = {
+        n: b.reason for n, b in pipe.unet._hotplate.prepared.blocks.items() if b.is_between_blocks
+    }
     assert {"down_blocks.0.downsamplers.0", "up_blocks.1.upsamplers.0"} < joints.keys()
     assert "mid_block.attentions.0" in joints and set(joints.values()) == {""}
     assert copies == []

@@ -102,7 +102,7 @@ def test_an_ip_adapters_scale_builds_nothing(device):
         return tensors
 
     assert_same_image(*pipes, **call | {"steps": 9})
-    graphs = vars(pipe.unet)["_hotplate"].graphs._graphs
+    graphs = vars(pipe.unet)["_hotplate"].resources.graphs._graphs
     captured = list(graphs.values())
     assert_same_image(*pipes, **call, callback_on_step_end=fade)
     assert captured and list(map(id, graphs.values())) == list(map(id, captured))

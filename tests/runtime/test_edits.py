@@ -27,7 +27,7 @@ from torch.utils import dlpack
 import hotplate
 from hotplate.hf.casts import Casts
 from hotplate.hf.pipeline_state import models_of
-from hotplate.runtime import held
+from hotplate.runtime import held_weights
 from hotplate.weights import edits
 
 pytestmark = pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
@@ -329,7 +329,7 @@ def test_a_pipeline_hashes_only_what_is_held_and_only_when_it_may_have_changed(
     hashed, content_hash = [], edits.content_hash
     monkeypatch.setattr(edits, "content_hash", lambda t: hashed.append(1) or content_hash(t))
     monkeypatch.setattr(edits, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(held, "_WORTH_A_NOTE", 1)
+    monkeypatch.setattr(held_weights, "_WORTH_A_NOTE", 1)
     plain, pipe = pipelines("flux", device=standin.DEVICE, compile=False)
     groups = vars(pipe.transformer)["_hotplate"].groups
 

@@ -96,7 +96,7 @@ MUTATIONS = {
         "lora/test_lora.py::test_a_switch_keeps_the_captured_graph",
     ),
     "guard-of-an-early-replay": Mutation(
-        "runtime/blocks/blocks.py",
+        "runtime/blocks/block.py",
         "graphs.expect_other_weights()",
         "pass",
         "runtime/test_conditioning.py::test_an_ip_adapters_scale_builds_nothing",

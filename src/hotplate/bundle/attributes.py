@@ -19,7 +19,7 @@ from hotplate.bundle.call_state import call_state
 from hotplate.bundle.classes import names_hub_kernel
 from hotplate.bundle.comparison import Pairs, are_alike
 from hotplate.bundle.refusals import Unsavable, join, naming
-from hotplate.runtime.hooks import DeviceMarker
+from hotplate.hf.offload_hooks import DeviceMarker
 from hotplate.torch_private import CHILDREN, MODULE_BOOKKEEPING, WEIGHTS
 
 Change = dict[str, Any]

@@ -13,9 +13,10 @@ from hotplate.bundle.files import Files
 from hotplate.bundle.tensors import Address
 from hotplate.bundle.weight_file import WeightFile
 from hotplate.errors import BundleError, HotplateError, summary
+from hotplate.hf import bundle_guards
 from hotplate.options import SAVED_OPTIONS
 from hotplate.quantize_options import Quantize
-from hotplate.runtime import bundled
+from hotplate.runtime import origins
 
 
 def restore(
@@ -41,7 +42,7 @@ def _restore(
     saved = values.decode_all(content["options"])
     options = {name: value for name, value in saved.items() if name in SAVED_OPTIONS}
     if options["quantize"]:
-        options["quantize"] = bundled.portable(Quantize(**options["quantize"]))
+        options["quantize"] = origins.portable(Quantize(**options["quantize"]))
     bundled_cache = bundled_cache_of(files, programs, cache) if programs else None
     is_distrusted = not programs and any(map(manifest.is_program, files.records))
     notes = [manifest.DISTRUSTED] if is_distrusted else []
@@ -56,8 +57,9 @@ def _restore(
     for folder, model in loaded.items():
         calibration = models.read_calibration(files, folder)
         verify = opened[folder].verify
-        bundled.set_origin(
-            model, bundled.Origin(bundled_cache, verify, options["quantize"], calibration, notes)
+        origins.set_origin(
+            model, origins.Origin(bundled_cache, verify, options["quantize"], calibration, notes)
         )
-        bundled.mind_files(model, mapped)
+        origins.depend_on(model, mapped)
+        bundle_guards.install(model)
     return components.assemble(content, files, loaded), options

@@ -21,8 +21,8 @@ from hotplate.hf.pipeline_state import pipeline_state_of
 from hotplate.options import SAVED_OPTIONS, Options, require_bool
 from hotplate.programs.disk_cache import DiskCache
 from hotplate.quantize.quantizer import Quantizer
-from hotplate.runtime import bundled
-from hotplate.runtime.calls import boundary
+from hotplate.runtime import origins
+from hotplate.runtime.calls import call_scope
 from hotplate.runtime.partition import REST
 from hotplate.runtime.runner import ModelRunner, runner_of
 from hotplate.torch_private import uncompiled
@@ -44,8 +44,8 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
     folder = atomic.destination(folder, "folder")
     with _locked(target) as (options, runners):
         for runner in runners.values():
-            bundled.verify(runner.root)
-            runner.follow_changes()
+            origins.verify(runner.model)
+            runner.sync_structure()
             runner.executor.refresh(thoroughly=True)
         outline = None if programs_only else _outline(target, folder)
         calibration.before_saving(runners)
@@ -58,7 +58,7 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
                 _write_components(outline, draft)
                 content = outline.content | {"options": _saved_options(options)} | _signature(draft)
             for runner in runners.values():
-                bundled.verify(runner.root)  # its file may have been overwritten meanwhile
+                origins.verify(runner.model)  # its file may have been overwritten meanwhile
             manifest.write(draft, content | {"files": files.listing(draft)})
     return folder
 
@@ -81,13 +81,14 @@ def _locked(target: Any) -> Iterator[tuple[Options, dict[str, ModelRunner]]]:
                 yield state.options, runners
         else:
             first = next(iter(runners.values()))
-            with boundary(first.manager):
+            with call_scope(first.manager):
                 yield first.options.updated(cache_interval=1), runners
 
 
 def _write_programs(runners: dict[str, ModelRunner], draft: Path) -> None:
     for runner in runners.values():
-        for entry in runner.library.entries_for(runner.ledger) if runner.library else ():
+        programs = runner.resources.programs
+        for entry in programs.entries_for(runner.stats) if programs else ():
             DiskCache(draft).copy_in(entry)
 
 
@@ -108,7 +109,7 @@ def _write_calibrations(runners: dict[str, ModelRunner], draft: Path) -> None:
     for runner in runners.values():
         quantizer = runner.quantizer
         if isinstance(quantizer, Quantizer) and quantizer.calibration:
-            folder = bundled.portable(quantizer.settings).folder(draft)
+            folder = origins.portable(quantizer.settings).folder(draft)
             folder.mkdir(exist_ok=True)
             shutil.copy(quantizer.calibration.file, folder)
 
@@ -148,5 +149,5 @@ def _outline(target: Any, folder: Path) -> components.BundleOutline:
 def _saved_options(options: Options) -> dict[str, Any]:
     kept = {name: getattr(options, name) for name in SAVED_OPTIONS}
     if options.quantize:
-        kept["quantize"] = dataclasses.asdict(bundled.portable(options.quantize))
+        kept["quantize"] = dataclasses.asdict(origins.portable(options.quantize))
     return values.encode_all(kept)

@@ -7,7 +7,7 @@ import copy
 import difflib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline
@@ -15,6 +15,8 @@ from torch import nn
 
 from hotplate.errors import BundleError, OptionError
 from hotplate.hf import calibration_samples, conventions
+from hotplate.hf.model_state import model_state_of
+from hotplate.hf.offload_hooks import DeviceMarker
 from hotplate.hf_private import DIFFUSERS_HOOK, HF_HOOK
 from hotplate.quantize.calibration import run
 from hotplate.quantize.calibration.measure import Sample
@@ -22,16 +24,13 @@ from hotplate.quantize.convert import ModelHandle
 from hotplate.quantize.formats import require_format
 from hotplate.quantize.layers import is_cast_layerwise, quantizable
 from hotplate.quantize_options import Quantize, matches
-from hotplate.runtime.hooks import DeviceMarker
-from hotplate.runtime.partition import survey
+from hotplate.runtime.partition import find_structure
+from hotplate.runtime.runner import ModelRunner, runner_of
 from hotplate.runtime.values import on_device
-
-if TYPE_CHECKING:
-    from hotplate.runtime.runner import ModelRunner
 
 
 class HuggingFace:
-    """The `ModelLibrary` of models from diffusers and transformers."""
+    """The `ShadowRules` of models from diffusers and transformers."""
 
     shared_types: tuple[type, ...] = (DiffusionPipeline,)
 
@@ -93,14 +92,14 @@ def check(settings: Quantize, models: Mapping[str, nn.Module], device: torch.dev
 
 
 def _layer_names(model: nn.Module) -> list[str]:
-    structure = survey(model, lambda module: True, whole=False)
+    structure = find_structure(model, lambda module: True, whole=False)
     blocks = {name: structure.modules[name] for name in structure.blocks}
     return [name for _, name, _ in quantizable(blocks, structure.slots)]
 
 
 def before_pipeline_call(
     pipe: Any,
-    runners: Mapping[str, "ModelRunner"],
+    runners: Mapping[str, ModelRunner],
     call: Callable[..., Any],
     args: Any,
     kwargs: Any,
@@ -110,31 +109,31 @@ def before_pipeline_call(
         _update_pipeline(pipe, runners, inspect.signature(call).bind(*args, **kwargs).arguments)
 
 
-def before_module_call(runner: "ModelRunner", args: Any, kwargs: Any) -> None:
+def before_module_call(model: nn.Module, args: Any, kwargs: Any) -> None:
     """Quantize a model that is called directly, if its weights are new.
 
     One that has a pipeline, as with `from_pipe`, calibrates in it, and any other on this input.
     """
-    if not _is_due(runner):
+    if (runner := runner_of(model)) is None or not _is_due(runner):
         return
-    if state := next(iter(runner.holders), None):
+    if state := next(iter(model_state_of(runner.model).pipelines), None):
         _update_pipeline(state.pipe, state.adopt(), {})
         return
     models = {"": handle_of(runner)}
     if uncalibrated := run.apply_stored(models, on_callers_input=True):
         samples = {"": [calibration_samples.on_host(args, kwargs)]}
         run.calibrate(uncalibrated, models, lambda _: samples, HuggingFace())
-    runner.follow_changes()
+    runner.sync_structure()
 
 
-def before_saving(runners: Mapping[str, "ModelRunner"]) -> None:
+def before_saving(runners: Mapping[str, ModelRunner]) -> None:
     """Calibrate the models that were never called, since a bundle holds quantized weights."""
     for runner in filter(_is_due, runners.values()):
         refusal = BundleError(
             f"{runner.label} has not been calibrated, and needs real inputs for that; "
             "call it once before saving"
         )
-        if state := next(iter(runner.holders), None):
+        if state := next(iter(model_state_of(runner.model).pipelines), None):
             try:
                 _update_pipeline(state.pipe, state.adopt(), {})
             except (TypeError, ValueError, AttributeError) as error:  # it wants an image, say
@@ -143,25 +142,25 @@ def before_saving(runners: Mapping[str, "ModelRunner"]) -> None:
             raise refusal
 
 
-def handle_of(runner: "ModelRunner") -> ModelHandle:
+def handle_of(runner: ModelRunner) -> ModelHandle:
     return ModelHandle(
         label=runner.label,
-        root=runner.root,
-        modules=runner.structure.modules,
+        root=runner.model,
+        modules=runner.prepared.structure.modules,
         groups=runner.groups,
         executor=runner.executor,
         manager=runner.manager,
-        host=runner.host,
+        host=runner.resources.host,
         quantizer=runner.quantizer,
     )
 
 
-def _is_due(runner: "ModelRunner") -> bool:
+def _is_due(runner: ModelRunner) -> bool:
     return runner.quantizer is not None and runner.quantizer.is_due(runner.groups.values())
 
 
 def _update_pipeline(
-    pipe: Any, runners: Mapping[str, "ModelRunner"], given: Mapping[str, Any]
+    pipe: Any, runners: Mapping[str, ModelRunner], given: Mapping[str, Any]
 ) -> None:
     """Quantize the models whose weights are new. `given` has the arguments of the user's call."""
     for runner in runners.values():
@@ -169,7 +168,7 @@ def _update_pipeline(
             runner.executor.refresh(thoroughly=True)
     if not (due := [runner for runner in runners.values() if _is_due(runner)]):
         return
-    models = {name: handle_of(r) for name, r in runners.items() if can_be_quantized(name, r.root)}
+    models = {name: handle_of(r) for name, r in runners.items() if can_be_quantized(name, r.model)}
     if uncalibrated := run.apply_stored(models, calibration_samples.lacks_encoders(pipe, given)):
         prompts = next(iter(uncalibrated.values())).settings.prompts
         run.calibrate(
@@ -179,4 +178,4 @@ def _update_pipeline(
             HuggingFace(),
         )
     for runner in due:
-        runner.follow_changes()
+        runner.sync_structure()

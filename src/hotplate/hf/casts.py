@@ -1,4 +1,4 @@
-"""fp16 SDXL casts its VAE to fp32 and back in every call. The second time on, that is free."""
+"""Making a repeated cast free. fp16 SDXL casts its VAE to fp32 and back in every call."""
 
 from collections import Counter
 from typing import Any
@@ -26,6 +26,7 @@ class Casts:
 
     @torch.inference_mode(False)
     def cast(self, module: nn.Module, dtype: torch.dtype, keep: bool) -> None:
+        """Cast `module`. With `keep`, the cast is likely to be undone and repeated."""
         parameters = Held(module.parameters())
         dtypes = {parameter.dtype for parameter in parameters}
         has_buffers = any(buffer.is_floating_point() for buffer in module.buffers())
@@ -45,7 +46,7 @@ class Casts:
                 return self._wide.restore(parameters)
             self._narrow, self._wide, self._dtype = _snapshot(parameters), None, *dtypes
         elif self._narrow and dtype == self._dtype and self._is_unedited(parameters):
-            # By now the wide data has moved into a pack, which is what the next call should find.
+            # By now the wide data has moved into a flat buffer, which the next call should find.
             self._wide = _snapshot(parameters)
             return self._narrow.restore(parameters)
         else:
@@ -55,7 +56,7 @@ class Casts:
         return None
 
     def _is_held(self, module: nn.Module) -> bool:
-        """Also forgets the kept data, if other code has fetched a weight since the last cast."""
+        """Whether other code holds a weight. If it has fetched one, the kept data is forgotten."""
         slots = [slot for each in module.modules() for slot in slots_of(install_tables(each))]
         if (now := exposures(slots)) != self._exposures:
             self._narrow, self._wide, self._exposures = None, None, now
@@ -63,7 +64,7 @@ class Casts:
         return bool(reachable(weights, Counter(map(id, weights))))
 
     def end_call(self, module: nn.Module, failed: bool) -> None:
-        """A pipeline that fails while it decodes never casts back, and its next call would fail."""
+        """Cast back for a pipeline that failed while it decoded. Its next call would fail too."""
         if failed and self.widened_from:
             self.cast(module, self.widened_from, keep=True)
         self.widened_from = None

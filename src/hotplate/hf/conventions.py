@@ -1,4 +1,4 @@
-"""Habits of diffusers and transformers that would otherwise keep a block from being compiled."""
+"""The conventions of diffusers and transformers: their roles, hooks, switches and arguments."""
 
 import contextlib
 import functools
@@ -16,23 +16,23 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
 from hotplate import hf_private
-from hotplate.programs import code, scan
+from hotplate.programs import scan
+from hotplate.programs.scan.libraries import package_of
+from hotplate.runtime.library import ArgumentWindow, Role
 from hotplate.torch_private import tensors_in, tree_leaves
-from hotplate.weights.base_layers import base_modules as base_modules
-from hotplate.weights.base_layers import without_adapters as without_adapters
 
 # Three float32 channels, doubled for guidance, and the copies made on the way.
 _BYTES_PER_PIXEL = 64
 
 
 def switches() -> tuple[Any, ...]:
-    """Process-wide settings of diffusers and transformers that a trace freezes."""
+    """Return the process-wide settings of diffusers and transformers that a trace freezes."""
     return (hf_private.attention_backend(),)
 
 
 @scan.finds_registered_code
 def _attention_functions(instance: Any) -> Iterator[tuple[Mapping[Any, Any], Any]]:
-    """The entries in attention registries that a processor, or a model's config, selects."""
+    """Yield the entries in attention registries that a processor or a model's config selects."""
     if hasattr(type(instance), hf_private.ATTENTION_BACKEND):
         yield from hf_private.attention_backend_entries(instance)
     elif isinstance(instance, PreTrainedConfig):
@@ -41,7 +41,7 @@ def _attention_functions(instance: Any) -> Iterator[tuple[Mapping[Any, Any], Any
 
 
 def use_native_attention(processor: Any) -> None:
-    """Some other backends have no backward pass."""
+    """Select torch's own attention, since some other backends have no backward pass."""
     if hasattr(processor, hf_private.ATTENTION_BACKEND):
         setattr(processor, hf_private.ATTENTION_BACKEND, AttentionBackendName.NATIVE)
 
@@ -52,24 +52,23 @@ def captures_outputs(hook: Any) -> bool:
 
 
 def is_inert(hook: Any) -> bool:
-    """transformers leaves hooks on attention layers, which act only when a call asks for maps."""
+    """Whether it is a hook that transformers leaves behind, in a call that asks for no maps."""
     if not captures_outputs(hook):
         return False
     key = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
     return key not in hf_private.captured_outputs()
 
 
-def is_encoder(module: nn.Module) -> bool:
-    """Whether `module` runs once for a prompt or an image, rather than at every step."""
-    return isinstance(module, PreTrainedModel)
-
-
-def runs_in_every_step(module: nn.Module) -> bool:
-    return not is_encoder(module) and not hasattr(module, "decode")
+def role_of(model: nn.Module) -> Role:
+    if isinstance(model, PreTrainedModel):
+        return Role.ENCODER
+    if hasattr(model, "decode"):
+        return Role.AUTOENCODER
+    return Role.CONTROL if "ControlNet" in type(model).__name__ else Role.DENOISER
 
 
 def is_denoiser(name: str) -> bool:
-    """Going by a component's name in its pipeline."""
+    """Whether a pipeline's component of this name is a denoiser."""
     return name.startswith(("unet", "transformer"))
 
 
@@ -77,18 +76,9 @@ def denoisers_in(models: Mapping[str, nn.Module]) -> list[nn.Module]:
     return [model for name, model in models.items() if is_denoiser(name)]
 
 
-def feeds_the_denoiser(module: nn.Module) -> bool:
-    """Whether a pipeline only hands `module`'s outputs on, so that their layout is free."""
-    return "ControlNet" in type(module).__name__
-
-
-def has_step_cache(module: nn.Module) -> bool:
-    return hf_private.has_step_cache(module)
-
-
 @functools.lru_cache(maxsize=64)
 def _scale_keywords(forward: Any) -> tuple[str, ...]:
-    """The arguments of a model's `forward` in which it looks for a LoRA scale."""
+    """Return the arguments of a model's `forward` in which it looks for a LoRA scale."""
     names = [name for name in inspect.signature(forward).parameters if "attention_kwargs" in name]
     while forward is not None:
         if "scale_lora_layers" in getattr(getattr(forward, "__code__", None), "co_names", ()):
@@ -98,7 +88,10 @@ def _scale_keywords(forward: Any) -> tuple[str, ...]:
 
 
 def take_lora_scale(module: nn.Module, kwargs: dict[str, Any]) -> tuple[dict[str, Any], float]:
-    """The model would walk through all its layers to apply the scale, and again to undo it."""
+    """Return `kwargs` without the LoRA scale, and that scale.
+
+    The model would walk through all its layers to apply it, and again to undo that.
+    """
     for name in _scale_keywords(type(module).forward):
         if (options := kwargs.get(name)) is not None:
             others = {key: value for key, value in options.items() if key != "scale"}
@@ -108,8 +101,9 @@ def take_lora_scale(module: nn.Module, kwargs: dict[str, Any]) -> tuple[dict[str
 
 
 def without_key_value_cache(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A language model that encodes a prompt would fill a cache, which pipelines never read."""
-    caches = is_encoder(module) and getattr(module.config.get_text_config(), "use_cache", False)
+    """Keep a language model that encodes a prompt from filling a cache, which is never read."""
+    is_encoder = isinstance(module, PreTrainedModel)
+    caches = is_encoder and getattr(module.config.get_text_config(), "use_cache", False)
     is_decided = {"use_cache", "past_key_values", "cache"} & kwargs.keys()
     return kwargs | {"use_cache": False} if caches and not is_decided else kwargs
 
@@ -117,11 +111,11 @@ def without_key_value_cache(module: Any, kwargs: dict[str, Any]) -> dict[str, An
 def has_callback(kwargs: dict[str, Any]) -> bool:
     """Whether a pipeline's call is given code of the user's."""
     given = (getattr(value, "func", value) for value in kwargs.values() if callable(value))
-    return any(code.package_of(getattr(f, "__func__", f)) != "hotplate" for f in given)
+    return any(package_of(getattr(f, "__func__", f)) != "hotplate" for f in given)
 
 
 def pipeline_bytes(args: Any, kwargs: dict[str, Any]) -> int:
-    """What a pipeline's own code may hold on the device: the images that it prepares."""
+    """Estimate what a pipeline's own code holds on the device: the images that it prepares."""
     images = [
         leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Image | torch.Tensor)
     ]
@@ -136,7 +130,7 @@ def pipeline_bytes(args: Any, kwargs: dict[str, Any]) -> int:
 
 
 def other_paddings(kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The same call with padded prompts and without: masks are dropped when nothing is padded."""
+    """Yield the same call with padded prompts and without. An unpadded one drops its masks."""
     for name, mask in kwargs.items():
         masked = kwargs.get("input_ids" if name == "attention_mask" else name.removesuffix("_mask"))
         if name == "attention_mask" and torch.is_tensor(mask) and mask.ndim == 2:
@@ -148,7 +142,7 @@ def other_paddings(kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def used_outputs(output: Any) -> list[torch.Tensor]:
-    """Of an encoder's many outputs pipelines use the hidden states."""
+    """Return the outputs that pipelines use. Of an encoder's many, those are the hidden states."""
     if getattr(output, "last_hidden_state", None) is not None:
         return [output.last_hidden_state]
     if getattr(output, "hidden_states", None):
@@ -156,27 +150,33 @@ def used_outputs(output: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
 
 
-class FrameCache:
-    """Causal video VAEs pass each block the cache of every layer, and a moving index into it.
+def frame_cache_window(block: nn.Module) -> ArgumentWindow | None:
+    """Return what shows a causal video VAE's block only its own part of the frame cache.
 
-    A block is shown only its own entries, from index 0, so that alike blocks share a program.
+    Each block is passed the cache of every layer, and a moving index into it. With its entries
+    starting at index 0, alike blocks share a program.
     """
-
-    def __init__(self, block: nn.Module) -> None:
-        self._signature = inspect.signature(type(block).forward)
-        self.applies = {"feat_cache", "feat_idx"} <= self._signature.parameters.keys()
-        convolutions = (m for m in block.modules() if isinstance(m, nn.Conv3d))
-        self._entries = sum(convolution.kernel_size[0] > 1 for convolution in convolutions)
+    signature = _signature(type(block).forward)
+    if not {"feat_cache", "feat_idx"} <= signature.parameters.keys():
+        return None
+    entries = sum(m.kernel_size[0] > 1 for m in block.modules() if isinstance(m, nn.Conv3d))
 
     @contextlib.contextmanager
-    def narrowed(self, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
-        call = self._signature.bind(None, *args, **kwargs)
+    def window(args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+        call = signature.bind(None, *args, **kwargs)
         cache, index = call.arguments.get("feat_cache"), call.arguments.get("feat_idx")
         if cache is None or index is None:
             yield args, kwargs
             return
-        own = slice(index[0], index[0] + self._entries)
-        call.arguments |= {"feat_cache": (window := cache[own]), "feat_idx": (used := [0])}
+        own = slice(index[0], index[0] + entries)
+        call.arguments |= {"feat_cache": (shown := cache[own]), "feat_idx": (used := [0])}
         yield call.args[1:], call.kwargs
-        cache[own] = window
+        cache[own] = shown
         index[0] += used[0]
+
+    return window
+
+
+@functools.lru_cache(maxsize=64)
+def _signature(forward: Any) -> inspect.Signature:
+    return inspect.signature(forward)

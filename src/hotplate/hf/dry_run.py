@@ -1,37 +1,50 @@
-"""A pipeline call that computes nothing. Its components are rehearsed, and return blanks."""
+"""A pipeline call that computes nothing: its models run on fake tensors, and return zeros."""
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from hotplate.programs.failures import Uncompilable
+from hotplate.runtime.activations.estimator import Estimator
+from hotplate.runtime.calls import CallScope
+from hotplate.runtime.fake_run import FakeRun
 from hotplate.runtime.values import map_outputs
 from hotplate.torch_private import FakeTensor, tree_map_only
 
 
-def dry_run(pipe: Any, args: Any, kwargs: Any) -> None:
-    """It runs on a twin, and leaves the pipeline, its arguments and its generators alone."""
-    twin = object.__new__(type(pipe))
+def dry_run(
+    pipe: Any, call: CallScope, stand_in: Callable[[Estimator], Any], args: Any, kwargs: Any
+) -> None:
+    """Call a copy of `pipe`, with `stand_in` in the place of every forward.
+
+    The pipeline, its arguments and its generators are left alone.
+    """
+    shadow = object.__new__(type(pipe))
     schedulers = {n: copy.deepcopy(s) for n, s in pipe.components.items() if "scheduler" in n}
-    vars(twin).update(vars(pipe) | schedulers)
-    twin.set_progress_bar_config(disable=True)
-    call = pipe._plain_class.__call__
+    vars(shadow).update(vars(pipe) | schedulers)
+    shadow.set_progress_bar_config(disable=True)
+    plain = pipe._plain_class.__call__
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.clone, (args, kwargs))
-    given = inspect.signature(call).bind(twin, *args, **kwargs)
+    given = inspect.signature(plain).bind(shadow, *args, **kwargs)
     for name in [name for name in given.arguments if name.startswith(("callback", "generator"))]:
         del given.arguments[name]
     own: dict[str, Any] = {"generator": torch.Generator()}
     if not {"timesteps", "sigmas", "strength"} & given.arguments.keys():
         own["num_inference_steps"] = 4  # enough to fill a scheduler's history
     given.arguments |= {name: own[name] for name in own.keys() & given.signature.parameters.keys()}
-    call(*given.args, **given.kwargs)
+    with call.dry_running(stand_in):
+        plain(*given.args, **given.kwargs)
 
 
-def blanks(output: Any, device: torch.device) -> Any:
-    """Zeros in the place of a rehearsal's `output`."""
+def blank_output(run: FakeRun, device: torch.device) -> Any:
+    """Return zeros in the form of a fake run's output. If it has none, end the dry run."""
 
     def blank(fake: torch.Tensor) -> torch.Tensor:
         return torch.zeros(fake.shape, dtype=fake.dtype, device=device)
 
-    return map_outputs(FakeTensor, blank, output)
+    if not run.is_complete:
+        raise Uncompilable("it cannot run on fake tensors")
+    return map_outputs(FakeTensor, blank, run.output)

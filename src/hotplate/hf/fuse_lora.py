@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from hotplate.hf import bundle_guards
 from hotplate.lora.fusing import FuseSnapshot
 from hotplate.quantize.stored import require_floats
-from hotplate.runtime import bundled, patches
+from hotplate.runtime import patches
 from hotplate.runtime.patches import Patch, call_method
 
 
@@ -23,14 +24,14 @@ def install(layer: nn.Module) -> None:
 
 
 def _merge(snapshot: FuseSnapshot, layer: Any, /, *args: Any, **kwargs: Any) -> None:
-    bundled.check_fusing(layer, "fusing")
+    bundle_guards.check_fusing(layer, "fusing")
     require_floats(layer, "fusing a LoRA")
     snapshot.fuse(layer, lambda: call_method("merge", layer, *args, **kwargs))
 
 
 def _unmerge(snapshot: FuseSnapshot, layer: Any) -> None:
     if layer.merged:
-        bundled.check_fusing(layer, "unfusing")
+        bundle_guards.check_fusing(layer, "unfusing")
         require_floats(layer, "unfusing a LoRA")
     if not snapshot.restore(layer):
         call_method("unmerge", layer)

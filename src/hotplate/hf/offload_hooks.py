@@ -3,14 +3,39 @@
 from typing import Any
 
 import torch
-from accelerate.hooks import AlignDevicesHook, CpuOffload, remove_hook_from_module
+from accelerate.hooks import AlignDevicesHook, CpuOffload, ModelHook, remove_hook_from_module
 from diffusers.hooks import group_offloading
 from torch import nn
 
 from hotplate.hf_private import DIFFUSERS_HOOK, HF_HOOK, group_offload_hook_names
 from hotplate.residency.executor import Offload
+from hotplate.residency.manager import manager_for
+from hotplate.runtime.patches import Attachment
 
 _GROUP_HOOKS = group_offload_hook_names()
+
+
+class DeviceMarker(ModelHook, Attachment):
+    """Tells any pipeline, accelerated or not, where a model's inputs should go."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.execution_device = device
+
+
+def mark_device(model: nn.Module, device: torch.device) -> None:
+    """Give `model` a marker for `device`, unless pipelines can go by its weights on the host."""
+    attributes = vars(model)
+    if isinstance(attributes.get(HF_HOOK), DeviceMarker):
+        del attributes[HF_HOOK]
+    if not manager_for(device).backend.can_read(torch.device("cpu")):
+        attributes.setdefault(HF_HOOK, DeviceMarker(device))
+
+
+def take_over(model: nn.Module) -> tuple[torch.device, Offload] | None:
+    """Remove `model`'s offloading hooks, and return what `offloading_of` said of them."""
+    if offloading := offloading_of(model):
+        _remove_offloading(model)
+    return offloading
 
 
 def _hooks(module: nn.Module) -> list[Any]:
@@ -21,7 +46,7 @@ def _hooks(module: nn.Module) -> list[Any]:
 
 
 def offloading_of(root: nn.Module) -> tuple[torch.device, Offload] | None:
-    """The device that `root`'s hooks compute on, and what they keep there."""
+    """Return the device that `root`'s hooks compute on, and what they keep there."""
     for hook in (hook for module in root.modules() for hook in _hooks(module)):
         if isinstance(hook, group_offloading.GroupOffloadingHook):
             return torch.device(hook.config.onload_device), Offload.BLOCKS
@@ -31,7 +56,7 @@ def offloading_of(root: nn.Module) -> tuple[torch.device, Offload] | None:
     return None
 
 
-def remove_offloading(root: nn.Module) -> None:
+def _remove_offloading(root: nn.Module) -> None:
     """Leave plain modules that hold their real weights."""
     for module in root.modules():
         for hook in _hooks(module):
@@ -47,12 +72,12 @@ def remove_offloading(root: nn.Module) -> None:
 
 
 def _restore_to_host(hook: Any) -> None:
-    """Weights that were loaded straight to disk came from the meta device, and would stay there."""
+    """Send weights that were loaded straight to disk to the host, and not back to "meta"."""
     devices = getattr(hook, "original_devices", {})
     devices |= {name: torch.device("cpu") for name, was in devices.items() if was.type == "meta"}
 
 
 def _read_back(group: Any) -> None:
-    """While a group is on disk its parameters hold uninitialised memory."""
+    """Load a group from disk. While it is there, its parameters hold uninitialised memory."""
     group.onload_device, group.stream, group.record_stream = torch.device("cpu"), None, False
     group.onload_()

@@ -1,4 +1,7 @@
-"""A pipeline's side of acceleration: its options, its counts, and which components it has."""
+"""A pipeline's side of acceleration: its options, its stats, and which models it has.
+
+Everything else is on the models' runners, so a plain pipeline that shares them is right too.
+"""
 
 import contextlib
 import weakref
@@ -10,22 +13,26 @@ from diffusers import ModelMixin
 from torch import nn
 
 from hotplate import forks
-from hotplate.hf import methods
-from hotplate.hf.offload_hooks import offloading_of, remove_offloading
+from hotplate.hf import model_methods, offload_hooks
+from hotplate.hf.library import HuggingFaceLibrary
+from hotplate.hf.model_state import model_state_of
 from hotplate.options import Options
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
-from hotplate.runtime.calls import Call, Stats, boundary
+from hotplate.runtime.calls import CallScope, call_scope
 from hotplate.runtime.runner import ModelRunner, runner_of
+from hotplate.runtime.stats import Stats
 from hotplate.torch_private import uncompiled
+
+STATE = "_hotplate"  # the attribute of a pipeline that holds its state
 
 
 def pipeline_state_of(pipe: Any) -> "PipelineState | None":
-    return vars(pipe).get("_hotplate")
+    return vars(pipe).get(STATE)
 
 
 def models_of(target: Any) -> dict[str, nn.Module]:
-    """The models of a pipeline, or a lone one, by name."""
+    """Return the models of a pipeline by name, or a lone model under the name ""."""
     found = {"": target} if isinstance(target, nn.Module) else target.components
     models: dict[str, nn.Module] = {}
     for name, value in found.items():
@@ -35,7 +42,7 @@ def models_of(target: Any) -> dict[str, nn.Module]:
 
 
 def _members(name: str, module: nn.Module) -> dict[str, nn.Module]:
-    """A list of ControlNets is a new object in each pipeline, but its members may be shared."""
+    """Open up a list of ControlNets, which is new in each pipeline while its members are shared."""
     children = dict(module.named_children())
     if len(children) == 1 and not list(module.parameters(recurse=False)):
         ((attribute, members),) = children.items()
@@ -45,26 +52,28 @@ def _members(name: str, module: nn.Module) -> dict[str, nn.Module]:
 
 
 def adopt_model(name: str, model: nn.Module, options: Options, afresh: bool = False) -> ModelRunner:
-    component = runner_of(model)
-    if component is None:
-        if offloading_of(model):
-            remove_offloading(model)
-        return ModelRunner(model, options, name)
-    component.follow_changes()
+    """Return `model`'s runner, new if it has none. `afresh` applies `options` to an old one."""
+    runner = runner_of(model)
+    if runner is None:
+        offload_hooks.take_over(model)
+        return ModelRunner(model, name, options, HuggingFaceLibrary())
+    runner.sync_structure()
     if afresh:
-        component.name = name or (component.name if component.holders else "")
-        component.configure(options)
-    return component
+        keeps_name = not name and model_state_of(model).pipelines
+        runner.configure(options, runner.name if keeps_name else name)
+    return runner
 
 
 class PipelineState:
+    """What an accelerated pipeline has that a plain one lacks."""
+
     def __init__(self, pipe: Any, options: Options) -> None:
         self._pipe = weakref.ref(pipe)
         self.options = options
-        self.ledger = Stats()
+        self.stats = Stats()
         self.is_parked = False
-        self.offloading: Offload | None = None
-        self._components: weakref.WeakSet[ModelRunner] = weakref.WeakSet()
+        self._offloading: Offload | None = None  # for the models that it is given later
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     @property
     def pipe(self) -> Any:
@@ -75,73 +84,83 @@ class PipelineState:
         assert isinstance(self.options.device, torch.device)
         return self.options.device
 
+    def configure(self, options: Options) -> None:
+        """Apply `options` to the pipeline and to all its models."""
+        self.options = options
+        self.adopt(afresh=True)
+
     def adopt(self, afresh: bool = False) -> dict[str, ModelRunner]:
-        """Take on the components that the pipeline has now, all on its device."""
+        """Take on the models that the pipeline has now, all on its device. Return their runners."""
         pipe = self.pipe
         for name, value in pipe.components.items():
             if isinstance(value, nn.Module) and uncompiled(value) is not value:
                 setattr(pipe, name, uncompiled(value))
-        components = {}
-        for name, model in models_of(pipe).items():
+        models, runners = models_of(pipe), {}
+        for name, model in models.items():
             is_new = runner_of(model) is None
-            component = components[name] = adopt_model(name, model, self.options, afresh)
+            runners[name] = adopt_model(name, model, self.options, afresh)
             if is_new:
-                component.executor.offload = self.offloading
-            component.holders.add(self)
-        for component in set(self._components) - set(components.values()):
-            if component.is_alive:
-                component.holders.discard(self)
-        self._components = weakref.WeakSet(components.values())
-        self._agree_on_device(list(components.values()))
-        return components
+                runners[name].offload(self._offloading)
+            model_state_of(model).pipelines.add(self)
+        for model in set(self._models).difference(models.values()):
+            model_state_of(model).pipelines.discard(self)
+        self._models = weakref.WeakSet(models.values())
+        self._agree_on_device(runners.values())
+        return runners
 
-    def _agree_on_device(self, components: list[ModelRunner]) -> None:
+    def _agree_on_device(self, runners: Collection[ModelRunner]) -> None:
         # `pipe.unet.to("cuda")`, or offloading it there, takes a pipeline off the CPU. Any other
-        # difference is left by a pipeline on another device that shares the component.
-        for component in components:
-            if self.device.type == "cpu" and component.holders == weakref.WeakSet([self]):
-                self.options = self.options.updated(device=component.device)
-        for component in components:
-            component.move_to(self.device)
+        # difference is left by a pipeline on another device that shares the model.
+        for runner in runners:
+            is_moved = self.device.type == "cpu" and runner.device != self.device
+            if is_moved and set(model_state_of(runner.model).pipelines) == {self}:
+                self.options = self.options.updated(device=runner.device)
+        for runner in runners:
+            runner.move_to(self.device)
 
     @forks.contextmanager
-    def calling(self, own_bytes: int = 0) -> Iterator[tuple[Call, dict[str, ModelRunner]]]:
-        """Around a call. `own_bytes` is what the pipeline's own code may allocate on the device."""
-        sharers = [holder for each in self._components if each.is_alive for holder in each.holders]
+    def calling(self, own_bytes: int = 0) -> Iterator[tuple[CallScope, dict[str, ModelRunner]]]:
+        """Hold the device for a call. `own_bytes` is what its own code may allocate there."""
+        sharers = [each for model in self._models for each in model_state_of(model).pipelines]
         with contextlib.ExitStack() as held:
-            # Always in one order: a shared component is about to move from its device to ours.
-            for device in sorted({self.device, *(holder.device for holder in sharers)}, key=str):
+            # Always in one order: a shared model is about to move from its device to ours.
+            for device in sorted({self.device, *(each.device for each in sharers)}, key=str):
                 held.enter_context(manager_for(device).lock)
-            components = self.adopt()
-            call = held.enter_context(boundary(manager_for(self.device), self.ledger, own_bytes))
+            runners = self.adopt()
+            call = held.enter_context(call_scope(manager_for(self.device), self.stats, own_bytes))
+            models = [runner.model for runner in runners.values()]
             self.is_parked, failed = False, True
             try:
-                yield call, components
+                yield call, runners
                 failed = False
             finally:
-                for component in components.values():
-                    component.casts.end_call(component.root, failed)
-
-    def in_order_of_use(self) -> list[ModelRunner]:
-        sequence = (self.pipe.model_cpu_offload_seq or "").split("->")
-        places = {name: place for place, name in enumerate(sequence)}
-        components = self.adopt()
-        return [components[name] for name in sorted(components, key=lambda n: places.get(n, 0))]
+                for model in models:
+                    model_state_of(model).casts.end_call(model, failed)
 
     def activate(self, device: torch.device) -> None:
+        """Compute on `device`, and start copying the models there in the order of their use."""
         self.options, self.is_parked = self.options.updated(device=device), False
-        for component in self.in_order_of_use():
-            methods.activate(component, device)
+        sequence = (self.pipe.model_cpu_offload_seq or "").split("->")
+        places = {name: place for place, name in enumerate(sequence)}
+        runners = self.adopt()
+        for name in sorted(runners, key=lambda name: places.get(name, 0)):
+            model_methods.activate(runners[name].model, device)
 
     def park(self) -> None:
+        """Free the device memory of the models that no active pipeline shares."""
         self.is_parked = True
-        for component in self.adopt().values():
-            if all(holder.is_parked for holder in component.holders):
-                methods.park(component)
+        for runner in self.adopt().values():
+            if all(each.is_parked for each in model_state_of(runner.model).pipelines):
+                model_methods.park(runner.model)
 
     def offload(self, device: Any, kind: Offload, excluded: Collection[str] = ()) -> None:
-        self.options = self.options.updated(device=methods.destination(self.device, device))
-        self.offloading = kind
-        for name, component in self.adopt().items():
+        self.options = self.options.updated(device=model_methods.destination(self.device, device))
+        self._offloading = kind
+        for name, runner in self.adopt().items():
             if name.partition(".")[0] not in excluded:
-                methods.offload(component, self.device, kind)
+                model_methods.offload(runner.model, self.device, kind)
+
+    def stop_offloading(self) -> None:
+        for runner in self.adopt().values():
+            runner.offload(None)
+        self._offloading = None

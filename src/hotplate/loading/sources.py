@@ -88,7 +88,7 @@ def load_pipeline(
 
 def _require_dtype(pipe: Any, dtype: torch.dtype) -> None:
     """Refuse a bundle of another dtype, since its programs are built for its own."""
-    from hotplate.runtime.bundled import origin_of
+    from hotplate.runtime.origins import origin_of
 
     models = [model for model in pipe.components.values() if isinstance(model, torch.nn.Module)]
     dtypes = {weight.dtype for model in filter(origin_of, models) for weight in model.parameters()}

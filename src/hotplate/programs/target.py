@@ -23,7 +23,7 @@ _TRACED = (
     "weights/eight_bit.py",
     "weights/layout.py",
     "runtime/blocks/conditioning.py",
-    "runtime/blocks/shells.py",
+    "runtime/blocks/halves.py",
 )
 # The x86 flags that a compiler acts on. The others come and go with kernels and hypervisors.
 _INSTRUCTIONS = re.compile(

@@ -1,1 +1,1 @@
-"""The run path: from a call of a model to its blocks."""
+"""The run path: from a call of a model to its blocks. Start at `runner.ModelRunner.forward`."""

@@ -1,69 +1,93 @@
-"""Where a call begins and ends: a pipeline's, or that of a module that is called on its own."""
+"""The scope of an outermost call: a pipeline's, or that of a model that is called on its own.
 
-from collections.abc import Callable, Iterator
+It holds the device, and what the forwards of one image have in common.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from hotplate import forks
-from hotplate.programs.program_cache import BuildStats, ProgramCache
+from hotplate.programs.program_cache import ProgramCache
 from hotplate.residency.manager import Manager
+from hotplate.runtime.activations.estimator import Estimator
+from hotplate.runtime.stats import Stats
 
-
-@dataclass
-class Stats(BuildStats):
-    """What has been done for one pipeline or module."""
-
-    peak_device_bytes: int = 0
-
-    def note_peak(self, nbytes: int) -> None:
-        self.peak_device_bytes = max(self.peak_device_bytes, nbytes)
-
-    def credit(self, tally: BuildStats) -> None:
-        self.built += tally.built
-        self.loaded += tally.loaded
-        self.build_seconds += tally.build_seconds
-        self.used |= tally.used
+# Given `forward(args, kwargs)` and the arguments of a step, it returns the step's output.
+StepWrapper = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
 
 
 @dataclass(eq=False)
-class Call:
-    ledger: Stats | None = None  # of the pipeline that is running, if one is
+class CallScope:
+    """What a pipeline tells the forwards inside its call. A lone model's has the defaults."""
+
+    stats: Stats | None = None  # of the pipeline
     has_callback: bool = False  # which may change anything between two steps
-    libraries: set[ProgramCache] = field(default_factory=set)
-    needs: list[int] | None = None  # a dry run computes nothing, and collects budgets here
-    is_stock: Callable[[], bool] = lambda: False  # whether all parts are the libraries' own
-    rehearser: Callable[..., Any] | None = None  # in a dry run for builds, it takes every pass
+    is_stock: Callable[[], bool] = lambda: False  # whether all its code is the libraries' own
+    step_caches: Mapping[nn.Module, StepWrapper] = field(default_factory=dict)
+    dry_run: Callable[[Estimator], Any] | None = None  # takes the place of every forward
+    building: set[ProgramCache] = field(default_factory=set)  # whose workers were started
+    thread: int = field(default_factory=threading.get_ident)
+
+    @property
+    def is_pipeline_call(self) -> bool:
+        return self.stats is not None
+
+    @contextlib.contextmanager
+    def dry_running(self, stand_in: Callable[[Estimator], Any]) -> Iterator[None]:
+        """Have each forward return `stand_in(estimator)`, and compute nothing."""
+        try:
+            self.dry_run = stand_in
+            yield
+        finally:
+            self.dry_run = None
+
+    @contextlib.contextmanager
+    def caching_steps(self, caches: Mapping[nn.Module, StepWrapper]) -> Iterator[None]:
+        """Send the steps of each model in `caches` through its cache."""
+        outer = self.step_caches  # a callback may call its own pipeline
+        try:
+            self.step_caches = caches
+            yield
+        finally:
+            self.step_caches = outer
 
     def stop_building(self) -> None:
-        """The build processes hold RAM and device memory."""
-        for library in self.libraries:
-            library.rest()
+        """End the build workers, which hold RAM and device memory."""
+        for programs in self.building:
+            programs.stop_workers()
 
 
-_running: dict[Manager, Call] = {}
+_running: dict[Manager, CallScope] = {}
 
 
 @forks.contextmanager
-def boundary(manager: Manager, ledger: Stats | None = None, own_bytes: int = 0) -> Iterator[Call]:
-    """Hold the device. Calls from other threads wait, and so give what they would give alone."""
+def call_scope(
+    manager: Manager, stats: Stats | None = None, own_bytes: int = 0
+) -> Iterator[CallScope]:
+    """Hold the device for a call, or join the call that this thread is in.
+
+    Calls from other threads wait, and so give what they would give alone. A pipeline passes its
+    `stats`, and the `own_bytes` that its own code may allocate on the device.
+    """
     with manager.lock, forks.interruptible():
         outer = _running.get(manager)
-        if outer is not None and (ledger is None or ledger is outer.ledger):
+        if outer is not None and (stats is None or stats is outer.stats):
             yield outer
             return
-        call = Call(ledger)
+        call, backend = CallScope(stats), manager.backend
         try:
             _running[manager] = call
-            with manager.device.current():
+            with backend.current():
                 before = manager.begin_call(own_bytes) if outer is None else None
                 yield call
-                if (
-                    ledger
-                    and before
-                    and (after := manager.device.memory())
-                    and after.peak > before.peak
-                ):
-                    ledger.note_peak(after.peak)
+                after = backend.memory() if stats and before else None
+                if stats and before and after and after.peak > before.peak:
+                    stats.add_peak(after.peak)
         finally:
             if outer is None:
                 _running.pop(manager, None)
@@ -71,9 +95,10 @@ def boundary(manager: Manager, ledger: Stats | None = None, own_bytes: int = 0) 
                 _running[manager] = outer
             call.stop_building()
             if outer is None and manager.park_offloaded():
-                manager.device.release()
+                backend.release()
 
 
-def in_pipeline_call(manager: Manager) -> bool:
-    """Call with the device's lock held."""
-    return manager in _running and _running[manager].ledger is not None
+def current_call(manager: Manager) -> CallScope | None:
+    """Return the call that this thread is making on `manager`'s device."""
+    call = _running.get(manager)
+    return call if call and call.thread == threading.get_ident() else None

@@ -1,30 +1,337 @@
-"""One pass through a component, with its weights on the device and its blocks as programs."""
+"""The state of one forward, and the slot through which the hooks on a model find it."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
-from hotplate.errors import BudgetError
-from hotplate.hf import conventions, tiling
-from hotplate.hf.dry_run import blanks
-from hotplate.programs.program_cache import BuildStats, Program, Request
-from hotplate.runtime.activations.estimator import Estimator
-from hotplate.runtime.activations.planner import Room
-from hotplate.runtime.blocks.joints import HARMLESS
-from hotplate.runtime.calls import Call
-from hotplate.runtime.fake_run import requests_of
-from hotplate.runtime.fallbacks import Repairs
-from hotplate.runtime.hooks import Gate
-from hotplate.runtime.retry import Unrepeatable
-from hotplate.runtime.values import contiguous, lent_to
+from hotplate.programs import cpu_graph
+from hotplate.programs.block import BlockRunner
+from hotplate.programs.graphs import Graphs
+from hotplate.programs.inputs import Keeps
+from hotplate.programs.program import BuildStats, Program, Request
+from hotplate.programs.shadow import refuse_in_fake_mode
+from hotplate.programs.state import State
+from hotplate.runtime.activations.planner import ActivationPlanner
+from hotplate.runtime.blocks.between import HARMLESS_REASONS
+from hotplate.runtime.blocks.block import Block
+from hotplate.runtime.calls import CallScope
+from hotplate.runtime.fallbacks import Fallback, Fallbacks, fallbacks_for
+from hotplate.runtime.inspection import Inspector
+from hotplate.runtime.invocation import Invocation
+from hotplate.runtime.library import Role, Variant
+from hotplate.runtime.notices import Notices
+from hotplate.runtime.op_retry import OperationRetry
+from hotplate.runtime.state import PreparedModel, Resources
+from hotplate.runtime.stats import Stats
+from hotplate.runtime.values import contiguous, lent_to, restore_layout
 from hotplate.step_cache import skips
+from hotplate.step_cache.skips import Skips
+from hotplate.torch_private import FORWARD_HOOKS, tensors_in
+from hotplate.weights.group import WeightGroup
+
+_PRE_HOOKS, _HOOKS = FORWARD_HOOKS
+_KEEPS = {"all": Keeps.ALL, "same_size": Keeps.SAME_SIZE, "nothing": Keeps.NOTHING}
+
+
+class ContextSlot:
+    """All that the hooks on a model know of its runner: the running forward, and a way in."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        enter: Callable[[Any, Any, Any], Any],
+        lender: "ContextSlot | None",
+    ) -> None:
+        self.model = weakref.ref(model)
+        self.enter = enter  # given a hook and its arguments, it runs a forward
+        self.lender = lender  # of a larger accelerated model that this one is a part of
+        self.context: ForwardContext | PlainContext | None = None
+
+    def current(self) -> "ForwardContext | PlainContext | None":
+        """Return the context that this thread is inside, or None if it must `enter`."""
+        if torch.compiler.is_dynamo_compiling():
+            return None  # `enter` is where Dynamo stops tracing
+        refuse_in_fake_mode()
+        context = self.context
+        return context if context is not None and context.thread == threading.get_ident() else None
+
+
+class PlainContext:
+    """A call that runs the model's own code on the weights that it has, as an export needs."""
+
+    def __init__(
+        self,
+        slot: ContextSlot,
+        invocation: Invocation,
+        blocks: Mapping[str, Block],
+        eager_reason: str,
+    ) -> None:
+        self._slot, self._invocation = slot, invocation
+        self.blocks, self.eager_reason = blocks, eager_reason
+        self.thread = threading.get_ident()
+
+    def run(self) -> Any:
+        try:
+            self._slot.context = self
+            return self._run_model(self._invocation.args, self._invocation.kwargs)
+        finally:
+            self._slot.context = None
+
+    def _run_model(self, args: Any, kwargs: Any) -> Any:
+        return self._invocation.run(*args, **kwargs)
+
+
+@dataclass(eq=False, kw_only=True)
+class ForwardContext:
+    """One attempt at a forward, with weights on the device and blocks as programs.
+
+    All state of the attempt is here. Hooks ask it for weights, and blocks for programs.
+    """
+
+    slot: ContextSlot
+    invocation: Invocation
+    call: CallScope
+    prepared: PreparedModel
+    resources: Resources
+    inspector: Inspector
+    fallbacks: Fallbacks
+    notices: Notices
+    stats: list[Stats]  # of the model and of its pipelines
+    planner: ActivationPlanner
+    variant: Variant
+    variant_count: int
+    has_plain_arguments: bool
+    user_holds_weights: bool
+    thread: int = field(init=False, default_factory=threading.get_ident)
+    skips: Skips | None = field(init=False, default=None)  # set if a step cache asks for it
+
+    def __post_init__(self) -> None:
+        prepared, resources = self.prepared, self.resources
+        self.blocks, self.group_of = prepared.blocks, prepared.group_of
+        self.library, self.eager_reason = resources.library, resources.eager_reason
+        self.has_step_cache = resources.library.has_step_cache(self.invocation.model)
+        self._turns_maps = Fallback.LAYOUT in prepared.possible_fallbacks
+        self._unproven = self._unproven_kind()
+        self._op_retry: OperationRetry | None = None
+        self._has_built = False
+
+    # Running
+
+    def run(self) -> Any:
+        """Plan the device's memory, and then replay a graph or run the model."""
+        invocation, resources = self.invocation, self.resources
+        with self.variant.applied_to(invocation.module):
+            self.planner.plan()
+            with contextlib.ExitStack() as stack:
+                args, kwargs = self._activate(stack)
+                if (graphs := self._graphs()) is None:
+                    result = self._run_model(*args, **kwargs)
+                else:
+                    result = graphs.run(
+                        invocation.module,
+                        self._run_model,
+                        args,
+                        kwargs,
+                        resources.library.switches(),
+                        self._may_capture,
+                        self.call,
+                    )
+                stack.close()  # an interrupt just as the `with` ends would skip its exit
+            peak_bytes = self.planner.finish(result)
+        self._record_success(peak_bytes)
+        return result
+
+    def _activate(self, stack: contextlib.ExitStack) -> tuple[Any, Any]:
+        """Enter all that holds while the model runs, and return its arguments on the device."""
+        invocation, resources, inspector = self.invocation, self.resources, self.inspector
+        runs_other_code = not (self.user_holds_weights and inspector.current().is_stock)
+        leaks_weights = inspector.latest().leaks_weights
+        self._op_retry = self._operation_retry()
+        stack.callback(self._deactivate)
+        self.slot.context = self
+        if self._op_retry:
+            stack.enter_context(self._op_retry)
+        stack.enter_context(resources.executor.running_a_pass(runs_other_code, leaks_weights))
+        stack.enter_context(_without_autocast_cache())
+        return stack.enter_context(lent_to(resources.device, invocation.args, invocation.kwargs))
+
+    def _deactivate(self) -> None:
+        self.slot.context = self.skips = None
+        if self._op_retry:
+            self.fallbacks.take(self._op_retry.needed)
+
+    def _run_model(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's own code. This is what a graph captures."""
+        invocation, prepared, rest = self.invocation, self.prepared, self.resources.executor.rest
+        self.skips = skips.read(kwargs)
+        kwargs.pop(skips.KEYWORD, None)
+        if prepared.is_convolutional and args and getattr(args[0], "ndim", 0) == 4:
+            args = self.resources.backend.conv_input(args[0]), *args[1:]
+        self.acquire(rest)
+        if invocation.method == "__call__":
+            self.show_to_hooks(invocation.module, (args, kwargs))
+        result = invocation.run(*args, **kwargs)
+        self.release(rest)
+        if prepared.channels_last and not self._feeds_the_denoiser():
+            result = contiguous(result)
+        if self._op_retry:
+            self._op_retry.stop_making_room()
+        return self.skips.attach(result) if self.skips else result
+
+    def _feeds_the_denoiser(self) -> bool:
+        is_control = self.resources.role is Role.CONTROL and not self.invocation.name
+        return is_control and self.call.is_pipeline_call
+
+    def _record_success(self, peak_bytes: int) -> None:
+        for stats in self.stats:
+            stats.add_peak(peak_bytes)
+        self.notices.note(self.invocation.method, self.variant.note)
+        if self._unproven:
+            self.fallbacks.prove(self._unproven)
+
+    # Graphs
+
+    def _graphs(self) -> Graphs | None:
+        """Return the model's graphs, if this forward may replay or capture one."""
+        for block in self.prepared.scaled_blocks:  # a replay would not call them
+            block.follow_scales()
+        graphs = graphs_for(self.invocation, self.prepared, self.resources)
+        if graphs is not None and not self.resources.executor.has_current_copies:
+            graphs.expect_other_weights()
+            return None
+        return graphs
+
+    def _may_capture(self) -> bool:
+        resources = self.resources
+        reasons = {block.reason for block in self.blocks.values()}
+        if not resources.executor.is_settled or reasons - {None, "", *HARMLESS_REASONS}:
+            return False
+        if self._unproven:  # not in this forward; if in none, `Graphs` goes on to say why
+            return self.inspector.current().is_unpredictable
+        assert resources.graphs is not None
+        graphs_so_far = resources.graphs.device_graphs
+        return resources.manager.has_room_for_graph(resources.executor, graphs_so_far)
+
+    # Failing
+
+    def _unproven_kind(self) -> Hashable | None:
+        """Return this forward's kind if it may need a fallback and cannot be repeated for one."""
+        if not self.prepared.possible_fallbacks or self._is_repeatable():
+            return None
+        invocation, inspection = self.invocation, self.inspector.current()
+        shapes = [tensor.shape for tensor in tensors_in((invocation.args, invocation.kwargs))]
+        code = inspection.state.code
+        kind = (code, invocation.name, invocation.method, *invocation.kwargs, *shapes)
+        return None if self.fallbacks.is_proven(kind) and not inspection.is_unpredictable else kind
+
+    def _is_repeatable(self) -> bool:
+        """A quick guess. `Retries` looks closely once an attempt has failed."""
+        is_stock = self.inspector.latest().is_stock
+        return is_stock and self.has_plain_arguments and not self.fallbacks.has_failed
+
+    def _operation_retry(self) -> OperationRetry | None:
+        """Return the mode that repeats single operations, unless this forward can do without."""
+        may_run_out = (
+            self.resources.backend.counts_activations
+            and not self._is_repeatable()
+            and (
+                self._unproven or self.planner.is_tight or self.inspector.latest().is_unpredictable
+            )
+        )
+        if not may_run_out and not self._unproven:
+            return None
+        possible = self.prepared.possible_fallbacks if self._unproven else frozenset()
+        return OperationRetry(
+            self.resources.device, self.planner if may_run_out else None, possible
+        )
+
+    def fallbacks_for(self, error: RuntimeError) -> frozenset[Fallback]:
+        """Return the fallbacks that may cure `error`, and that no operation has tried already."""
+        if self._unproven:
+            return frozenset()
+        return fallbacks_for(error) & self.prepared.possible_fallbacks
+
+    # For hooks
+
+    def acquire(self, group: WeightGroup) -> None:
+        """Bind the device copies of `group`'s weights, and prefetch the next ones."""
+        if self._op_retry:
+            return self._op_retry.run(self.planner.acquire, (group,), {})
+        return self.planner.acquire(group)
+
+    def release(self, group: WeightGroup) -> None:
+        if self._op_retry:
+            return self._op_retry.run(self.resources.executor.release, (group,), {})
+        return self.resources.executor.release(group)
+
+    def show_to_hooks(self, module: nn.Module, value: Any) -> bool:
+        """Give the feature maps in `value` their plain layout, and return True, if hooks see them.
+
+        The layout decides whether a hook's `reshape` copies, and so where its writes go.
+        """
+        attributes = vars(module)
+        if not self._turns_maps or not (attributes[_PRE_HOOKS] or attributes[_HOOKS]):
+            return False
+        restore_layout(value, but=(self.invocation.args, self.invocation.kwargs))
+        return True
+
+    # For blocks
+
+    def launch(
+        self, name: str, runner: BlockRunner, args: Any, kwargs: Any, state: State | None = None
+    ) -> Any:
+        """Run the program that `runner`'s guards choose for the block `name`."""
+        runner.keeps = self.keeps(name)
+        with cpu_graph.paused():
+            state = state or runner.state(self.library.is_inert)
+            given = (state, args, kwargs, self.library.switches(), self._obtain)
+            if self._op_retry:
+                return self._op_retry.run(runner.run, given, {})
+            return runner.run(*given)
+
+    def keeps(self, name: str) -> Keeps:
+        """Return which prepacked forms of a block's weights may outlast its call."""
+        executor = self.resources.executor
+        return _KEEPS[executor.prepacking(self.group_of.get(name, executor.rest))]
+
+    def _obtain(self, request: Request) -> Program:
+        """Find or build a program. The first miss builds all that the forward lacks at once."""
+        programs, builds = self.resources.programs, BuildStats()
+        assert programs is not None
+        try:
+            program = programs.find(request, builds)
+            if program is None:
+                self.call.building.add(programs)
+                with self.planner.lending_to_builds():
+                    programs.start_worker()
+                    coming = [] if self._has_built else self.planner.estimator.requests()
+                    programs.build([request, *coming], builds)
+                self._has_built = True
+                program = programs.find(request, builds)
+        finally:
+            for stats in self.stats:
+                stats.add_builds(builds)
+        assert program is not None
+        return program
+
+
+def graphs_for(
+    invocation: Invocation, prepared: PreparedModel, resources: Resources
+) -> Graphs | None:
+    """Return the graphs that may serve `invocation`. They need weights that stay where they are."""
+    weights_move = resources.executor.offload or prepared.borrows
+    return resources.graphs if invocation.is_step and not weights_move else None
 
 
 @contextlib.contextmanager
 def _without_autocast_cache() -> Iterator[None]:
-    """Autocast keeps its casts of weights until its `with` ends.
+    """Keep autocast from holding on to its casts of weights until its `with` ends.
 
     Those of streamed weights would pile up, and a graph would go on reading them once freed.
     """
@@ -34,125 +341,3 @@ def _without_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
-
-
-class Pass:
-    room: Room
-
-    def __init__(
-        self, call: Call, gate: Gate, args: Any, kwargs: Any, repairs: Repairs | None
-    ) -> None:
-        self._repairs = repairs
-        self.call, self.gate, self.args, self.kwargs = call, gate, args, kwargs
-        self.component = gate.component
-        self.manager, self.executor = self.component.manager, self.component.executor
-        self.branch: skips.Skips | None = None
-        self.has_step_cache = conventions.has_step_cache(self.component.root)
-        self._has_built = False
-
-    def run(self) -> Any:
-        """Only when streaming every weight leaves too little room does a VAE work in pieces."""
-        module, given = self.gate.module, (self.gate, self.args, self.kwargs)
-        forms = tiling.forms(module, self.gate.method, lambda: Estimator(*given).beyond_budget())
-        errors = []
-        for note, settings in forms:
-            self.room = Room(*given, self.call)
-            try:
-                with tiling.applied(module, settings):
-                    if self.call.needs is not None:
-                        raise self.room.shortage()
-                    result = self.room.run(self._compute, is_untried=bool(self._repairs))
-            except Unrepeatable:
-                raise
-            except BudgetError as error:
-                errors.append(error.with_traceback(None))
-                continue
-            self.component.record_peak(self.call, self.room.peak_bytes)
-            self.component.notices.note(self.gate.method, note)
-            return result
-        least = min(errors, key=lambda error: error.needed)
-        if self.call.needs is None or not self.room.estimator.rehearsal().is_complete:
-            raise least
-        # A dry run goes on with blanks, to find the budget that the whole pipeline call needs.
-        self.call.needs.append(least.needed)
-        return blanks(self.room.estimator.rehearsal().output, self.component.device)
-
-    def _compute(self) -> Any:
-        component, gate = self.component, self.gate
-        try:
-            component.current = self
-            with (
-                self.executor.running_a_pass(),
-                _without_autocast_cache(),
-                lent_to(component.device, self.args, self.kwargs) as (args, kwargs),
-            ):
-                for block in component.scaled_blocks:  # a graph would not call them
-                    block.follow_scales()
-                graphs = component.graphs_for(gate)
-                if graphs is not None and self.executor.has_current_copies:
-                    switches = conventions.switches()
-                    return graphs.run(
-                        gate.module,
-                        self._forward,
-                        args,
-                        kwargs,
-                        switches,
-                        self._may_capture,
-                        self.call,
-                    )
-                if graphs is not None:
-                    graphs.expect_other_weights()
-                return self._forward(*args, **kwargs)
-        finally:
-            component.current = None
-
-    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        rest = self.executor.rest
-        self.branch = skips.read(kwargs)
-        kwargs.pop(skips.KEYWORD, None)
-        if self.component.convolves_on_host and args and getattr(args[0], "ndim", 0) == 4:
-            # On a CPU the input decides the layout of every convolution outside the programs.
-            args = args[0].contiguous(memory_format=torch.channels_last), *args[1:]
-        self.room.acquire(rest)
-        with self._repairs or contextlib.nullcontext():
-            result = self.gate(*args, **kwargs)
-        self.room.release(rest)
-        is_handed_on = self.call.ledger and conventions.feeds_the_denoiser(self.gate.module)
-        if self.component.channels_last and not is_handed_on:
-            result = contiguous(result)
-        self.room.rescue.stop()  # a capture may follow, in which no weight may move
-        return self.branch.attach(result) if self.branch else result
-
-    def _may_capture(self) -> bool:
-        reasons = {block.reason for block in self.component.blocks.values()}
-        if not self.executor.is_settled or reasons - {None, "", *HARMLESS}:
-            return False
-        if self._repairs:  # not in this pass; if in none, `Graphs` goes on to say why
-            return self.component.inspector.current().is_unpredictable
-        if self.manager.device.is_host:
-            return True
-        # Each graph keeps its own activations for as long as it lives.
-        memory = self.manager.reading()
-        each = self.executor.reserve or (memory.total // 16 if memory else 0)
-        return self.manager.spare_bytes(memory) >= (2 + self.component.graph_count) * each
-
-    def obtain(self, request: Request) -> Program:
-        """On the first miss, build everything that the whole pass lacks, all at once."""
-        library, tally = self.component.library, BuildStats()
-        assert library is not None
-        try:
-            program = library.find(request, tally)
-            if program is None:
-                self.call.libraries.add(library)
-                with self.room.building():
-                    library.prepare()
-                    library.build([request, *([] if self._has_built else self._coming())], tally)
-                self._has_built = True
-                program = library.find(request, tally)
-        finally:
-            self.component.credit(self.call, tally)
-        assert program is not None
-        return program
-
-    def _coming(self) -> list[Request]:
-        return requests_of(self.room.estimator.rehearsal(), self.gate, self.args, self.kwargs)

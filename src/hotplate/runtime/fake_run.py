@@ -1,7 +1,7 @@
-"""A pass on fake tensors. It tells which blocks a call will use, and how much memory.
+"""Running a forward on fake tensors, to learn which programs and how much memory it needs.
 
-It runs on a replica, so no hook fires, nothing is computed and no randomness is drawn. Code whose
-effects could not be undone is left out. It is only a prediction: what it gets wrong costs time.
+It runs on a shadow module, so no hook fires, nothing is computed and no random number is drawn.
+Code whose effects could not be undone is left out. It is a prediction: a mistake only costs time.
 """
 
 import contextlib
@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotplate.hf import conventions
-from hotplate.programs.arguments import Uncompilable, are_plain
+from hotplate.programs.arguments import are_plain
 from hotplate.programs.block import BlockRunner
 from hotplate.programs.call import BlockCall
-from hotplate.programs.program_cache import Request
-from hotplate.programs.replica import pretending, replicate
+from hotplate.programs.failures import Uncompilable
+from hotplate.programs.shadow import fake_mode_lock, shadow_of
 from hotplate.programs.state import State
-from hotplate.runtime.blocks.blocks import Block
-from hotplate.runtime.hooks import Gate
+from hotplate.runtime.blocks.block import Block
+from hotplate.runtime.invocation import Invocation
+from hotplate.runtime.state import PreparedModel, Resources
 from hotplate.step_cache import skips
 from hotplate.torch_private import (
     CALL_SLOT,
@@ -45,6 +45,8 @@ from hotplate.weights.layout import lay_out
 
 @dataclass
 class FakeRun:
+    """What a forward on fake tensors has shown, as far as it got."""
+
     calls: dict[tuple[BlockRunner, Any], BlockCall] = field(default_factory=dict)
     order: dict[WeightGroup, None] = field(default_factory=dict)
     peak_bytes: int = 0
@@ -52,81 +54,79 @@ class FakeRun:
     output: Any = None
 
 
-def rehearse(gate: Gate, args: Any, kwargs: Any) -> FakeRun:
-    component, result = gate.component, FakeRun()
-    kwargs = {name: value for name, value in kwargs.items() if name != skips.KEYWORD}
-    if is_observed() or not are_plain((args, kwargs)):  # they could be left holding fake tensors
+def fake_run(invocation: Invocation, prepared: PreparedModel, resources: Resources) -> FakeRun:
+    """Run `invocation` in full on fake tensors. A failure only leaves the result incomplete."""
+    result, module = FakeRun(), invocation.module
+    kwargs = {name: value for name, value in invocation.kwargs.items() if name != skips.KEYWORD}
+    given = invocation.args, kwargs
+    if is_observed() or not are_plain(given):  # they could be left holding fake tensors
         return result
-    # The mode is entered only for random numbers. Other operations without a fake input stay real,
-    # so masks can be read, and a table that the model caches for later calls holds real numbers.
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    device, layout = component.device, component.executor.layout
-
-    groups = component.groups.values()
-    payloads = {
-        id(s): p for group in groups for s, p in zip(group.sources, group.stand_ins(), strict=True)
-    }
-
-    def fake(tensor: torch.Tensor, stride: Any = None) -> torch.Tensor:
-        with mode:
-            shape, stride = tensor.shape, stride or tensor.stride()
-            return torch.empty_strided(shape, stride, dtype=tensor.dtype, device=device)
-
-    def fake_weight(tensor: torch.Tensor) -> torch.Tensor:
-        leaves: list[torch.Tensor] = []
-        wrapper = flatten(payloads.get(id(tensor), tensor), leaves)
-        places, _ = lay_out(leaves)
-        return rebuild(wrapper, (fake(t, layout.stride(p)) for t, p in zip(leaves, places)))  # noqa: B905
-
-    def fake_argument(tensor: torch.Tensor | torch.Generator) -> Any:
-        if isinstance(tensor, torch.Generator):
-            return tensor.clone_state()
-        is_activation = tensor.is_floating_point() and tensor.ndim > 1
-        return fake(tensor) if is_activation else tensor.to(device, copy=True)
-
-    # Tables such as rotary embeddings are cached for each module, and a twin would add another.
-    twins = {module: module for module in gate.module.modules() if _is_a_function(module)}
-    with pretending(), torch.inference_mode(False), torch.no_grad():
-        twin = replicate(gate.module, fake_weight, twins, conventions.captures_outputs)
-        state = State(twin)
+    fakes = _Fakes(prepared, resources)
+    # Tables such as rotary embeddings are cached for each module, and a shadow would add another.
+    shadows = {each: each for each in module.modules() if _is_a_function(each)}
+    with fake_mode_lock(), torch.inference_mode(False), torch.no_grad():
+        shadow = shadow_of(module, fakes.weight, shadows, resources.library.captures_outputs)
+        state = State(shadow)
         if state.obstacle() or state.opaque_attribute():
             return result
-        checkpoint = state.watch.checkpoint()
-        for name, module in component.structure.modules.items():
-            group, block = component.group_of.get(name), component.blocks.get(name)
-            if twins.get(module, module) is not module and (group or block):
-                vars(twins[module])[CALL_SLOT] = functools.partial(
-                    _record, result, twins[module], group, block
-                )
-        run = twin if gate.method in ("__call__", "forward") else getattr(twin, gate.method)
-        meter = _Meter(mode, convolutions_copy=device.type == "cuda")
+        snapshot = state.watch.snapshot()
+        for name, each in prepared.structure.modules.items():
+            group, block = prepared.group_of.get(name), prepared.blocks.get(name)
+            if shadows.get(each, each) is not each and (group or block):
+                record = functools.partial(_record, result, shadows[each], group, block)
+                vars(shadows[each])[CALL_SLOT] = record
+        is_forward = invocation.method in ("__call__", "forward")
+        run = shadow if is_forward else getattr(shadow, invocation.method)
+        meter = _MemoryMeter(fakes.mode, resources.backend.convolutions_copy)
         try:
             with (
                 contextlib.suppress(Exception),
                 dispatching(meter),
                 warnings.catch_warnings(action="ignore"),
             ):
-                kinds = (torch.Tensor, torch.Generator)
-                args, kwargs = tree_map_only(kinds, fake_argument, (args, kwargs))
+                args, kwargs = tree_map_only((torch.Tensor, torch.Generator), fakes.argument, given)
                 result.output = run(*args, **kwargs)
                 result.is_complete = True
         finally:
-            checkpoint.restore()
+            snapshot.restore()
     result.peak_bytes = meter.peak
     return result
 
 
-def requests_of(rehearsal: FakeRun, gate: Gate, args: Any, kwargs: Any) -> list[Request]:
-    """The programs that a rehearsed pass needs, with padding masks and without."""
-    others = (rehearse(gate, args, each) for each in conventions.other_paddings(kwargs))
-    requests = []
-    for (runner, _), call in (item for each in (rehearsal, *others) for item in each.calls.items()):
-        with contextlib.suppress(Uncompilable):
-            requests.append(Request(runner.block, runner.state(conventions.is_inert), call))
-    return requests
+class _Fakes:
+    """Makes the fake tensors that stand for a model's device weights and for its arguments."""
+
+    def __init__(self, prepared: PreparedModel, resources: Resources) -> None:
+        # The mode is entered only for random numbers. Other operations without a fake input stay
+        # real, so masks can be read, and a table that the model caches holds real numbers.
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._device, self._layout = resources.device, resources.executor.layout
+        self._stand_ins = {
+            id(source): stand_in
+            for group in prepared.groups.values()
+            for source, stand_in in zip(group.sources, group.stand_ins(), strict=True)
+        }
+
+    def weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        leaves: list[torch.Tensor] = []
+        wrapper = flatten(self._stand_ins.get(id(tensor), tensor), leaves)
+        strides = map(self._layout.stride, lay_out(leaves)[0])
+        return rebuild(wrapper, map(self._like, leaves, strides))
+
+    def argument(self, value: torch.Tensor | torch.Generator) -> Any:
+        if isinstance(value, torch.Generator):
+            return value.clone_state()
+        is_activation = value.is_floating_point() and value.ndim > 1
+        return self._like(value) if is_activation else value.to(self._device, copy=True)
+
+    def _like(self, tensor: torch.Tensor, stride: Any = None) -> torch.Tensor:
+        with self.mode:
+            shape, stride = tensor.shape, stride or tensor.stride()
+            return torch.empty_strided(shape, stride, dtype=tensor.dtype, device=self._device)
 
 
 def _is_a_function(module: nn.Module) -> bool:
+    """Whether `module` has no weight, child, hook or patch."""
     attributes = vars(module)
     own = (attributes.get(name) for name in (CHILDREN, *WEIGHTS, *FORWARD_HOOKS, "forward"))
     return not any(own) and CALL_SLOT not in attributes
@@ -134,7 +134,7 @@ def _is_a_function(module: nn.Module) -> bool:
 
 def _record(
     result: FakeRun,
-    twin: nn.Module,
+    shadow: nn.Module,
     group: WeightGroup | None,
     block: Block | None,
     /,
@@ -145,15 +145,15 @@ def _record(
         result.order[group] = None
     if block:
         with contextlib.suppress(Uncompilable):
-            for runner, key, call in block.rehearse(twin, args, kwargs):
+            for runner, key, call in block.fake_calls(shadow, args, kwargs):
                 result.calls[runner, key] = call
-    return call_with_hooks(twin, *args, **kwargs)
+    return call_with_hooks(shadow, *args, **kwargs)
 
 
-class _Meter(TorchDispatchMode):
+class _MemoryMeter(TorchDispatchMode):
     """Follows the bytes of the tensors that are alive."""
 
-    supports_higher_order_operators = True  # torchao's int8 product is one
+    supports_higher_order_operators = True  # torchao's int8 matmul is one
 
     def __init__(self, mode: FakeTensorMode, convolutions_copy: bool) -> None:
         super().__init__()

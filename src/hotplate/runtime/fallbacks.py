@@ -1,17 +1,13 @@
-"""Arrangements of ours that some models' own code cannot live with, and that they then lose."""
+"""Giving up an optimization that a model's own code turns out not to work with."""
 
 import enum
-from typing import Any
+from collections.abc import Hashable, Iterable
 
-import torch
-from torch.overrides import TorchFunctionMode
-
-from hotplate.runtime.values import on_device
-from hotplate.torch_private import tensors_in
+_REMEMBERED_KINDS = 256
 
 
-class Concession(enum.Enum):
-    """Each is known by a phrase in torch's error, and has a note for the report."""
+class Fallback(enum.Enum):
+    """Each is recognized by a phrase in torch's error, and has a note for the report."""
 
     LAYOUT = (
         "view size is not compatible",
@@ -26,48 +22,39 @@ class Concession(enum.Enum):
         self.symptom, self.note = symptom, note
 
 
-def concessions_for(error: RuntimeError) -> set[Concession]:
-    return {each for each in Concession if each.symptom in str(error)}
+def fallbacks_for(error: BaseException) -> frozenset[Fallback]:
+    """Return the fallbacks that may cure `error`."""
+    return frozenset(each for each in Fallback if each.symptom in str(error))
 
 
-class Repairs(TorchFunctionMode):
-    """Repeats the one operation that an arrangement breaks, where a whole pass must not be.
+class Fallbacks:
+    """The fallbacks that one model has taken, and the kinds of forward that need no more."""
 
-    A second pass would fire hooks and advance counters again. This slows every eager operation, so
-    the concessions that it finds `needed` are made for the passes after.
-    """
+    def __init__(self) -> None:
+        self.taken: frozenset[Fallback] = frozenset()
+        self.has_failed = False  # whether a forward needed one and could not be repeated
+        self._proven: set[Hashable] = set()
 
-    is_transparent = True  # it changes no result, so blocks may run as programs
+    def take(self, fallbacks: Iterable[Fallback]) -> None:
+        """The runner prepares the model again before its next attempt or call."""
+        self.taken = self.taken.union(fallbacks)
 
-    def __init__(self, possible: set[Concession], device: torch.device) -> None:
-        super().__init__()
-        self._possible, self._device = possible, device
-        self.needed: set[Concession] = set()
+    def withdraw(self, fallbacks: Iterable[Fallback]) -> None:
+        self.taken = self.taken.difference(fallbacks)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        try:
-            return func(*args, **kwargs)
-        except RuntimeError as error:
-            name = getattr(func, "__name__", "")
-            if name in ("view", "view_as") and Concession.LAYOUT in concessions_for(error):
-                concession = Concession.LAYOUT
-            elif self._reads_from_the_host(name, args, kwargs):
-                concession = Concession.WHOLE
-            else:
-                raise
-            if concession not in self._possible:
-                raise
-        if concession is Concession.LAYOUT:
-            args[0].data = args[0].contiguous()  # in place, so that writes to the view reach it
-        else:
-            args, kwargs = on_device(self._device, args, kwargs)
-        result = func(*args, **kwargs)
-        self.needed.add(concession)
-        return result
+    def is_proven(self, kind: Hashable) -> bool:
+        return kind in self._proven
 
-    def _reads_from_the_host(self, name: str, args: Any, kwargs: Any) -> bool:
-        devices = [tensor.device for tensor in tensors_in((args, kwargs))]
-        is_write = name.startswith(("__i", "__set")) or (name[-1:] == "_" != name[-2:-1])
-        loses_a_write = "out" in kwargs or (is_write and devices[:1] != [self._device])
-        return set(devices) == {self._device, torch.device("cpu")} and not loses_a_write
+    def prove(self, kind: Hashable) -> None:
+        """Note that a forward of this kind has run to its end."""
+        if len(self._proven) > _REMEMBERED_KINDS:
+            self._proven.clear()
+        self._proven.add(kind)
+
+    def forget_proofs(self) -> None:
+        self._proven.clear()
+
+    def note_failure(self) -> None:
+        """Have every kind of forward checked afresh, operation by operation."""
+        self.has_failed = True
+        self.forget_proofs()

@@ -1,17 +1,16 @@
-"""What runs in a model's pass besides its library's own code, and what that rules out."""
+"""Finding what runs in a model's forward besides its library's code, and what that rules out."""
 
 import re
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from hotplate import garbage
-from hotplate.hf import conventions
-from hotplate.programs import bytecode, code
-from hotplate.programs.replica import named_modules
-from hotplate.programs.scan import Scan
+from hotplate.programs.scan import Scan, bytecode, libraries
+from hotplate.programs.shadow import named_modules
 from hotplate.programs.state import WRAPPERS, State, Swept, has_own_forward
 from hotplate.torch_private import CALL_SLOT, FORWARD_HOOKS, is_observed
 
@@ -26,14 +25,14 @@ _HARMLESS = {*dir(torch.Tensor), "in_features", "out_features", "training", "__c
 
 
 class Inspection:
-    """One reading of a model. It holds for as long as `state` does."""
+    """One reading of a model's hooks and code. It holds for as long as `state` does."""
 
     @garbage.paused()  # it makes many objects and no garbage
-    def __init__(self, root: nn.Module, swept: Swept) -> None:
+    def __init__(self, root: nn.Module, swept: Swept, ignores: Callable[[Any], bool]) -> None:
         self.state = State(root, keep_alive=False, swept=swept)
         modules = list(named_modules(root).values())
         hooks = [h for m in modules for kind in FORWARD_HOOKS for h in vars(m)[kind].values()]
-        hooks = [hook for hook in hooks if not conventions.captures_outputs(hook)]
+        hooks = [hook for hook in hooks if not ignores(hook)]
         wrapped = (vars(module) for module in modules if not has_own_forward(module))
         hooks += [attributes.get(name) for attributes in wrapped for name in WRAPPERS]
         # Nothing here is frozen, so these need no watch. They often log into lists that grow.
@@ -43,7 +42,7 @@ class Inspection:
         scan.finish()
         own = self.state.scan
         self._has_hooks, self._has_foreign_hooks = bool(hooks), scan.has_foreign_code
-        self._forward_is_foreign = code.release_of(type(root).forward) is None
+        self._forward_is_foreign = libraries.release_of(type(root).forward) is None
         self.enables_gradients = any(
             name in each.foreign_names or each.is_named_by_a_library(f"@{name}")
             for each in (scan, own)
@@ -52,7 +51,7 @@ class Inspection:
         # The layout decides whether those copy, and so where a write into their result goes.
         self.depends_on_layout = any(
             bytecode.IN_PLACE in each.borrowed and not _MAY_COPY.isdisjoint(each.foreign_names)
-            for each in ([scan, own] if any(map(_is_watched_without_a_gate, modules)) else [own])
+            for each in ([scan, own] if any(map(_is_watched_unhooked, modules)) else [own])
         )
         self._is_opaque = own.has_foreign_code and bool(self.state.opaque_attribute())
         self._reaches_adapters: bool | None = None
@@ -62,12 +61,12 @@ class Inspection:
 
     @property
     def is_stock(self) -> bool:
-        """Whether a pass runs only a library's code, and no hook. Then a repeat has no effect."""
+        """Whether a forward runs only a library's code and no hook, so a repeat has no effect."""
         return not (self._has_hooks or self.state.scan.has_foreign_code or is_observed())
 
     @property
     def is_unpredictable(self) -> bool:
-        """Whether a pass may do anything at all, whatever earlier ones did."""
+        """Whether a forward may do anything at all, whatever earlier ones did."""
         is_opaque = self._is_opaque or self.state.obstacle()
         return bool(self._has_foreign_hooks or is_opaque or is_observed())
 
@@ -82,15 +81,17 @@ class Inspection:
         return self._leaks_weights or is_observed()
 
     def obstacle_to_merging(self, layers: list[Any]) -> str:
-        """Why LoRAs must stay in peft's `layers`, where any code finds them as it expects."""
+        """Say why LoRAs must stay in peft's `layers`, where any code finds them as it expects."""
         scan = self.state.scan
         if self._has_foreign_hooks or is_observed():
-            return "a hook or a wrapper may change them during a pass"
+            return "a hook or a wrapper may change them during a forward"
         if self._forward_is_foreign and scan.is_named_by_a_library("scale_lora_layers"):
             return "the model's forward is replaced, and may give them another scale"
         classes = {base for cls in set(map(type, layers)) for base in cls.__mro__}
         bases = {base for cls in {type(each.base_layer) for each in layers} for base in cls.__mro__}
-        patches = (code.library_code(c).patches for c in classes | bases if code.release_of(c))
+        patches = (
+            libraries.library_code(c).patches for c in classes | bases if libraries.release_of(c)
+        )
         # `leaks_weights` minds those of torch's functions that layers call.
         if any(not name.startswith("torch.") for each in patches for name in each):
             return "the code of their layers has been patched"
@@ -106,17 +107,20 @@ class Inspection:
         return ""
 
 
-def _is_watched_without_a_gate(module: nn.Module) -> bool:
-    """A gate, which only layers with weights have, restores the layout for hooks alone."""
+def _is_watched_unhooked(module: nn.Module) -> bool:
+    """Whether other code sees `module`'s maps where no weight hook can restore their layout."""
     is_hooked = any(vars(module)[kind] for kind in FORWARD_HOOKS)
     return not has_own_forward(module) or (is_hooked and CALL_SLOT not in vars(module))
 
 
 class Inspector:
-    """Keeps a model's reading, and checks it at most once between calls of `expire`."""
+    """Keeps a model's reading, and checks it at most once between calls of `expire`.
 
-    def __init__(self, root: nn.Module) -> None:
-        self._root = weakref.ref(root)
+    Hooks for which `ignores` is true do not count as hooks.
+    """
+
+    def __init__(self, root: nn.Module, ignores: Callable[[Any], bool]) -> None:
+        self._root, self._ignores = weakref.ref(root), ignores
         self._swept: Swept = {}
         self._inspection: Inspection | None = None
         self._is_checked = False
@@ -128,14 +132,15 @@ class Inspector:
         self._is_checked = False
 
     def latest(self) -> Inspection:
-        """Perhaps out of date."""
+        """Return the reading as it is, perhaps out of date."""
         return self._inspection or self.current()
 
     def current(self) -> Inspection:
+        """Return the reading, made afresh if the model has changed."""
         inspection = self._inspection
         if inspection is None or (not self._is_checked and inspection.state.watch.changed()):
             root = self._root()
             assert root is not None
-            inspection = self._inspection = Inspection(root, self._swept)
+            inspection = self._inspection = Inspection(root, self._swept, self._ignores)
         self._is_checked = True
         return inspection

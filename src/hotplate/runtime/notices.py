@@ -1,4 +1,4 @@
-"""What a component has to tell the user: notes for the report, and one warning for each cause."""
+"""What a model has to tell the user: notes for the report, and one warning for each cause."""
 
 import warnings
 
@@ -6,8 +6,10 @@ from hotplate.errors import HotplateWarning
 
 
 class Notices:
+    """The notes of one model, which `label` names in warnings."""
+
     def __init__(self, label: str) -> None:
-        self._label = label
+        self.label = label
         self.notes: dict[str, str] = {}  # by topic
         self._warned: set[str] = set()
 
@@ -20,10 +22,10 @@ class Notices:
             self.warn(text)
 
     def warn(self, text: str) -> None:
-        self._warn(text, f"{self._label} {text}")
+        self._warn(text, f"{self.label} {text}")
 
     def eager(self, block: str, reason: str) -> None:
-        self._warn(reason, f"{self._label}.{block} runs eagerly: {reason}")
+        self._warn(reason, f"{self.label}.{block} runs eagerly: {reason}")
 
     def _warn(self, cause: str, message: str) -> None:
         if cause not in self._warned:

@@ -1,130 +1,136 @@
-"""Gathering a report from components."""
+"""Making a `Report`: a summary of each model, and then their sum."""
 
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from hotplate.hf import conventions
+from torch import nn
+
+from hotplate.programs.interface import Rewrites
 from hotplate.programs.state import has_own_forward
-from hotplate.programs.verdicts import Rewrites
-from hotplate.reports import Placement, Report, grouped
+from hotplate.quantize.quantizer import BaseQuantizer
+from hotplate.reports import Calibration, Placement, Report, grouped
 from hotplate.residency.manager import Manager
-from hotplate.runtime import bundled
-from hotplate.runtime.calls import Stats
-from hotplate.runtime.runner import ModelRunner
+from hotplate.runtime import origins
+from hotplate.runtime.fallbacks import Fallback
+from hotplate.runtime.notices import Notices
+from hotplate.runtime.state import PreparedModel, Resources
+from hotplate.runtime.stats import Stats
 
 
-def report_on(components: dict[str, ModelRunner], ledger: Stats, manager: Manager) -> Report:
-    reasons = {
-        f"{name}.{block}".lstrip("."): reason
-        for name, component in components.items()
-        for block, reason in _reasons(component).items()
+@dataclass(frozen=True, eq=False)
+class ModelSummary:
+    """One model's part of a report."""
+
+    label: str
+    runs_in_every_step: bool
+    block_reasons: dict[str, str | None]  # why eager; "" if compiled, None if never called
+    rewrites: list[str]  # once for each block that has it
+    device_graphs: int
+    streamed_bytes: int  # in the latest forward
+    placement: Placement
+    calibration: Calibration | None
+    notes: list[str]
+
+
+def summarize(
+    model: nn.Module,
+    prepared: PreparedModel,
+    resources: Resources,
+    unmerged_loras: dict[str, str],
+    quantizer: BaseQuantizer | None,
+    fallbacks: frozenset[Fallback],
+    notices: Notices,
+) -> ModelSummary:
+    """Return what a report says about `model`."""
+    blocks, graphs = prepared.blocks, resources.graphs
+    rewrites = {
+        name: found
+        for name, block in blocks.items()
+        if not block.reason and (found := block.runner.rewrites)
     }
-    distinct = set(components.values())
-    steps = [
-        c for c in distinct if not conventions.is_encoder(c.root) and not hasattr(c.root, "decode")
-    ]
-    labelled = {name or component.label: component for name, component in components.items()}
-    calibrations = {
-        name: component.quantizer.calibration
-        for name, component in components.items()
-        if component.quantizer and component.quantizer.calibration
-    }
-    return Report(
-        quantized={
-            f"{name}.{layer.name}".lstrip("."): calibration.format
-            for name, calibration in calibrations.items()
-            for layer in calibration.layers
-            if layer.quantized
-        },
-        calibration={name or components[name].label: each for name, each in calibrations.items()},
-        device=str(manager.device.torch_device),
-        memory=manager.budget,
-        programs_built=ledger.built,
-        programs_loaded=ledger.loaded,
-        build_seconds=ledger.build_seconds,
-        compiled_blocks=sum(reason == "" for reason in reasons.values()),
-        eager_blocks={name: reason for name, reason in reasons.items() if reason},
-        rewrites=dict(
-            Counter(n for c in distinct for each in _rewrites(c).values() for n in each.kept)
-        ),
-        cuda_graphs=sum(component.graph_count for component in distinct),
-        weight_bytes=sum(
-            group.nbytes for component in distinct for group in component.groups.values()
-        ),
-        peak_device_bytes=ledger.peak_device_bytes,
-        streamed_bytes_per_step=sum(c.executor.streamed_bytes for c in steps or distinct),
-        plan={name: _placement(component) for name, component in labelled.items()},
-        notes=_device_notes(manager)
-        + [f"{name} {note}" for name, component in labelled.items() for note in _notes(component)],
+    notes = [*notices.notes.values(), *sorted(fallback.note for fallback in fallbacks)]
+    if resources.programs and not blocks and "weights" not in notices.notes:
+        notes.append("runs eagerly: it has no list of blocks")
+    between = {name: b.reason for name, b in blocks.items() if b.is_between_blocks and b.reason}
+    notes += [f"runs layers between its blocks eagerly: {line}" for line in grouped(between)]
+    notes += [f"runs adapters unmerged: {line}" for line in grouped(unmerged_loras)]
+    notes += [f"runs without rewrites: {line}" for line in grouped(_lost(rewrites))]
+    if resources.programs and (origin := origins.origin_of(model)):
+        notes += origin.notes
+    notes += quantizer.notes() if quantizer else []
+    notes += resources.executor.notes()
+    if graphs is not None and graphs.failure:
+        notes.append(f"runs without {resources.backend.graph_kind.value}: {graphs.failure}")
+    return ModelSummary(
+        label=notices.label,
+        runs_in_every_step=resources.role.runs_in_every_step,
+        block_reasons=_block_reasons(prepared, resources),
+        rewrites=[name for each in rewrites.values() for name in each.kept],
+        device_graphs=0 if graphs is None else graphs.device_graphs,
+        streamed_bytes=resources.executor.streamed_bytes,
+        placement=resources.executor.placement(),
+        calibration=quantizer.calibration if quantizer else None,
+        notes=notes,
     )
 
 
-def _reasons(component: ModelRunner) -> dict[str, str | None]:
+def _block_reasons(prepared: PreparedModel, resources: Resources) -> dict[str, str | None]:
     reasons = {}
-    for name, block in component.blocks.items():
-        if block.is_joint:
+    for name, block in prepared.blocks.items():
+        if block.is_between_blocks:
             continue
-        reasons[name] = component.eager_reason or block.reason
+        reasons[name] = resources.eager_reason or block.reason
         module = block.module
         # A wrapper that goes on to our forward runs the program, and one that does not hides it.
         is_hidden = not has_own_forward(module) and block.wrapper is not vars(module)["forward"]
-        if is_hidden and "_diffusers_hook" not in vars(module):
+        if is_hidden and not resources.library.wraps_forward(module):
             reasons[name] = "its forward has been replaced"
     return reasons
 
 
-def _rewrites(component: ModelRunner) -> dict[str, Rewrites]:
-    blocks = component.blocks.items()
-    return {name: found for name, b in blocks if not b.reason and (found := b.runner.rewrites)}
-
-
-def _device_notes(manager: Manager) -> list[str]:
-    if manager.device.streams:
-        return []
-    return [f"{manager.device.torch_device.type} has no streams, so weights move by plain copies"]
-
-
-def _notes(component: ModelRunner) -> list[str]:
-    notes = [*component.notices.notes.values(), *sorted(c.note for c in component.concessions)]
-    if component.library and not component.blocks and "weights" not in component.notices.notes:
-        notes.append("runs eagerly: it has no list of blocks")
-    joints = {name: b.reason for name, b in component.blocks.items() if b.is_joint and b.reason}
-    notes += [f"runs layers between its blocks eagerly: {line}" for line in grouped(joints)]
-    notes += [f"runs adapters unmerged: {line}" for line in grouped(component.adapters.unmerged)]
-    lost = {
+def _lost(rewrites: Mapping[str, Rewrites]) -> dict[str, str]:
+    return {
         name: ", ".join(f"{rewrite} ({reason})" for rewrite, reason in each.lost.items())
-        for name, each in _rewrites(component).items()
+        for name, each in rewrites.items()
         if each.lost
     }
-    notes += [f"runs without rewrites: {line}" for line in grouped(lost)]
-    notes += bundled.notes(component)
-    if component.quantizer:
-        notes += component.quantizer.notes()
-    if component.executor.offload and not component.manager.in_place:
-        notes.append(f"is offloaded: {component.executor.offload.value}")
-    if component.graphs.failure:
-        lacks = "a recorded pass" if component.manager.device.is_host else "a CUDA graph"
-        notes.append(f"runs without {lacks}: {component.graphs.failure}")
-    packs = [group.flat_buffer for group in component.groups.values() if group.flat_buffer]
-    if not component.manager.device.is_host and any(pack.pinned is False for pack in packs):
-        notes.append("could not be page-locked, so its copies are slower")
-    return notes
 
 
-def _placement(component: ModelRunner) -> Placement:
-    executor, groups = component.executor, component.groups.values()
-    packs = [group.flat_buffer for group in groups if group.flat_buffer]
-    host = "memory" if packs or all(u.devices != {component.device} for u in groups) else "device"
-    host = "pinned memory" if any(pack.pinned for pack in packs) else host
-    host = "file" if any(pack.in_file for pack in packs) else host
-    weight_bytes = sum(group.nbytes for group in groups)
-    plan, in_place = executor.latest_plan, component.manager.in_place
-    streamed = len(plan.streamed) if plan else 0
-    return Placement(
-        weight_bytes=weight_bytes,
-        device_bytes=weight_bytes if in_place else executor.held_bytes,
-        resident_blocks=len(executor.order) - streamed if plan else 0,
-        streamed_blocks=streamed,
-        streamed_bytes=plan.streamed_bytes if plan else 0,
-        activation_bytes=executor.reserve,
-        host="device" if in_place and host != "file" else host,
+def report_on(models: Mapping[str, ModelSummary], stats: Stats, manager: Manager) -> Report:
+    """Sum up `models`, by their names in a pipeline. One that has two names counts once."""
+    distinct = list(dict.fromkeys(models.values()))
+    stepping = [model for model in distinct if model.runs_in_every_step]
+    labelled = {name or model.label: model for name, model in models.items()}
+    reasons = {
+        f"{name}.{block}".lstrip("."): reason
+        for name, model in models.items()
+        for block, reason in model.block_reasons.items()
+    }
+    return Report(
+        quantized={
+            f"{name}.{layer.name}".lstrip("."): model.calibration.format
+            for name, model in models.items()
+            if model.calibration
+            for layer in model.calibration.layers
+            if layer.quantized
+        },
+        calibration={name: m.calibration for name, m in labelled.items() if m.calibration},
+        device=str(manager.backend.torch_device),
+        memory=manager.budget,
+        programs_built=stats.built,
+        programs_loaded=stats.loaded,
+        build_seconds=stats.build_seconds,
+        compiled_blocks=sum(reason == "" for reason in reasons.values()),
+        eager_blocks={name: reason for name, reason in reasons.items() if reason},
+        rewrites=dict(Counter(name for model in distinct for name in model.rewrites)),
+        cuda_graphs=sum(model.device_graphs for model in distinct),
+        weight_bytes=sum(model.placement.weight_bytes for model in distinct),
+        peak_device_bytes=stats.peak_device_bytes,
+        streamed_bytes_per_step=sum(model.streamed_bytes for model in stepping or distinct),
+        plan={name: model.placement for name, model in labelled.items()},
+        notes=[
+            *manager.backend.notes,
+            *(f"{name} {note}" for name, model in labelled.items() for note in model.notes),
+        ],
     )

@@ -1,115 +1,131 @@
-"""Going on after memory has run out, without anything happening twice.
+"""Deciding whether a forward that failed is run again, and what changes before it is.
 
-A pass through stock code is run again from a checkpoint. Hooks, step caches and custom code have
-effects that cannot be undone, so there only the operation that failed is repeated.
+| Failure                              | Before the next attempt                  |
+|--------------------------------------|------------------------------------------|
+| The device ran out of memory         | More weights leave the device            |
+| The budget cannot hold the forward   | The next variant, such as a sliced VAE   |
+| The model's code rejects our layout  | A fallback is taken                      |
+
+Every repeat starts from the same arguments and random generators. A forward whose effects cannot
+be undone is never repeated; `op_retry` covers those.
 """
 
-import contextlib
-import copy
-import functools
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
-
-import torch
-from torch.overrides import TorchFunctionMode
+from typing import Self
 
 from hotplate.errors import BudgetError
-from hotplate.programs.arguments import are_plain, refill
-from hotplate.programs.effects import Effects
+from hotplate.programs.failures import is_surely_out_of_memory
+from hotplate.runtime.autograd import AutogradContext
+from hotplate.runtime.context import ForwardContext
+from hotplate.runtime.fallbacks import Fallback, Fallbacks
+from hotplate.runtime.inspection import Inspector
+from hotplate.runtime.invocation import Invocation
+from hotplate.runtime.state import Resources
+from hotplate.runtime.values import RewindPoint
 
-_DRAWS = ("rand", "dropout", "normal", "bernoulli", "multinomial", "gumbel", "rrelu")
+Attempt = ForwardContext | AutogradContext
+
+_OUT_OF_MEMORY = (
+    "{} ran out of memory, and the forward cannot be repeated: its hooks, step cache or custom "
+    "code would act twice. Call again, and hotplate will make more room"
+)
+_NEEDS_A_FALLBACK = (
+    "hotplate's layout or placement of weights may be the cause. The forward was not repeated, "
+    "since hooks or custom code would have run twice; call again, and hotplate will work around it."
+)
 
 
-class Unrepeatable(BudgetError):
-    """Memory ran out in a pass that must not be started again, not even in another form."""
+class Retries:
+    """What the failed attempts at one forward have shown. Make it before the first."""
 
+    def __init__(
+        self,
+        invocation: Invocation,
+        resources: Resources,
+        inspector: Inspector,
+        fallbacks: Fallbacks,
+        may_fall_back: bool,
+    ) -> None:
+        self._module, self._device = invocation.module, resources.device
+        self._inspector, self._fallbacks = inspector, fallbacks
+        self._start: RewindPoint | None = None
+        # A step that nothing could cure need not pay for saving the generators.
+        if resources.backend.counts_activations or may_fall_back or not invocation.is_step:
+            self._start = RewindPoint(invocation.args, invocation.kwargs, resources.device)
+        self._too_small: list[BudgetError] = []  # one for each variant that has failed
+        self._on_trial: frozenset[Fallback] = frozenset()
+        self._is_short = False
+        self.shortages = 0  # how often memory has run out under the current variant
 
-class Checkpoint:
-    """What a call can change through its arguments, and the random generators. Make it before."""
+    def __enter__(self) -> Self:
+        return self
 
-    def __init__(self, args: Any, kwargs: Any, device: torch.device) -> None:
-        given = (*args, *kwargs.values())
-        self.is_whole = are_plain(given)
-        self._containers = [(each, copy.copy(each)) for each in _containers(given)]
-        self._effects = Effects(given, device)
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:  # so those fallbacks were no cure
+            self._fallbacks.withdraw(self._on_trial)
 
-    def restore(self) -> bool:
-        """Put everything back, or return False if that cannot be done."""
-        if not self.is_whole or self._effects.has_written():
+    @property
+    def variant(self) -> int:
+        """The index of the variant to try."""
+        return len(self._too_small)
+
+    @property
+    def has_plain_arguments(self) -> bool:
+        """Whether the arguments can be rewound. An object such as a key-value cache cannot."""
+        return self._start is not None and self._start.is_complete
+
+    def is_repeatable(self) -> bool:
+        """Whether running the model's code a second time would leave no trace."""
+        if not self.has_plain_arguments:
             return False
-        for container, contents in self._containers:
-            refill(container, contents)
-        self._effects.random_states.restore()
+        self._inspector.expire()
+        modules = self._module.modules()
+        learns = any(m.training and getattr(m, "track_running_stats", False) for m in modules)
+        return self._inspector.current().is_stock and not learns
+
+    def accept(self, error: RuntimeError | BudgetError, attempt: Attempt) -> bool:
+        """Rewind a failed attempt and choose a cure, or return False if `error` must stand."""
+        self._is_short = False
+        if isinstance(error, BudgetError):
+            if not self._rewind(attempt):
+                return False
+            self._give_up_variant(error)
+        elif attempt.planner.note_failure(error, self.shortages):
+            if not self._rewind(attempt):
+                if is_surely_out_of_memory(error):
+                    raise BudgetError(_OUT_OF_MEMORY.format(self._device)) from error
+                return False
+            self._is_short = True
+            self.shortages += 1
+        elif cures := attempt.fallbacks_for(error):
+            if not self._rewind(attempt):
+                self._fallbacks.note_failure()
+                error.add_note(_NEEDS_A_FALLBACK)
+                return False
+            self._fallbacks.take(cures)
+            self._on_trial |= cures
+            self._too_small, self.shortages = [], 0  # the model needs other amounts now
+        else:
+            return False
         return True
 
+    def clear_away(self, attempt: Attempt) -> None:
+        """Free what a failed attempt has left. Raise if there is nothing else to try.
 
-def _containers(values: Any) -> Iterator[Any]:
-    for value in values:
-        if type(value) in (list, dict):
-            yield value
-        if isinstance(value, list | tuple | dict):
-            yield from _containers(value.values() if isinstance(value, dict) else value)
+        Call it after the `except` block, whose traceback keeps the attempt's tensors alive.
+        """
+        if self._is_short:
+            try:
+                attempt.planner.clear_away()
+            except BudgetError as error:
+                self._give_up_variant(error)
+        if self.variant >= attempt.variant_count:
+            raise min(self._too_small, key=lambda error: error.needed)
 
+    def _give_up_variant(self, error: BudgetError) -> None:
+        self._too_small.append(error.with_traceback(None))
+        self.shortages = 0
 
-class Helper(Protocol):
-    """Either method raises if a repeat cannot help."""
-
-    def note_failure(self, error: RuntimeError, earlier: int) -> None: ...
-
-    def make_more_room(self) -> None: ...
-
-
-class Rescue(TorchFunctionMode):
-    """Makes room for an operation that has run out of memory, and repeats only that."""
-
-    is_transparent = True  # it changes no result, so blocks may run as programs
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device = device
-        self._helper: Helper | None = None
-
-    def watch(self, helper: Helper, compute: Callable[[], Any]) -> Any:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.stop)
-            stack.enter_context(self)
-            self._helper = helper
-            result = compute()
-            stack.close()  # an interrupt just as the `with` ends would leave the mode on for good
-        return result
-
-    def stop(self) -> None:
-        self._helper = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        draws = self._helper and _may_draw(getattr(func, "__name__", ""))
-        checkpoint = Checkpoint(args, kwargs, self._device) if draws else None
-        return self.insist(func, args, kwargs, checkpoint)
-
-    def insist(
-        self, step: Callable[..., Any], args: Any, kwargs: Any, checkpoint: Checkpoint | None = None
-    ) -> Any:
-        """Treat `step` as one operation. If it fails, it must be safe to call it again."""
-        if (helper := self._helper) is None:
-            return step(*args, **kwargs)
-        try:
-            self._helper = None  # for the operations inside
-            for earlier in itertools.count():
-                try:
-                    if earlier:
-                        helper.make_more_room()
-                    if earlier and checkpoint:
-                        checkpoint.restore()
-                    return step(*args, **kwargs)
-                except RuntimeError as error:
-                    helper.note_failure(error, earlier)
-        finally:
-            self._helper = helper
-
-
-@functools.cache
-def _may_draw(name: str) -> bool:
-    """Such a function may fail after it has drawn."""
-    return any(word in name for word in _DRAWS)
+    def _rewind(self, attempt: Attempt) -> bool:
+        if not attempt.planner.has_started:
+            return True
+        return self._start is not None and self.is_repeatable() and self._start.rewind()

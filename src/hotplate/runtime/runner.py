@@ -1,4 +1,4 @@
-"""One accelerated model. All state lives here, so any pipeline that holds the model is right."""
+"""The runner of one accelerated model. `ModelRunner.forward` is the path of every call."""
 
 import functools
 import threading
@@ -7,330 +7,399 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
-from hotplate import forks, garbage
-from hotplate.hf import calibration, conventions, fuse_lora, methods
-from hotplate.hf.casts import Casts
-from hotplate.hf.offload_hooks import offloading_of, remove_offloading
+from hotplate import forks
+from hotplate.errors import BudgetError
 from hotplate.lora.manager import LoraManager
-from hotplate.options import Options, records_folder
-from hotplate.programs.cpu_graph import Recorder
-from hotplate.programs.graphs import Capturer, Graphs
-from hotplate.programs.program_cache import BuildStats, ProgramCache
-from hotplate.programs.watch import Watch
-from hotplate.quantize.quantizer import BaseQuantizer, Quantizer
-from hotplate.residency.device import resolve_device
-from hotplate.residency.executor import Executor
-from hotplate.residency.manager import manager_for
-from hotplate.runtime import bundled, entry, hooks, patches
-from hotplate.runtime.activations.keys import Fingerprint
-from hotplate.runtime.blocks import conditioning
-from hotplate.runtime.blocks.blocks import Block, ScaledBlock
-from hotplate.runtime.blocks.coverage import blocks_of
-from hotplate.runtime.calls import Call, Stats
-from hotplate.runtime.context import Pass
-from hotplate.runtime.execution_order import Orders
-from hotplate.runtime.fallbacks import Concession
-from hotplate.runtime.hooks import Gate
+from hotplate.options import Options
+from hotplate.quantize.quantizer import BaseQuantizer
+from hotplate.residency.backends import resolve_device
+from hotplate.residency.executor import Executor, Offload
+from hotplate.residency.manager import Manager
+from hotplate.runtime import held_weights, hooks, origins, patches, prepare, reporting
+from hotplate.runtime.activations.estimator import Estimator
+from hotplate.runtime.activations.planner import ActivationPlanner
+from hotplate.runtime.autograd import AutogradContext, AutogradPlanner, records_gradients
+from hotplate.runtime.calls import CallScope, call_scope, current_call
+from hotplate.runtime.context import ContextSlot, ForwardContext, PlainContext, graphs_for
+from hotplate.runtime.fallbacks import Fallback, Fallbacks
 from hotplate.runtime.inspection import Inspector
+from hotplate.runtime.invocation import Invocation
+from hotplate.runtime.library import ModelLibrary
 from hotplate.runtime.notices import Notices
-from hotplate.runtime.partition import REST, Structure, survey, unsupported_weight
-from hotplate.step_cache.session import StepCacheSession
-from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, uncompiled
-from hotplate.weights.group import WeightGroup, identity_of
-from hotplate.weights.host import HostAllocator
-from hotplate.weights.layout import WeightLayout
-from hotplate.weights.tables import install_tables
+from hotplate.runtime.partition import REST
+from hotplate.runtime.retry import Attempt, Retries
+from hotplate.runtime.state import PreparedModel, Resources
+from hotplate.runtime.stats import Stats
+from hotplate.weights.group import WeightGroup
 
 
-def runner_of(module: nn.Module) -> "ModelRunner | None":
-    return vars(module).get("_hotplate")
+def runner_of(model: nn.Module) -> "ModelRunner | None":
+    return vars(model).get(hooks.RUNNER)
 
 
 class ModelRunner(patches.Attachment):
-    def __init__(self, root: nn.Module, options: Options, name: str) -> None:
+    """Runs one model, and follows what the user does to it between calls.
+
+    It is attached to the model and not to a pipeline, so any pipeline that holds the model is
+    right. Other code reads its attributes and calls its methods, but never assigns to it.
+    """
+
+    resources: Resources
+    prepared: PreparedModel
+
+    def __init__(
+        self, model: nn.Module, name: str, options: Options, library: ModelLibrary
+    ) -> None:
         self.name = name  # in the pipeline that adopted it, or "" for a lone module
-        self.quantizer: BaseQuantizer | None = None
-        self._quantizer_revision = 0
-        self._root = weakref.ref(root, self._dissolve)
-        self.label = type(root).__name__
-        self.ledger = Stats()
-        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # the pipelines that have it
-        self.casts = Casts()
+        self.slot = ContextSlot(model, self.enter, hooks.owner_of(model))
         self.adapters = LoraManager()
-        self.inspector, self.fingerprint = Inspector(root), Fingerprint()
-        self.reuse: StepCacheSession | None = None  # during a pipeline's call
-        self.notices = Notices(self.label)
-        self.thread: int | None = None  # the one that is inside
-        self.current: Pass | None = None
-        self.structure = Structure()
-        self.groups: dict[str, WeightGroup] = {}
-        self.blocks: dict[str, Block] = {}
-        self._lender = hooks.owner_of(root)  # a larger model that this one is a part of
-        self.concessions: set[Concession] = set()
-        self.survived: set[Any] = set()  # the kinds of pass that needed no further concession
-        self.checked_in: Call | None = None  # the latest call that looked for changes thoroughly
-        self.plain_reason = ""  # why the call that is inside runs without a pass
-        self.channels_last = False
-        self.options = options
-        self._join(options)
-        forks.in_child(self, ModelRunner._leave)
+        self.quantizer: BaseQuantizer | None = None
+        self.notices = Notices(type(model).__name__)
+        self.stats = Stats()
+        self._model = weakref.ref(model, self._dissolve)
+        self._inspector = Inspector(model, library.captures_outputs)
+        self._fallbacks = Fallbacks()
+        self._synced_in: CallScope | None = None  # the latest call that has looked for every change
+        self._set_up(options, library, groups={})
+        vars(model)[hooks.RUNNER] = self
+        forks.in_child(self, ModelRunner._abandon_forward)
 
-    @property
-    def root(self) -> nn.Module:
-        root = self._root()
-        assert root is not None
-        return root
+    # The path of a call
 
-    # Settings
+    @torch.compiler.disable(reason="hotplate has compiled this model already")  # type: ignore[untyped-decorator]
+    def enter(self, hook: hooks.Hook, args: Any, kwargs: Any) -> Any:
+        """Take a call from outside the model to `forward`, through a step cache if it has one."""
+        if self.slot.current():  # only Dynamo has sent it here
+            return hook(*args, **kwargs)
+        model = self.model
+        invocation = hook.invocation(model, args, kwargs)
+        origins.check(model)
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return self._run_plainly(invocation, "it is being exported")
+        if isinstance(invocation.module, ParametrizationList):  # `layer.weight`, read on the host
+            with self.manager.lock:
+                return self._run_plainly(invocation, "")
+        call = current_call(self.manager)
+        try:
+            cache = call.step_caches.get(model) if call and invocation.is_step else None
+            if cache is None or torch.is_grad_enabled():
+                return self.forward(invocation)
+            return cache(functools.partial(self._forward_with, invocation), args, kwargs)
+        finally:
+            origins.verify(model)
 
-    def configure(self, options: Options) -> None:
-        """Apply `options`, whose device is resolved, and read the weights afresh."""
+    def forward(self, invocation: Invocation) -> Any:
+        """Follow what the user has changed, and then run the model until an attempt succeeds."""
         with self.manager.lock:
-            if options.device != self.device:
-                self.executor.park()
-            self.executor.forget_copies()
-            self.manager.executors.discard(self.executor)
-            offload, self.options = self.executor.offload, options
-        self._join(options)
-        self.executor.offload = offload
+            self._replay_early(invocation)
+            self.sync_structure()  # which may move the model to another device
+        with call_scope(self.manager) as call:
+            self._sync(call)
+            with_gradients = self._records_gradients(invocation)
+            if not with_gradients:
+                self._calibrate(invocation, call)
+                if call.dry_run:
+                    return call.dry_run(self._estimator(self._adapt(invocation, call)))
+            with self._retries(invocation) as retries:
+                while True:
+                    context = self._context(invocation, call, retries, with_gradients)
+                    try:
+                        return context.run()
+                    except (RuntimeError, BudgetError) as error:
+                        if not retries.accept(error, context):
+                            raise
+                    retries.clear_away(context)
 
-    def _join(self, options: Options) -> None:
-        assert isinstance(options.device, torch.device)
-        self.device = options.device
-        self.manager = manager_for(self.device)
-        driver = self.manager.device
-        cache = options.cache_folder()
-        self.records = records_folder(cache)
-        self.library: ProgramCache | None = None
-        if options.compile and driver.compiles:
-            tunes = options.compile == "max"
-            self.library = bundled.library(self.root, cache, driver, tunes)
-        self.host = HostAllocator(cache, conventions.runs_in_every_step(self.root))
-        inspector, notices = self.inspector, self.notices
+    def _forward_with(self, invocation: Invocation, args: Any, kwargs: Any) -> Any:
+        return self.forward(invocation._replace(args=args, kwargs=kwargs))
 
-        def warn(cause: str) -> None:
-            notices.warn(f"runs without graphs: {cause}")
+    def _run_plainly(self, invocation: Invocation, reason: str) -> Any:
+        reason = self.resources.eager_reason or reason
+        return PlainContext(self.slot, invocation, self.prepared.blocks, reason).run()
 
-        capturer: Capturer = Recorder(self.device)
-        if self.library and driver.captures:
-            capturer = self.library.capturer(driver, self.label, warn)
-        self.graphs = Graphs(capturer, lambda: inspector.current().state, warn)
-        with self.manager.lock:
-            self.executor = Executor(driver)
-            self.executor.on_move = self.graphs.clear
-            self.blocks = {}
+    def _replay_early(self, invocation: Invocation) -> None:
+        """Start a graph's replay, so that the device works while the host looks for changes."""
+        resources = self.resources
+        graphs = graphs_for(invocation, self.prepared, resources)
+        if graphs is not None and graphs.device_graphs:
+            kwargs, _ = resources.library.take_lora_scale(invocation.model, invocation.kwargs)
+            with resources.backend.current():
+                graphs.launch_early(invocation.args, kwargs, resources.library.switches())
+
+    def _records_gradients(self, invocation: Invocation) -> bool:
+        return self._inspector.latest().enables_gradients or records_gradients(
+            invocation, self.prepared.groups.values(), self.adapters.groups
+        )
+
+    def _calibrate(self, invocation: Invocation, call: CallScope) -> None:
+        """An accelerated pipeline has done this at the start of its call."""
+        if self.quantizer and invocation.is_step and not call.is_pipeline_call:
+            library = self.resources.library
+            kwargs, _ = library.take_lora_scale(invocation.model, invocation.kwargs)
+            library.calibrate(invocation.model, invocation.args, kwargs)
+
+    def _retries(self, invocation: Invocation) -> Retries:
+        may_fall_back = bool(self.prepared.possible_fallbacks)
+        return Retries(invocation, self.resources, self._inspector, self._fallbacks, may_fall_back)
+
+    def _context(
+        self, invocation: Invocation, call: CallScope, retries: Retries, with_gradients: bool
+    ) -> Attempt:
+        """Return the context for the next attempt."""
+        if with_gradients:
+            may_repeat = self.resources.backend.counts_activations and not retries.shortages
+            is_last = not (may_repeat and retries.is_repeatable())
+            planner = AutogradPlanner(self.resources, self.label, evicts_all=is_last)
+            return AutogradContext(
+                self.slot, invocation, self.prepared, self.resources, self.adapters.groups, planner
+            )
+        held_bytes = held_weights.nbytes(self._groups_in_use())
+        self.notices.note("held", held_weights.note(held_bytes))
+        invocation = self._adapt(invocation, call)
+        estimator, library = self._estimator(invocation), self.resources.library
+        variants = estimator.variants()
+        pipelines = [call.stats] if call.stats else library.pipeline_stats(invocation.model)
+        return ForwardContext(
+            slot=self.slot,
+            invocation=invocation,
+            call=call,
+            prepared=self.prepared,
+            resources=self.resources,
+            inspector=self._inspector,
+            fallbacks=self._fallbacks,
+            notices=self.notices,
+            stats=[self.stats, *pipelines],
+            planner=ActivationPlanner(estimator, retries.shortages, call.stop_building),
+            variant=variants[min(retries.variant, len(variants) - 1)],
+            variant_count=len(variants),
+            has_plain_arguments=retries.has_plain_arguments,
+            user_holds_weights=bool(held_bytes),
+        )
+
+    def _adapt(self, invocation: Invocation, call: CallScope) -> Invocation:
+        """Merge the LoRAs at this call's scale, and return the call as the model is to get it."""
+        self._sync_decisions()
+        library, model = self.resources.library, invocation.model
+        kwargs, scale = invocation.kwargs, 1.0
+        if invocation.is_step:
+            without_scale, scale = library.take_lora_scale(model, kwargs)
+            # peft must scale unmerged layers itself, and foreign code may look for the scale.
+            if not self.adapters.unmerged and not self._inspector.latest().sees_arguments:
+                kwargs = without_scale
+        if call.is_pipeline_call and not invocation.name:
+            kwargs = library.without_unused_outputs(model, kwargs)
+        self.executor.adapt(self.adapters.adaptations(scale))
+        return invocation.with_kwargs(kwargs)
+
+    def _estimator(self, invocation: Invocation) -> Estimator:
+        return Estimator(invocation, self.prepared, self.resources, self._inspector)
+
+    # Following the user's changes
+
+    def sync_structure(self) -> None:
+        """Follow modules and weights that were replaced, compiled or given offloading hooks."""
+        if not self.prepared.watch.changed():
+            return self._sync_decisions()
+        if offloading := self.resources.library.take_over_offloading(self.model):
+            self.move_to(resolve_device(offloading[0]))
+            self.executor.set_offload(offloading[1])
+        return self._prepare_again()
+
+    def _sync_decisions(self) -> None:
+        """Follow our own decisions: a fallback that was taken, or layers that were quantized."""
+        revision = self.quantizer.revision if self.quantizer else 0
+        prepared = self.prepared
+        if prepared.fallbacks != self._fallbacks.taken or prepared.quantizer_revision != revision:
+            self._prepare_again()
+
+    def _sync(self, call: CallScope) -> None:
+        """Follow weights, LoRAs and code. The slow checks run only if the user's code has."""
+        is_first = self._synced_in is not call
+        code_may_differ = is_first or call.has_callback
+        hashes = is_first or held_weights.may_be_written(self._groups_in_use(), call)
+        self._sync_weights(hashes, code_may_differ)
+        self._inspector.expire()
+        if code_may_differ or self.adapters.layers:
+            self._sync_code()
+        self._synced_in = call
+
+    def _sync_weights(self, hashes: bool = False, code_may_differ: bool = False) -> None:
+        """Follow edits and the LoRAs' settings. `hashes` also finds writes that torch misses."""
+        adapters = self.adapters
+        if (adapters.follow_settings() or code_may_differ) and adapters.insides_changed():
+            self._prepare_again()
+        self.executor.refresh(thoroughly=hashes)
+        for factors in adapters.active_groups if hashes else ():
+            factors.refresh(thoroughly=True)
+
+    def _sync_code(self) -> None:
+        """Give up channels-last maps and merged LoRAs where hooks or custom code could tell."""
+        inspection, layers = self._inspector.current(), self.adapters.all_layers
+        if inspection.depends_on_layout:
+            self._fallbacks.take(self.prepared.possible_fallbacks & {Fallback.LAYOUT})
+        obstacle = inspection.obstacle_to_merging(layers) if layers else ""
+        if obstacle != self.adapters.obstacle:
+            self.adapters.obstacle = obstacle
+            self._prepare_again()
+        self._sync_decisions()
+
+    def _groups_in_use(self) -> tuple[WeightGroup, ...]:
+        return *self.prepared.groups.values(), *self.adapters.active_groups
+
+    # Preparing
+
+    def _set_up(
+        self, options: Options, library: ModelLibrary, groups: dict[str, WeightGroup]
+    ) -> None:
+        model = self.model
+        resources = prepare.resources_for(model, options, library, self._inspector, self.notices)
+        with resources.manager.lock:
+            self.resources = resources
             if self.quantizer or options.quantize:
-                self.quantizer, self.groups = None, {}
-            self.quantizer = bundled.quantizer_for(self.root, options.quantize, self.device)
-            is_reachable = calibration.is_reachable(self.name, self.root)
-            if options.quantize and is_reachable and not self.quantizer:
-                make_room = functools.partial(self.manager.make_room, but=self.executor)
-                self.quantizer = Quantizer(
-                    options.quantize, self.name, self.label, self.device, cache, make_room
-                )
-            self._survey()
-            self.manager.executors.add(self.executor)
+                groups = {}  # they hold what the earlier settings made of the weights
+            self.quantizer = prepare.quantizer_for(model, self.name, resources)
+            self._prepare(groups, None)
+            resources.manager.add(resources.executor)
+
+    def _prepare_again(self) -> None:
+        self._prepare(self.prepared.groups, self.prepared)
+
+    def _prepare(self, groups: dict[str, WeightGroup], earlier: PreparedModel | None) -> None:
+        self.prepared = prepare.prepare_model(
+            self.slot,
+            self.resources,
+            self.adapters,
+            self.quantizer,
+            self._fallbacks.taken,
+            self.notices,
+            earlier_groups=groups,
+            earlier=earlier,
+        )
+        self._inspector.reset(prepare.swept_attributes(self.prepared))
+        self._fallbacks.forget_proofs()
+
+    # What the user can ask for
+
+    def configure(self, options: Options, name: str | None = None) -> None:
+        """Apply `options`, whose device is resolved, and read the weights afresh."""
+        earlier = self.resources
+        self.name = self.name if name is None else name
+        with earlier.manager.lock:
+            if options.device != earlier.device:
+                earlier.executor.park()
+            earlier.executor.forget_copies()
+            earlier.manager.remove(earlier.executor)
+        self._set_up(options, earlier.library, self.prepared.groups)
+        self.executor.set_offload(earlier.executor.offload)
 
     def move_to(self, device: torch.device) -> None:
+        """Compute on `device` from now on. Nothing is copied yet."""
         if device != self.device:
             self.configure(self.options.updated(device=device))
 
+    def preload(self) -> None:
+        """Start copying the weights to the device, if they fit beside what is there."""
+        with self.manager.lock, self.resources.backend.current():
+            self._sync_between_calls()
+            executor = self.executor
+            self.manager.preload(executor, [executor.rest, *(executor.order or executor.groups)])
+
+    def park(self) -> None:
+        """Free the device memory that the weights take."""
+        with self.manager.lock:
+            self.sync_structure()
+            self.manager.park(self.executor)
+
+    def offload(self, kind: Offload | None) -> None:
+        """Keep on the device only what `kind` allows. None lifts that."""
+        self.executor.set_offload(kind)
+
+    def min_weight_bytes(self) -> int:
+        """Return the bytes of weights that must be on the device at once, LoRAs included."""
+        self._sync_between_calls()
+        blocks = [group for name, group in self.groups.items() if name != REST]
+        return self.manager.min_weight_bytes(self.executor, blocks)
+
+    def _sync_between_calls(self) -> None:
+        self.sync_structure()
+        self._sync_weights()
+        self.merge_loras()
+
+    def merge_loras(self) -> None:
+        """Take up the active LoRAs now, which frees what removed ones held on the device."""
+        self.executor.adapt(self.adapters.adaptations())
+
+    def is_stock(self) -> bool:
+        """Whether a forward runs only its library's code, and no hook."""
+        return self._inspector.current().is_stock
+
+    def summary(self) -> reporting.ModelSummary:
+        """Return this model's part of a report."""
+        return reporting.summarize(
+            self.model,
+            self.prepared,
+            self.resources,
+            self.adapters.unmerged,
+            self.quantizer,
+            self._fallbacks.taken,
+            self.notices,
+        )
+
+    # Shorthands
+
     @property
-    def eager_reason(self) -> str:
-        if self.library:
-            return self.plain_reason
-        return (
-            "compile=False" if not self.options.compile else f"{self.device.type} has no compiler"
-        )
+    def model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        return model
 
-    # Structure
+    @property
+    def label(self) -> str:
+        return self.notices.label
 
-    def owns(self, module: nn.Module) -> bool:
-        return hooks.owner_of(module) in (None, self, self._lender)
+    @property
+    def options(self) -> Options:
+        return self.resources.options
 
-    @garbage.paused()  # it makes many objects and no garbage, which would be searched repeatedly
-    def _survey(self) -> None:
-        root = self.root
-        for module in list(root.modules()):
-            install_tables(module)
-            children = vars(module)[CHILDREN]
-            children.update({name: uncompiled(child) for name, child in children.items()})
-        watch = Watch()
-        self.adapters.find(root, self.owns, watch)
-        for layer in self.adapters.all_layers:
-            fuse_lora.install(layer)
-        for name, layer in self.adapters.layers.items():
-            hooks.install(layer, hooks.Bypass(self, name, layer))
-        self.structure = survey(root, self.owns, whole=Concession.WHOLE in self.concessions)
-        self.notices.note("weights", "")
-        if unsupported := unsupported_weight(root):
-            self.notices.note(
-                "weights", f"runs eagerly and stays on the device: it has {unsupported} weights"
-            )
-            type(root).to(root, self.device)
-            self.adapters.release()
-            self.structure = survey(root, self.owns, whole=True)
-            self.structure.slots, self.structure.blocks = {REST: []}, []
+    @property
+    def device(self) -> torch.device:
+        return self.resources.device
 
-        if self.quantizer:
-            modules = {name: self.structure.modules[name] for name in self.structure.blocks}
-            self.quantizer.find_layers(root, modules, self.structure.slots)
-            self._quantizer_revision = self.quantizer.revision
-        earlier = {identity_of(group.slots): group for group in self.groups.values()}
-        self.groups = {
-            name: earlier.get(identity_of(slots))
-            or WeightGroup(name, slots, self.host, self.quantizer)
-            for name, slots in self.structure.slots.items()
-        }
-        keeps_layout = Concession.LAYOUT in self.concessions or unsupported
-        channels_last = bool(self.library) and not keeps_layout
-        kept = self.blocks if channels_last == self.channels_last else {}
-        self.channels_last = channels_last
-        # On a CPU the library that convolves has a layout of its own for weights.
-        layout = WeightLayout(channels_last and not self.manager.device.is_host)
-        self.executor.adopt(list(self.groups.values()), self.groups[REST], layout)
-        self.executor.refresh(thoroughly=False)
-        self.adapters.group(self.groups, self.structure.modules, self.host)
-        self.blocks = blocks_of(self, kept)
-        self.scaled_blocks = [b for b in self.blocks.values() if isinstance(b, ScaledBlock)]
-        swept = (conditioning.swept_in(block.module, block.name) for block in self.scaled_blocks)
-        self.inspector.reset({name: each[name] for each in swept for name in each})
-        self.survived.clear()
-        is_convolutional = any(
-            isinstance(m, nn.Conv2d) and self.structure.group_of[name] != REST
-            for name, m in self.structure.modules.items()
-        )
-        has_maps = any(isinstance(m, nn.Conv2d | nn.Conv3d | nn.GroupNorm) for m in root.modules())
-        self.possible_concessions = {Concession.LAYOUT} if channels_last and has_maps else set()
-        if not self.manager.device.is_host and len(self.groups) > 1:
-            self.possible_concessions.add(Concession.WHOLE)
-        self.convolves_on_host = channels_last and is_convolutional and self.manager.device.is_host
-        # Gates go by name, since a wrapper may hold on to one from an earlier survey.
-        inside = ((name, group) for name, group in self.structure.group_of.items() if group != REST)
-        self.group_of = {name: self.groups[group] for name, group in inside if group in self.groups}
-        self.orders = Orders(self.groups, self.group_of)
-        bundled.mind_checkpoints(self)
-        self._patch(root, watch)
+    @property
+    def manager(self) -> Manager:
+        return self.resources.manager
 
-    def _patch(self, root: nn.Module, watch: Watch) -> None:
-        for name, module in {"": root, **self.structure.modules}.items():
-            attributes = vars(module)
-            if not name or name in self.structure.weighted:
-                hooks.install(module, Gate(self, name, module, "__call__"))
-            else:
-                attributes.pop(CALL_SLOT, None)
-            if name in self.blocks:
-                hooks.install(module, Gate(self, name, module, "forward"))
-            watch.entry(attributes, "forward")
-            watch.entry(attributes, CALL_SLOT)
-            for kind in (CHILDREN, *WEIGHTS):
-                watch.table(attributes[kind])
-        for name in methods.patch_root(self, root):
-            watch.entry(vars(root), name)
-        borrowed = [module for module in root.modules() if not self.owns(module)]
-        for module in borrowed:  # ours as soon as its owner is gone
-            watch.entry(vars(module), CALL_SLOT)
-        self._borrows = bool(borrowed)
-        self._watch = watch.start()
+    @property
+    def executor(self) -> Executor:
+        return self.resources.executor
 
-    def follow_changes(self) -> None:
-        """Catch up with modules or weights that were replaced, compiled or given offload hooks."""
-        if self._watch.changed():
-            root = self.root
-            if offloading := offloading_of(root):
-                remove_offloading(root)
-                self.move_to(resolve_device(offloading[0]))
-                self.executor.offload = offloading[1]
-            self._survey()
-        elif self.quantizer and self.quantizer.revision != self._quantizer_revision:
-            self._survey()
+    @property
+    def groups(self) -> dict[str, WeightGroup]:
+        return self.prepared.groups
 
-    def follow_weights(self, thoroughly: bool, hashes_held: bool = False) -> None:
-        """Catch up with edits and with the LoRAs' settings. `thoroughly` is for once in a call."""
-        if self.adapters.follow_settings() and self.adapters.insides_changed():
-            self._survey()
-        self.executor.refresh(thoroughly=thoroughly or hashes_held)
-        for factors in self.adapters.active_groups if thoroughly or hashes_held else ():
-            factors.refresh(thoroughly=True)
-
-    def follow_code(self, thoroughly: bool) -> None:
-        """Merge LoRAs only while no code in a pass could tell. `thoroughly` is as above."""
-        self.inspector.expire()
-        if thoroughly and self.adapters.insides_changed():
-            self._survey()
-        if not thoroughly and not self.adapters.layers:
-            return
-        inspection, layers = self.inspector.current(), self.adapters.all_layers
-        obstacle = inspection.obstacle_to_merging(layers) if layers else ""
-        if inspection.depends_on_layout and Concession.LAYOUT in self.possible_concessions:
-            self.concede(self.concessions | {Concession.LAYOUT})
-        if obstacle != self.adapters.obstacle:
-            self.adapters.obstacle = obstacle
-            self._survey()
-
-    def _dissolve(self, _: object) -> None:
-        """Break the cycles through our patches, so that memory is freed without a collection."""
-        for module in (*self.structure.modules.values(), *self.adapters.layers.values()):
-            if hooks.owner_of(module) is self:
-                patches.remove(module)
-        self.inspector.reset({})
-        vars(self).clear()
-
-    def _leave(self) -> None:
-        """After a fork, leave on behalf of a thread that the child lacks."""
-        if self.is_alive and self.thread not in (None, threading.get_ident()):
-            self.thread, self.current, self.plain_reason = None, None, ""
-            for group in (*self.groups.values(), *self.adapters.groups):
-                if self.manager.lock.survives:
-                    group.unbind()
+    # The end of a model, and of a thread
 
     @property
     def is_alive(self) -> bool:
         return bool(vars(self))
 
-    def concede(self, concessions: set[Concession]) -> None:
-        self.concessions, earlier = concessions, self.blocks
-        self._survey()
-        for name in earlier.keys() & self.blocks.keys():  # the report tells of their latest call
-            self.blocks[name].reason = earlier[name].reason
+    def _dissolve(self, _: object) -> None:
+        """Break the cycles through our hooks, so that a dropped model is freed at once."""
+        self.slot.enter = hooks.run_unhooked
+        hooked = self.prepared.structure.modules.values() if "prepared" in vars(self) else ()
+        for module in (*hooked, *self.adapters.layers.values()):
+            if hooks.owner_of(module) is self.slot:
+                patches.remove(module)
+        self._inspector.reset({})
+        vars(self).clear()
 
-    # Running
-
-    enter = entry.enter
-
-    def least_bytes(self) -> int:
-        """The weights that must be on the device at once, as they are quantized and adapted now."""
-        self.follow_changes()
-        self.follow_weights(thoroughly=False)
-        self.executor.adapt(self.adapters.adaptations())
-        return self.manager.least(
-            self.executor, [u for u in self.groups.values() if u.name != REST]
-        )
-
-    def graphs_for(self, gate: Gate) -> Graphs | None:
-        moves = self.executor.offload or self._borrows
-        driver = self.manager.device
-        can = self.library and (driver.captures or driver.is_host) and not moves
-        return (
-            self.graphs
-            if gate.is_step and can and not conventions.is_encoder(gate.module)
-            else None
-        )
-
-    @property
-    def graph_count(self) -> int:
-        return self.graphs.device_graphs
-
-    # Counting
-
-    def _ledgers(self, call: Call) -> list[Stats]:
-        return [self.ledger, *([call.ledger] if call.ledger else (h.ledger for h in self.holders))]
-
-    def credit(self, call: Call, tally: BuildStats) -> None:
-        for ledger in self._ledgers(call):
-            ledger.credit(tally)
-
-    def record_peak(self, call: Call, nbytes: int) -> None:
-        for ledger in self._ledgers(call):
-            ledger.note_peak(nbytes)
+    def _abandon_forward(self) -> None:
+        """After a fork, leave the forward of a thread that the child lacks."""
+        context = self.slot.context if self.is_alive else None
+        if context is not None and context.thread != threading.get_ident():
+            self.slot.context = None
+            if self.manager.lock.survives:
+                for group in (*self.groups.values(), *self.adapters.groups):
+                    group.unbind()

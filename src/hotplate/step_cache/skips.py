@@ -5,7 +5,7 @@ the model never sees, so captured graphs are keyed by it and take the reused fea
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -48,22 +48,18 @@ class Skips:
         self._recorded_forms = recording[1] if recording else ""
         self._forms: dict[str, Any] = {}
 
-    def call(self, name: str, run: Callable[[], Any]) -> Any:
-        """Return the output of one of `modules`. `run` calls the module itself."""
-        if self.is_skipping:
-            return self._placeholder(name)
-        output = run()
+    def record(self, name: str, output: Any) -> None:
+        """Note the output of one of `modules`, in a pass that does not skip them."""
         tensors: list[torch.Tensor] = []
         self._forms[name] = arguments.flatten(output, tensors), [t.shape for t in tensors]
         if name in self._last:
             self._feature = tensors[0].clone()  # FreeU and T2I-Adapters write into it
-        return output
 
     def attach(self, output: Any) -> Any:
         """Return the result of the pass: the model's output, paired with a new recording."""
         return output if self.is_skipping else (output, (self._feature, json.dumps(self._forms)))
 
-    def _placeholder(self, name: str) -> Any:
+    def placeholder(self, name: str) -> Any:
         """Return the feature for the last module, and uninitialized tensors for the others.
 
         No result depends on those, but the model's own code still adds and concatenates them.

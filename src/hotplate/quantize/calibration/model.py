@@ -24,7 +24,7 @@ from hotplate.weights.base_layers import without_adapters
 from hotplate.weights.group import WeightGroup
 
 
-class ModelLibrary(Protocol):
+class ShadowRules(Protocol):
     """What calibration must be told about the library that a model comes from."""
 
     shared_types: tuple[type, ...]  # attributes of these types are never copied
@@ -51,7 +51,7 @@ class CalibrationModel:
     A pipeline can call `module` in the model's place. Each call's arguments go to `on_call`.
     """
 
-    def __init__(self, model: ModelHandle, library: ModelLibrary, slots: int = 2) -> None:
+    def __init__(self, model: ModelHandle, library: ShadowRules, slots: int = 2) -> None:
         """With two `slots` on a crowded device, one is filled while the other is in use."""
         self._manager, self._executor, self.device = model.manager, model.executor, model.device
         self._library, self._slots = library, slots
@@ -121,7 +121,7 @@ class CalibrationModel:
             return run(*args, **kwargs)
 
 
-def _shadow_modules(root: nn.Module, library: ModelLibrary) -> dict[nn.Module, nn.Module]:
+def _shadow_modules(root: nn.Module, library: ShadowRules) -> dict[nn.Module, nn.Module]:
     """Map each module to a shadow that shares its weight tables, and has its own other state."""
     shadows: dict[nn.Module, nn.Module] = {}
     shadow_of(root, shadows=shadows, keep_hook=library.keeps_hook)

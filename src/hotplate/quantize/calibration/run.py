@@ -11,7 +11,7 @@ from hotplate.errors import HotplateError
 from hotplate.quantize import convert
 from hotplate.quantize.calibration import store
 from hotplate.quantize.calibration.measure import ErrorMeter, Sample
-from hotplate.quantize.calibration.model import CalibrationModel, ModelLibrary
+from hotplate.quantize.calibration.model import CalibrationModel, ShadowRules
 from hotplate.quantize.convert import ModelHandle
 from hotplate.quantize.quantizer import Quantizer, Selection
 
@@ -41,7 +41,7 @@ def calibrate(
     quantizers: Mapping[str, Quantizer],
     models: Mapping[str, ModelHandle],
     gather: Gather,
-    library: ModelLibrary,
+    library: ShadowRules,
 ) -> None:
     """Measure, choose and quantize the layers of the models that `quantizers` names.
 

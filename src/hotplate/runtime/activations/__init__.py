@@ -1,1 +1,1 @@
-"""What a pass needs of the device's memory, and what happens when that is short."""
+"""How much device memory a forward needs for its activations, and making room for them."""

@@ -1,54 +1,69 @@
-"""Estimating one pass's activations: from calls that are known, or else by a fake run."""
+"""Estimating one forward's activations: from calls that are known, or else by a fake run."""
 
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 from hotplate.digests import digest
-from hotplate.hf import tiling
-from hotplate.residency.manager import Activations
+from hotplate.programs.failures import Uncompilable
+from hotplate.programs.program import Request
+from hotplate.residency.budget import Activations
 from hotplate.runtime.activations import estimates, keys
-from hotplate.runtime.activations.estimates import Footprints, Sizes
-from hotplate.runtime.fake_run import FakeRun, rehearse
-from hotplate.runtime.hooks import Gate
+from hotplate.runtime.activations.estimates import Estimates, Sizes
+from hotplate.runtime.fake_run import FakeRun, fake_run
+from hotplate.runtime.inspection import Inspector
+from hotplate.runtime.invocation import Invocation
+from hotplate.runtime.library import Variant
+from hotplate.runtime.state import PreparedModel, Resources
 
 
 class Estimator:
-    def __init__(self, gate: Gate, args: Any, kwargs: Any) -> None:
-        self._gate, self._args, self._kwargs = gate, args, kwargs
-        self._component = gate.component
-        self._rehearsal: FakeRun | None = None
+    """Predicts what one invocation needs, without running it. It does no work until asked."""
 
-    def rehearsal(self) -> FakeRun:
-        if self._rehearsal is None:
-            self._rehearsal = rehearse(self._gate, self._args, self._kwargs)
-        return self._rehearsal
+    def __init__(
+        self,
+        invocation: Invocation,
+        prepared: PreparedModel,
+        resources: Resources,
+        inspector: Inspector,
+    ) -> None:
+        self.invocation, self.prepared, self.resources = invocation, prepared, resources
+        self._inspector = inspector
+        self._fake_run: FakeRun | None = None
 
-    @functools.cached_property
-    def _known(self) -> tuple[Footprints, Sizes]:
-        gate, component = self._gate, self._component
-        state, fingerprint = component.inspector.latest().state, component.fingerprint
-        model = fingerprint.of(component.root, state, component.executor)
-        kinds, sizes = keys.of_call(component.device, self._args, self._kwargs)
-        key = digest(model, gate.name, gate.method, tiling.settings_of(gate.module), kinds)
-        known = estimates.of(key, component.records if fingerprint.is_complete else None)
-        if known.order:
-            component.orders.learn(gate, [component.groups[name] for name in known.order])
-        return known, sizes
+    def fake_run(self) -> FakeRun:
+        if self._fake_run is None:
+            self._fake_run = fake_run(self.invocation, self.prepared, self.resources)
+        return self._fake_run
+
+    def requests(self) -> list[Request]:
+        """Return the programs that the forward needs, with padding masks and without."""
+        invocation, library = self.invocation, self.resources.library
+        runs = [self.fake_run()]
+        for kwargs in library.other_paddings(invocation.kwargs):
+            runs.append(fake_run(invocation.with_kwargs(kwargs), self.prepared, self.resources))
+        requests = []
+        for (runner, _), call in (item for run in runs for item in run.calls.items()):
+            with contextlib.suppress(Uncompilable):
+                requests.append(Request(runner.block, runner.state(library.is_inert), call))
+        return requests
+
+    # Activations
 
     def exactly(self) -> Activations:
-        """By a fake run of this very call, in this process or an earlier one."""
+        """Return the estimate from a fake run of this very call, in this process or an earlier."""
         known, sizes = self._known
-        if sizes not in known.rehearsed:
-            rehearsal, executor, needed = self.rehearsal(), self._component.executor, None
-            if rehearsal.is_complete:
-                self._component.orders.learn(self._gate, list(rehearsal.order))
+        if sizes not in known.predicted:
+            run, executor, needed = self.fake_run(), self.resources.executor, None
+            if run.is_complete:
+                self.prepared.order.learn(self.invocation, list(run.order))
                 transient = max(group.transient_bytes(executor.layout) for group in executor.groups)
-                needed = estimates.from_peak(rehearsal.peak_bytes, transient)
-            known.add_rehearsed(sizes, needed, [group.name for group in rehearsal.order])
+                needed = estimates.from_peak(run.peak_bytes, transient)
+            known.add_predicted(sizes, needed, [group.name for group in run.order])
         return known.exactly(sizes) or estimates.UNKNOWN
 
     def cheaply(self, harmless: int) -> Activations | None:
-        """With no fake run, if that can be done. Up to `harmless` bytes, any bound will do."""
+        """Return an estimate that takes no fake run. Up to `harmless` bytes, any bound will do."""
         known, sizes = self._known
         exact = known.exactly(sizes)
         if exact and exact != estimates.UNKNOWN:
@@ -60,16 +75,53 @@ class Estimator:
         known, sizes = self._known
         known.add_measured(sizes, wanted)
 
-    def beyond_budget(self) -> int:
-        """By how much the pass exceeds the budget, or the device, with every block streamed.
+    @functools.cached_property
+    def _known(self) -> tuple[Estimates, Sizes]:
+        """The estimates for this kind of call, under the variant that is applied at first use."""
+        invocation, resources = self.invocation, self.resources
+        state, fingerprint = self._inspector.latest().state, resources.fingerprint
+        model = fingerprint.of(invocation.model, state, resources.executor)
+        kinds, sizes = keys.of_call(invocation, resources.device, resources.library)
+        known = estimates.of(
+            digest(model, kinds), resources.estimates_folder if fingerprint.is_complete else None
+        )
+        if known.order:
+            groups = self.prepared.groups
+            self.prepared.order.learn(invocation, [groups[name] for name in known.order])
+        return known, sizes
 
-        Only the model, the call and that limit count: no reading, and no earlier measurement.
+    # Variants
+
+    def variants(self) -> Sequence[Variant]:
+        """Return the ways to run the forward, in the order in which to try them."""
+        module, method = self.invocation.module, self.invocation.method
+        return self.resources.library.variants(module, method, lambda: self._afresh()._excess())
+
+    def min_budget(self) -> int:
+        """Return the smallest budget that the forward fits in, under any of its variants."""
+        manager, executor = self.resources.manager, self.resources.executor
+        budgets = []
+        for variant in self.variants():
+            with variant.applied_to(self.invocation.module):
+                needed = self._afresh().exactly().needed
+            weights = manager.min_weight_bytes(executor, self.prepared.order.of(self.invocation))
+            budgets.append(manager.too_small(weights + needed).needed)
+        return min(budgets)
+
+    def _afresh(self) -> "Estimator":
+        return Estimator(self.invocation, self.prepared, self.resources, self._inspector)
+
+    def _excess(self) -> int:
+        """Return by how much the forward exceeds the budget, or the device, if all blocks stream.
+
+        It can turn tiles on, which change the image. So only the model, the call and that limit
+        count: no reading of free memory, and no earlier measurement.
         """
-        manager, executor = self._component.manager, self._component.executor
+        manager, executor = self.resources.manager, self.resources.executor
         if manager.fixed_limit() is None:
             return 0
-        blocks = [u.nbytes + u.branch_bytes for u in executor.groups if u is not executor.rest]
-        weights = executor.rest.nbytes + executor.rest.branch_bytes + max(blocks, default=0)
+        sizes_of = {group: group.nbytes + group.branch_bytes for group in executor.groups}
+        weights = sizes_of.pop(executor.rest) + max(sizes_of.values(), default=0)
         known, sizes = self._known
         bound = known.at_most(sizes)
         if bound is not None and not manager.beyond_budget(weights + bound):

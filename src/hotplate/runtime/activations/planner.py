@@ -1,4 +1,7 @@
-"""Device memory for one pass: planning around its activations, measuring them, and running out."""
+"""Device memory for one attempt at a forward: planning it, measuring it, and running out.
+
+The device's manager decides which weights stay. This tells it how much room activations need.
+"""
 
 import contextlib
 import gc
@@ -9,221 +12,170 @@ from hotplate.errors import BudgetError
 from hotplate.programs.compile_pool import bytes_for_workers
 from hotplate.programs.failures import is_out_of_memory, is_surely_out_of_memory
 from hotplate.programs.rewrites import autotunes
-from hotplate.residency.allocator import Memory
-from hotplate.residency.manager import Activations
+from hotplate.residency.budget import Activations, Memory
 from hotplate.runtime.activations import estimates
 from hotplate.runtime.activations.estimator import Estimator
-from hotplate.runtime.calls import Call
-from hotplate.runtime.hooks import Gate
-from hotplate.runtime.retry import Checkpoint, Rescue, Unrepeatable
 from hotplate.step_cache import skips
 from hotplate.torch_private import tensors_in
 from hotplate.weights.group import WeightGroup
 
-_NOT_REPEATED = (
-    "{} ran out of memory, and the pass cannot be repeated: its hooks, step cache or custom code "
-    "would act twice. Call again, and hotplate will make more room"
-)
 
+class ActivationPlanner:
+    """Call `plan`, then `acquire` for each weight group, and then `finish` or `note_failure`.
 
-class Room:
-    def __init__(self, gate: Gate, args: Any, kwargs: Any, call: Call) -> None:
-        self._gate, self._args, self._kwargs, self._call = gate, args, kwargs, call
-        self._component = gate.component
-        self._manager, self._executor = gate.component.manager, gate.component.executor
-        self._device = self._manager.device
-        self.estimator = Estimator(gate, args, kwargs)
-        self.rescue = Rescue(self._device.torch_device)
-        self.used: dict[WeightGroup, None] = {}  # in the order of their use
-        self.peak_bytes = 0
+    `shortages` says how many earlier attempts have run out of memory.
+    """
+
+    def __init__(
+        self, estimator: Estimator, shortages: int, stop_building: Callable[[], None]
+    ) -> None:
+        resources = estimator.resources
+        self.estimator, self._shortages, self._stop_building = estimator, shortages, stop_building
+        self._invocation, self._order = estimator.invocation, estimator.prepared.order
+        self._manager, self._executor = resources.manager, resources.executor
+        self._backend = resources.backend
+        self._used: dict[WeightGroup, None] = {}  # in the order of their use
         self._planned: set[WeightGroup] = set()
         self._activations = Activations()
-        self._memory: Memory | None = None
-        self._failures = 0  # the device's count, as of the latest look
+        self._memory: Memory | None = None  # the latest reading
+        self._at_start: Memory | None = None
+        self._failures = self._backend.failed_allocations()
         self._is_crowded = self._is_hopeless = self._was_replanned = False
 
-    def shortage(self) -> BudgetError:
-        """The error that the pass would give under a budget that is too small for it."""
-        needed = self.estimator.exactly().needed
-        least = self._manager.least(self._executor, self._component.orders.of(self._gate))
-        return self._manager.too_small(least + needed)
+    @property
+    def has_started(self) -> bool:
+        """Whether any of the model's code may have run."""
+        return bool(self._used)
 
-    def run(self, compute: Callable[[], Any], is_untried: bool) -> Any:
-        """Make room and `compute`. If memory runs out all the same, make more and go on.
-
-        `is_untried` says that no pass like this one has run yet.
-        """
-        if self._device.is_host:
-            self._prepare(0)
-            return self._measured(compute)
-        checkpoint = Checkpoint(self._args, self._kwargs, self._device.torch_device)
-        self._failures, shortages = self._device.failed_allocations(), 0
-        while True:
-            try:
-                self._prepare(shortages)
-                if self._needs_rescue(checkpoint, is_untried):
-                    result = self._measured(lambda: self.rescue.watch(self, compute))
-                else:
-                    result = self._measured(compute)
-                break
-            except BudgetError as error:
-                if self._rewind(checkpoint):
-                    raise
-                raise Unrepeatable(str(error), error.needed) from None
-            except RuntimeError as error:
-                self.note_failure(error, shortages)
-                if not self._rewind(checkpoint):
-                    if not is_surely_out_of_memory(error):
-                        raise
-                    raise Unrepeatable(_NOT_REPEATED.format(self._device.torch_device)) from error
-            self._clear_away()
-            shortages += 1
-        if shortages > 1 and self._activations != estimates.UNKNOWN:
-            self.estimator.correct(self._activations.wanted)
-        if self._was_replanned:  # around activations that are gone now
-            self._executor.forget_plan()
-        return result
-
-    def acquire(self, group: WeightGroup) -> None:
-        self.rescue.insist(self._acquire, (group,), {})
-
-    def _acquire(self, group: WeightGroup) -> None:
-        if group not in self._planned and group is not self._executor.rest:
-            self._component.orders.learn(self._gate, [*self.used, group])
-            self._read_memory()
-            # Activations that exist already are in that reading, and must not count twice.
-            self._plan(Activations(0, self._activations.wanted))
-        self._executor.acquire(group)
-        self.used[group] = None
-
-    def release(self, group: WeightGroup) -> None:
-        self.rescue.insist(self._executor.release, (group,), {})
-
-    @contextlib.contextmanager
-    def building(self) -> Iterator[None]:
-        """Lend build workers the memory of weights, which return much faster than a build ends."""
-        has_evicted = self._manager.free_for_others(bytes_for_workers(), self._executor)
-        yield
-        if has_evicted:
-            self._replan(self._activations.wanted)
+    @property
+    def is_tight(self) -> bool:
+        """Whether memory is short, or the device does not say."""
+        return self._is_crowded or not self._memory
 
     # Planning
 
-    def _read_memory(self) -> None:
-        self._memory = self._manager.reading()
-
-    def _prepare(self, shortages: int) -> None:
-        manager, executor = self._manager, self._executor
-        self._activations, self.used = Activations(), {}
-        self._read_memory()
-        self._is_crowded = bool(shortages) or manager.is_crowded(executor, self._memory)
-        if not self._is_crowded:
+    def plan(self) -> None:
+        """Make room for the forward. Activations are estimated only if the device is crowded."""
+        self._memory = self._backend.memory()
+        self._is_crowded = bool(self._shortages) or self._manager.is_crowded(
+            self._executor, self._memory
+        )
+        if self._is_crowded:
+            self._plan_by_estimate()
+        else:
             self._plan(self._activations)
-            return
-        if self._component.library and autotunes(self._component.device):
-            # Merged products would take a second copy of weights that lie apart.
+        self._at_start = self._memory
+        if self._activations == estimates.UNKNOWN:
+            self._backend.reset_peak()  # so the forward measures itself
+
+    def _plan_by_estimate(self) -> None:
+        manager, executor, resources = self._manager, self._executor, self.estimator.resources
+        if resources.programs and autotunes(resources.device):
+            # Merged matmuls would take a second copy of weights that lie apart.
             executor.leave_home()
-            self._read_memory()
+            self._memory = self._backend.memory()
         harmless = manager.harmless_reserve(executor, self._memory)
         # The first shortage may have come from another process, or from a missing estimate.
-        at_least = self._larger_reserve() if shortages > 1 else 0
+        at_least = manager.larger_reserve(executor) if self._shortages > 1 else 0
         if cheap := self.estimator.cheaply(harmless):
             with contextlib.suppress(BudgetError):  # a bound must not cause an error
-                self._plan_for(cheap, at_least)
-                return
+                return self._plan_for(cheap, at_least)
         exact = self.estimator.exactly()
-        self._read_memory()  # a fake run takes a while, and may leave tables behind
-        self._plan_for(exact, at_least)
+        self._memory = self._backend.memory()  # a fake run takes a while, and may cache tables
+        return self._plan_for(exact, at_least)
 
     def _plan_for(self, estimate: Activations, at_least: int) -> None:
         self._activations = Activations(estimate.needed, max(estimate.wanted, at_least))
         self._plan(self._activations)
 
-    def _replan(self, wanted: int) -> None:
-        """In the middle of the pass."""
-        self._was_replanned = True
-        self._read_memory()
+    def _plan_midway(self, wanted: int) -> None:
+        # Activations that exist already are in this reading, and must not count twice.
+        self._memory = self._backend.memory()
         self._plan(Activations(0, wanted))
 
     def _plan(self, activations: Activations) -> None:
-        order = self._component.orders.of(self._gate)
-        asked = skips.read(self._kwargs)
-        skipped, recorded = (asked.modules, asked.is_skipping) if asked else ((), False)
-        prefixes = tuple(f"{name}." for name in skipped)
-        deep = {group for group in order if f"{group.name}.".startswith(prefixes)}
-        self._executor.expect(seldom=deep, skipped=deep if recorded else set())
-        self._manager.prepare(self._executor, order, activations, self._memory)
-        self._planned = set(order)
+        order = self._order.of(self._invocation)
+        seldom: set[WeightGroup] = set()
+        if asked := skips.read(self._invocation.kwargs):
+            prefixes = tuple(f"{name}." for name in asked.modules)
+            seldom = {group for group in order if f"{group.name}.".startswith(prefixes)}
+        skipped = seldom if asked and asked.is_skipping else set()
+        self._manager.prepare(self._executor, order, activations, self._memory, seldom, skipped)
+        self._planned = {self._executor.rest, *order}
 
-    def _measured(self, compute: Callable[[], Any]) -> Any:
-        device, before = self._device, self._memory
+    # Running
+
+    def acquire(self, group: WeightGroup) -> None:
+        """Bind `group`'s device weights, after a new plan if it was not expected."""
+        if group not in self._planned:
+            self._order.learn(self._invocation, [*self._used, group])
+            self._plan_midway(self._activations.wanted)
+        self._executor.acquire(group)
+        self._used[group] = None
+
+    @contextlib.contextmanager
+    def lending_to_builds(self) -> Iterator[None]:
+        """Lend build workers the memory of weights, which return much faster than a build ends."""
+        has_evicted = self._manager.free_for_others(bytes_for_workers(), self._executor)
+        yield
+        if has_evicted:
+            self._was_replanned = True
+            self._plan_midway(self._activations.wanted)
+
+    def finish(self, result: Any) -> int:
+        """Learn from a forward that has succeeded, and return its peak of device memory."""
+        if self._used:
+            self._order.learn(self._invocation, list(self._used))
+        peak_bytes = self._measure(result)
+        if self._shortages > 1 and self._activations != estimates.UNKNOWN:
+            self.estimator.correct(self._activations.wanted)
+        if self._was_replanned:  # around activations that are gone now
+            self._executor.forget_plan()
+        return peak_bytes
+
+    def _measure(self, result: Any) -> int:
+        before = self._at_start
+        if not before or not (after := self._backend.memory()):
+            return self._manager.peak_weight_bytes(self._used)
+        # The allocator's peak belongs to the user too, so it is reset only where nothing is known.
         is_unknown = self._activations == estimates.UNKNOWN
-        if is_unknown:
-            device.reset_peak()
-        result = compute()
-        if self.used:
-            self._component.orders.learn(self._gate, list(self.used))
-        if before and (after := device.memory()):
-            # The allocator's peak belongs to the user too, so it is read and not reset.
-            is_new = is_unknown or after.peak > before.peak
-            self.peak_bytes = after.peak if is_new else after.allocated
-            measured = after.peak - after.allocated + sum(t.nbytes for t in tensors_in(result))
-            # Weights that left during the pass would be taken for activations.
-            is_larger = is_new and 0 < self._activations.wanted < measured
-            if (is_unknown or is_larger) and not self._was_replanned:
-                self.estimator.correct(estimates.from_peak(measured))
-        elif self._executor.in_place:
-            self.peak_bytes = sum(group.nbytes for group in self.used)
-        else:
-            self.peak_bytes = self._manager.held_bytes()
-        return result
+        is_new = is_unknown or after.peak > before.peak
+        measured = after.peak - after.allocated + sum(t.nbytes for t in tensors_in(result))
+        is_larger = is_new and 0 < self._activations.wanted < measured
+        # Weights that left during the forward would be taken for activations.
+        if (is_unknown or is_larger) and not self._was_replanned:
+            self.estimator.correct(estimates.from_peak(measured))
+        return after.peak if is_new else after.allocated
 
     # Running out
 
-    def _needs_rescue(self, checkpoint: Checkpoint, is_untried: bool) -> bool:
-        """A rescue slows each eager operation, so a pass that is known to fit goes without."""
-        inspection = self._component.inspector.latest()
-        if inspection.is_stock and checkpoint.is_whole:
+    def note_failure(self, error: RuntimeError, earlier: int) -> bool:
+        """Return whether lack of memory may have caused `error`, after `earlier` such failures."""
+        if not self._backend.counts_activations:
             return False
-        return is_untried or self._is_crowded or not self._memory or inspection.is_unpredictable
-
-    def _rewind(self, checkpoint: Checkpoint) -> bool:
-        """Undo the failed pass, or return False if a second one would show."""
-        if not self.used:
-            return True
-        inspector = self._component.inspector
-        inspector.expire()
-        modules = self._gate.module.modules()
-        learns = any(m.training and getattr(m, "track_running_stats", False) for m in modules)
-        return inspector.current().is_stock and not learns and checkpoint.restore()
-
-    def note_failure(self, error: RuntimeError, earlier: int) -> None:
-        """Raise `error` again unless memory may be its cause. `earlier` tries have failed too."""
-        before, self._failures = self._failures, self._device.failed_allocations()
+        before, self._failures = self._failures, self._backend.failed_allocations()
         is_sure = is_surely_out_of_memory(error) or self._failures > before
         if not is_sure and not is_out_of_memory(error):
-            raise error
+            return False
         self._is_hopeless = not self._manager.ran_out(self._executor) and earlier > 0
-        if self._is_hopeless and not is_sure:  # so the library's error has another cause
-            raise error
+        return is_sure or not self._is_hopeless  # or else the library's error has another cause
 
-    def _clear_away(self) -> None:
-        self._call.stop_building()
-        gc.collect()  # the failed try's tensors hang on its frames
-        self._device.release()  # cuDNN and cuBLAS allocate outside torch's cache too
+    def clear_away(self) -> None:
+        """Free what a failure has left behind. Raise if no leaner plan remains."""
+        self._stop_building()
+        gc.collect()  # the failed attempt's tensors hang on its frames
+        self._backend.release()  # cuDNN and cuBLAS allocate outside torch's cache too
         if self._is_hopeless:
             raise BudgetError(
-                f"{self._device.torch_device} ran out of memory with every weight streamed; "
+                f"{self._backend.torch_device} ran out of memory with every weight streamed; "
                 "stop other programs that use it, or use a smaller image or batch"
                 + self._manager.advice_on_tiles()
             )
 
-    def _larger_reserve(self) -> int:
-        return max(2 * self._executor.reserve + 1, self._manager.held_bytes() // 8)
-
     def make_more_room(self) -> None:
-        """For an operation that is about to be repeated."""
-        self._clear_away()
+        """Plan again in the middle of the forward, for an operation that will be repeated."""
+        self.clear_away()
         if needed := self._activations.needed:  # or each later step might run out here as well
             self.estimator.correct(max(self._activations.wanted, needed + needed // 2))
-        self._replan(self._larger_reserve())
+        self._was_replanned = True
+        self._plan_midway(self._manager.larger_reserve(self._executor))

@@ -1,4 +1,4 @@
-"""A block with an IP-Adapter, whose scales become inputs. Each would otherwise need a program."""
+"""Turning a block's IP-Adapter scales into an input. Each would otherwise need a program."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotplate.programs.arguments import Uncompilable
-from hotplate.programs.replica import named_modules
+from hotplate.programs.failures import Uncompilable
+from hotplate.programs.shadow import named_modules
 from hotplate.programs.state import Swept
 from hotplate.runtime.blocks.views import view_of
 from hotplate.torch_private import tree_flatten, tree_unflatten
 
 
 def image_prompters(block: nn.Module) -> dict[str, Any]:
+    """Return the IP-Adapter processors in `block`, by name."""
     modules = named_modules(block).items()
     return {n: m for n, m in modules if "IPAdapter" in type(m).__name__ and "scale" in vars(m)}
 
@@ -38,7 +39,10 @@ class Scales:
         self._prompters = list(image_prompters(block).values())
 
     def follow(self) -> bool:
-        """Return whether they have changed. The address changes only with the nesting."""
+        """Copy the scales in, and return whether they have changed.
+
+        The address changes only with the nesting.
+        """
         given = [each.scale for each in self._prompters]
         if (shown := repr(given)) == self._shown:
             return False
@@ -81,6 +85,8 @@ class _Scale:
 
 
 class Scaled(nn.Module):
+    """Runs a block with the scales that it is given."""
+
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = view_of(block)

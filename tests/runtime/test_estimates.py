@@ -14,8 +14,8 @@ from hotplate.runtime.fake_run import FakeRun
 
 @pytest.fixture
 def fake_runs(monkeypatch, tmp_path):
-    runs, rehearse = [], estimator.rehearse
-    monkeypatch.setattr(estimator, "rehearse", lambda *call: runs.append(1) or rehearse(*call))
+    runs, fake_run = [], estimator.fake_run
+    monkeypatch.setattr(estimator, "fake_run", lambda *call: runs.append(1) or fake_run(*call))
     monkeypatch.setenv("HOTPLATE_CACHE", str(tmp_path))
     return runs
 
@@ -46,8 +46,8 @@ def test_another_checkpoint_in_another_process_makes_no_fake_run(family, tmp_pat
         from hotplate.runtime.activations import estimator
         from hotplate.residency.backends import BACKENDS
         BACKENDS[standin.TYPE] = standin.Streaming
-        runs, rehearse = [], estimator.rehearse
-        estimator.rehearse = lambda *call: runs.append(1) or rehearse(*call)
+        runs, fake_run = [], estimator.fake_run
+        estimator.fake_run = lambda *call: runs.append(1) or fake_run(*call)
         family, cache, seed = sys.argv[1:]
         pipe = tiny.pipeline(family, int(seed))
         tiny.denoiser(pipe).register_to_config(_name_or_path=seed)
@@ -158,7 +158,7 @@ def test_a_damaged_or_unwritable_store_costs_a_fake_run(damage, fake_runs, tmp_p
 
 
 def test_a_fake_run_that_gives_nothing_is_replaced_by_a_measurement(monkeypatch, tmp_path):
-    monkeypatch.setattr(estimator, "rehearse", lambda *_: FakeRun())
+    monkeypatch.setattr(estimator, "fake_run", lambda *_: FakeRun())
     options = {"device": DEVICE, "compile": False, "memory": "700KiB", "cache_dir": tmp_path}
     plain, fast = twins(Stack(width=64, depth=8), **options)
     streamed = []

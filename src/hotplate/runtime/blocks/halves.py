@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hotplate.programs import arguments
-from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.failures import Uncompilable
 from hotplate.programs.rewrites.layouts import is_channels_last
 from hotplate.runtime.blocks.views import view_of
 from hotplate.runtime.partition import STACK
@@ -23,12 +23,14 @@ _on_block: contextvars.ContextVar[Any] = contextvars.ContextVar("on_block")
 
 
 class _Probe(nn.Module):
+    """Stands in for a block, and reports how it is called."""
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _on_block.get()(args, kwargs)
 
 
 class _KeepingLayout(TorchFunctionMode):
-    """`.contiguous()` would turn a channels-last feature map around, and the next block back."""
+    """Ignores `.contiguous()` on a channels-last map, which the next block would turn back."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.contiguous and not kwargs and is_channels_last(args[0]):
@@ -37,10 +39,12 @@ class _KeepingLayout(TorchFunctionMode):
 
 
 class _Half(nn.Module):
+    """A view of a module, with probes for its blocks."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.shell = view_of(module)
-        setattr(self.shell, STACK, nn.ModuleList(_Probe() for _ in getattr(module, STACK)))
+        self.holder = view_of(module)
+        setattr(self.holder, STACK, nn.ModuleList(_Probe() for _ in getattr(module, STACK)))
 
     def _run(self, args: Any, kwargs: Any, hidden: torch.Tensor | None) -> tuple[Any, Any]:
         """Return the first block's arguments, and the module's result if the last gave `hidden`."""
@@ -59,10 +63,10 @@ class _Half(nn.Module):
         token = _on_block.set(on_block)
         try:
             with _KeepingLayout():
-                result = type(self.shell).forward(self.shell, *args, **kwargs)
+                result = type(self.holder).forward(self.holder, *args, **kwargs)
         finally:
             _on_block.reset(token)
-        if len(calls) != len(getattr(self.shell, STACK)):
+        if len(calls) != len(getattr(self.holder, STACK)):
             raise Uncompilable("it does not run each of its blocks once")
         return calls[0], result
 
@@ -82,13 +86,17 @@ def _continues(first: Any, call: Any, output: torch.Tensor) -> bool:
     return call[0][0] is output and forms[0] == forms[1]
 
 
-class Before(_Half):
+class StackPrologue(_Half):
+    """Returns the arguments of the first block."""
+
     def forward(self, args: Any, kwargs: Any) -> Any:
         call, result = self._run(args, kwargs, None)
         arguments.flatten(result, [])  # refuse now what the other half could not return
         return call
 
 
-class After(_Half):
+class StackEpilogue(_Half):
+    """Returns the module's result, given the output of the last block."""
+
     def forward(self, args: Any, kwargs: Any, hidden: torch.Tensor) -> Any:
         return self._run(args, kwargs, hidden)[1]
