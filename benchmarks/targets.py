@@ -50,7 +50,7 @@ class Target:
         verdict = {True: "met", False: "MISSED", None: "not measured"}[self.met]
         value = "" if self.value is None else f" = {self.value:.3g}"
         side = "at least" if self.at_least else "at most"
-        return f"{verdict:<12}  {self.name}{value}, {side} {self.limit:g}"
+        return f"{verdict:<12}  {self.name}{value}, {side} {self.limit:.3g}"
 
 
 class JudgedResults(Results):
