@@ -135,6 +135,3 @@ class ProgramCache:
     def capturer(self, backend: GraphBackend, model: str, warn: Callable[[str], None]) -> Capturer:
         """Return a capturer that refuses a kind of `model` whose graph has crashed here before."""
         return WatchedCapturer(backend, self._checker, digest("graph", self._target, model), warn)
-
-    rest, prepare, watch = stop_workers, start_worker, capturer  # OLD NAMES
-    is_new, remember = needs_precompile, mark_precompiled  # OLD NAMES

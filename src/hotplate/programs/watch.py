@@ -91,8 +91,6 @@ class Watch:
         slots += [(cell, "cell_contents") for cell in self._cells]
         return WatchSnapshot([*tables, *self._collections.values()], entries, slots)
 
-    checkpoint = snapshot  # OLD NAMES
-
 
 def _live_values(table: Mapping[Any, Any]) -> Any:
     """What a dict really holds, whatever its class would show."""

@@ -1,5 +1,0 @@
-"""OLD NAMES"""
-
-from hotplate.programs.interface import Rewrites
-
-__all__ = ["Rewrites"]
