@@ -1,6 +1,7 @@
 """What quantizing takes from the host and the device, and what it leaves alone."""
 
 import copy
+import gc
 import os
 import shutil
 import threading
@@ -77,6 +78,19 @@ def test_another_checkpoints_weights_do_not_fill_the_heap(quantize, monkeypatch,
     model(X)
     model.load_state_dict(stack(seed=1).state_dict())
     assert torch.equal(model(X), expected) and ram.peak <= ram.total
+
+
+def test_dropping_a_quantized_model_frees_the_device_without_a_collection(quantize):
+    model = quantize(stack(), device=standin.DEVICE)
+    model(X)
+    gc.collect()
+    gc.disable()
+    try:
+        model(X)
+        del model
+        assert (standin.model.allocated, standin.model.pinned_bytes) == (0, 0)
+    finally:
+        gc.enable()
 
 
 def test_what_cannot_fit_is_refused_before_calibrating(quantize, monkeypatch, tmp_path):

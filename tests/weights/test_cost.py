@@ -68,7 +68,7 @@ def test_two_groups_can_take_turns_with_the_same_slots(tmp_path):
         group.unbind()
 
 
-@pytest.mark.parametrize("memory", [None])
+@pytest.mark.parametrize("memory", [None, "16KiB"])
 @pytest.mark.parametrize("small_bytes", [0, 1 << 20])
 def test_a_first_call_hashes_only_small_weights_and_each_once(monkeypatch, memory, small_bytes):
     hashed, content_hash = [], edits.content_hash

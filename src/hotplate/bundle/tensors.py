@@ -13,7 +13,8 @@ from hotplate.bundle.weight_file import WeightFile
 from hotplate.quantize.stored import StoredWeight
 from hotplate.quantize.tensor import QuantizedWeight
 from hotplate.torch_private import PARAMETERS, TRANSIENT_BUFFERS, WEIGHTS
-from hotplate.weights.group import WeightGroup, memory_of
+from hotplate.weights.aliases import memory_of
+from hotplate.weights.group import WeightGroup
 from hotplate.weights.tables import Slot
 
 Record = dict[str, Any]

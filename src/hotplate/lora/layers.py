@@ -12,7 +12,7 @@ from torch import nn
 
 from hotplate.programs.state import has_own_forward
 from hotplate.torch_private import CHILDREN, FORWARD_HOOKS, PARAMETERS
-from hotplate.weights.group import memory_of
+from hotplate.weights.aliases import memory_of
 from hotplate.weights.tables import Slot
 
 MATMUL_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

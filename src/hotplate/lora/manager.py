@@ -22,7 +22,8 @@ from hotplate.lora.layers import (
 from hotplate.lora.merging import LayerMerge, LoraMerge, LoraTerm
 from hotplate.programs.watch import Watch
 from hotplate.torch_private import CALL_SLOT, CHILDREN, FORWARD_HOOKS, PARAMETERS
-from hotplate.weights.group import WeightGroup, identity_of, memory_of
+from hotplate.weights.aliases import memory_of
+from hotplate.weights.group import WeightGroup, identity_of
 from hotplate.weights.host import HostAllocator
 from hotplate.weights.tables import Slot
 

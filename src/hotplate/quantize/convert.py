@@ -3,7 +3,8 @@
 Only one group's new weights are ever on the heap, so a model can be larger than the spare RAM.
 """
 
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -37,6 +38,21 @@ class ModelHandle:
     @property
     def device(self) -> torch.device:
         return self.manager.backend.torch_device
+
+
+def room_maker(manager: Manager, executor: Executor) -> Callable[[int], int]:
+    """Return a `Quantizer`'s `make_room`, which evicts any model but that of `executor`.
+
+    The executor's groups hold the quantizer, so a strong reference back would be a cycle, and a
+    dropped model would keep its device memory until the next garbage collection.
+    """
+    reference = weakref.ref(executor)
+
+    def make_room(nbytes: int) -> int:
+        own = reference()
+        return manager.make_room(nbytes, but=own) if own else nbytes
+
+    return make_room
 
 
 def apply(model: ModelHandle, quantizer: Quantizer, selection: Selection) -> None:

@@ -4,6 +4,7 @@ A quantizer is the `Converter` of its model's weight groups. calibration/run.py 
 """
 
 import dataclasses
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -126,7 +127,7 @@ class Quantizer(BaseQuantizer):
         self._covered: list[QuantizableLayer] = []  # those that `include` and `exclude` allow
         self._modules: dict[str, nn.Module] = {}
         self._selected: dict[int, QuantizableLayer] = {}  # by the id of its table of parameters
-        self._chosen_for: list[tuple[WeightGroup, int]] | None = None
+        self._chosen_for: object = None  # the `_revisions` of the groups
 
     # Following the model
 
@@ -292,8 +293,9 @@ class Quantizer(BaseQuantizer):
         return digest(level, [None if limit is None else float(limit) for limit in limits], covered)
 
 
-def _revisions(groups: Iterable[WeightGroup]) -> list[tuple[WeightGroup, int]]:
-    return [(group, group.revision) for group in groups]
+def _revisions(groups: Iterable[WeightGroup]) -> list[tuple[weakref.ref[WeightGroup], int]]:
+    """The references are weak, since each group holds its quantizer."""
+    return [(weakref.ref(group), group.revision) for group in groups]
 
 
 def _groups_with(tables: Container[int], groups: Iterable[WeightGroup]) -> list[WeightGroup]:

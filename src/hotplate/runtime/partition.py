@@ -12,8 +12,8 @@ from torch import nn
 
 from hotplate.programs.shadow import named_children
 from hotplate.torch_private import CHILDREN, PARAMETERS
+from hotplate.weights.aliases import memory_of
 from hotplate.weights.flatten import flatten
-from hotplate.weights.group import memory_of
 from hotplate.weights.layout import lay_out
 from hotplate.weights.tables import Slot, slots_of
 

@@ -18,6 +18,7 @@ from hotplate.programs.graphs import Graphs
 from hotplate.programs.program_cache import ProgramCache, program_cache_for
 from hotplate.programs.state import Swept
 from hotplate.programs.watch import Watch
+from hotplate.quantize.convert import room_maker
 from hotplate.quantize.quantizer import BaseQuantizer, Quantizer, StoredQuantizer
 from hotplate.quantize.stored import stored_weights
 from hotplate.residency.backends import Backend, GraphKind
@@ -108,7 +109,7 @@ def quantizer_for(model: nn.Module, name: str, resources: Resources) -> BaseQuan
         return StoredQuantizer(origin.calibration if origin else None, device)
     if not settings or not resources.library.can_calibrate(name, model):
         return None
-    make_room = functools.partial(resources.manager.make_room, but=resources.executor)
+    make_room = room_maker(resources.manager, resources.executor)
     cache = resources.options.cache_folder()
     return Quantizer(settings, name, type(model).__name__, device, cache, make_room)
 

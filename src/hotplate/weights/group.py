@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from hotplate.weights.aliases import memory_of as memory_of
-from hotplate.weights.aliases import private_views
+from hotplate.weights.aliases import memory_of, private_views
 from hotplate.weights.binding import ORIGINAL, Binding, MergedLayers
 from hotplate.weights.flat_buffer import FlatBuffer
 from hotplate.weights.flatten import flatten, rebuild

@@ -24,7 +24,7 @@ class Scheme:
     def has_input_range(self) -> bool:
         return self.matmul and get_format(self.format).uses_input_range
 
-    @property
+    @functools.cached_property  # every call of a program flattens its weights
     def parts(self) -> list[str]:
         """The names of the tensors that a weight in this scheme consists of."""
         return [*get_format(self.format).parts, *([INPUT_RANGE] if self.has_input_range else [])]
