@@ -481,7 +481,6 @@ class Streaming(StreamingBackend):
     """Drives the stand-in as `CudaBackend` drives a GPU."""
 
     graph_kind = GraphKind.DEVICE
-    captures = True  # TRANSITIONAL
 
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)

@@ -19,7 +19,7 @@ from torchao import quantization
 import hotplate
 from hotplate.bundle import bundled_cache
 from hotplate.programs import program_cache
-from hotplate.residency.device import DRIVERS
+from hotplate.residency.backends import BACKENDS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -118,7 +118,7 @@ def test_torchao_weights_stream_through_compiled_blocks(run):
 
 @pytest.mark.slow
 def test_the_second_offloaded_call_stays_on_its_device(run, monkeypatch):
-    monkeypatch.delitem(DRIVERS, standin.TYPE)  # a device that hotplate has never heard of
+    monkeypatch.delitem(BACKENDS, standin.TYPE)  # a device that hotplate has never heard of
     folder = saved(tiny.pipeline("sdxl"), "sdxl")
     with pytest.warns(hotplate.HotplateWarning, match="has no compiler"):
         script = run("offload_without_cuda.py", standin.DEVICE, "--model", folder, "--steps", 2)

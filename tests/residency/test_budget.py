@@ -210,7 +210,7 @@ def test_refused_pinning_only_slows_copies():
     model.refuse_pin = True
     plain, fast = twins(Stack(), device=DEVICE)
     assert_same_output(plain, fast)
-    assert "could not be page-locked" in hotplate.report(fast).notes[0]
+    assert "could not be pinned" in hotplate.report(fast).notes[0]
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ def test_limited_pinned_pages_go_to_the_blocks_of_every_step(limit, monkeypatch)
         run()
         assert standin.model.pinned_bytes <= most
     assert is_pinned(model) and not is_pinned(text) and place(text) != "file"
-    assert "could not be page-locked" in hotplate.report(text).notes[0]
+    assert "could not be pinned" in hotplate.report(text).notes[0]
 
 
 @pytest.mark.slow

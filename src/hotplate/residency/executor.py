@@ -55,7 +55,7 @@ class Executor:
         self.latest_plan: Plan | None = None  # outlives eviction, for the report
         self.running = False
         self.streamed_bytes = 0  # copied through the ring in the latest pass
-        self._backend, self.on_move = backend, on_move
+        self._backend, self._on_move = backend, on_move
         self._loader = backend.loader(has_budget=False)
         self._resident: dict[WeightGroup, DeviceCopy] = {}
         self._ring: Ring | None = None
@@ -65,22 +65,6 @@ class Executor:
         self._exposure = (True, False)  # see `running_a_pass`
         self._adaptations: Mapping[WeightGroup, Adaptation] | None = None
         self._to_refill: set[WeightGroup] = set()  # their buffers still hold the previous LoRAs
-        self.runs_other_code, self.leaks_weights = True, False  # TRANSITIONAL
-        self.expected: tuple[Set[WeightGroup], Set[WeightGroup]] = set(), set()  # TRANSITIONAL
-
-    def expect(self, seldom: Set[WeightGroup], skipped: Set[WeightGroup]) -> None:  # TRANSITIONAL
-        self.expected = seldom, skipped  # TRANSITIONAL
-
-    def keeps_mapped(self, group: WeightGroup) -> bool:  # TRANSITIONAL
-        return self.prepacking(group) == "same_size"  # TRANSITIONAL
-
-    @property  # TRANSITIONAL
-    def in_place(self) -> bool:  # TRANSITIONAL
-        return not self._loader.can_evict  # TRANSITIONAL
-
-    @property  # TRANSITIONAL
-    def reserve(self) -> int:  # TRANSITIONAL
-        return self.history.reserve  # TRANSITIONAL
 
     # Following changes
 
@@ -181,7 +165,7 @@ class Executor:
 
     def _before_moving(self) -> None:
         self._held_bytes = None
-        self.on_move()
+        self._on_move()
 
     def _drop(self, group: WeightGroup) -> None:
         self._before_moving()
@@ -212,7 +196,7 @@ class Executor:
                 nbytes -= before - self._held_by(group)
         return nbytes
 
-    def leave_home(self) -> None:
+    def evict_sources(self) -> None:
         """Move the user's own tensors off the device. They return as one buffer for each group."""
         for group in filter(self._loader.holds_sources, self.groups):
             self.forget_plan()
@@ -280,8 +264,6 @@ class Executor:
         `runs_other_code`: code that is not the libraries' may write into what the user holds.
         `leaks_weights`: the libraries' layers may pass their weights to such code.
         """
-        runs_other_code &= self.runs_other_code  # TRANSITIONAL
-        leaks_weights |= self.leaks_weights  # TRANSITIONAL
         try:
             self.running, self._exposure = True, (runs_other_code, leaks_weights)
             yield

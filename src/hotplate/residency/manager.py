@@ -15,9 +15,7 @@ from hotplate import forks
 from hotplate.errors import BudgetError
 from hotplate.residency import budget, planner, shortages
 from hotplate.residency.backends import Backend, backend_class
-from hotplate.residency.budget import UNLIMITED as UNLIMITED
-from hotplate.residency.budget import Activations as Activations
-from hotplate.residency.budget import DeviceState, Memory
+from hotplate.residency.budget import UNLIMITED, Activations, DeviceState, Memory
 from hotplate.residency.executor import Executor, Offload
 from hotplate.residency.planner import CurrentPlan, Decision, Demand, Occupants, Shortfall
 from hotplate.sizes import Share
@@ -53,12 +51,6 @@ class Manager:
         self._clock = itertools.count(1)
         self._call_began = self._caller_bytes = 0
         self._ceiling, self._ceiling_expires = UNLIMITED, 0.0
-        self.device, self.executors = backend, self._executors  # TRANSITIONAL
-        self.reading, self.least = backend.memory, self.min_weight_bytes  # TRANSITIONAL
-
-    @property  # TRANSITIONAL
-    def in_place(self) -> bool:  # TRANSITIONAL
-        return not self.loader.can_evict  # TRANSITIONAL
 
     # Settings
 
@@ -176,11 +168,6 @@ class Manager:
 
         `seldom` are the groups that only some steps use, and `skipped` those that this one skips.
         """
-        executor.use(self.loader)  # TRANSITIONAL
-        seldom, skipped = (
-            seldom or executor.expected[0],
-            skipped or executor.expected[1],
-        )  # TRANSITIONAL
         history, partners = executor.history, self._partners(executor)
         history.last_used = next(self._clock)
         if seldom != history.seldom and executor.plan and executor.plan.streamed:
@@ -279,7 +266,6 @@ class Manager:
         """Start copying `groups` ahead of a call, if they fit without evicting anything."""
         if not self.loader.prefetches or executor.offload:
             return
-        executor.use(self.loader)  # TRANSITIONAL
         missing = executor.missing_bytes(groups)
         coming = missing + max(other.history.reserve for other in self._executors)
         if coming <= self.spare_bytes(self.backend.memory()):

@@ -121,7 +121,6 @@ class Backend(ABC):
     workspace_bytes = 0  # what libraries may allocate for themselves in any pass
     convolutions_copy = False  # whether a convolution may copy its operands to another layout
     eager_layers: tuple[type[nn.Module], ...] = ()  # lone layers that gain nothing from a program
-    is_host = streams = captures = False  # TRANSITIONAL
 
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device

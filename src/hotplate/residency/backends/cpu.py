@@ -31,7 +31,6 @@ class CpuBackend(StreamingBackend):
     counts_activations = False
     # Its own group norm takes channels last, where a GPU's transposes twice.
     eager_layers = (nn.GroupNorm,)
-    is_host = True  # TRANSITIONAL
 
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)

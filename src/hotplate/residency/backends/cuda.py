@@ -18,7 +18,6 @@ class CudaBackend(AcceleratorBackend):
 
     compiles = torch.version.hip is None
     graph_kind = GraphKind.DEVICE
-    captures = True  # TRANSITIONAL
     convolutions_copy = True
     workspace_bytes = 40 << 20  # cuBLAS, for each new thread and stream
 

@@ -15,8 +15,6 @@ from hotplate.weights.layout import WeightLayout
 class StreamingBackend(Backend):
     """A device with asynchronous uploads, on which a byte buffer can be viewed as any dtype."""
 
-    streams = True  # TRANSITIONAL
-
     def loader(self, has_budget: bool) -> Loader:
         return UploadLoader(self)
 
@@ -72,4 +70,4 @@ class UploadLoader(Loader):
         is_pageable = any(
             group.flat_buffer and group.flat_buffer.pinned is False for group in groups
         )
-        return ["could not be page-locked, so its copies are slower"] if is_pageable else []
+        return ["could not be pinned, so its copies are slower"] if is_pageable else []

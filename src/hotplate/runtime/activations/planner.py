@@ -72,7 +72,7 @@ class ActivationPlanner:
         manager, executor, resources = self._manager, self._executor, self.estimator.resources
         if resources.programs and autotunes(resources.device):
             # Merged matmuls would take a second copy of weights that lie apart.
-            executor.leave_home()
+            executor.evict_sources()
             self._memory = self._backend.memory()
         harmless = manager.harmless_reserve(executor, self._memory)
         # The first shortage may have come from another process, or from a missing estimate.
