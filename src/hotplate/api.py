@@ -107,7 +107,7 @@ def _earlier_options(target: Any, models: dict[str, nn.Module]) -> Options:
     runners = filter(None, map(runner_of, models.values()))
     options = next((runner.options for runner in runners), Options())
     # Steps are a pipeline's, whose own options keep this.
-    return options.updated(cache_interval=1) if isinstance(target, nn.Module) else options
+    return step_caches.switched_off(options) if isinstance(target, nn.Module) else options
 
 
 def _default_device(models: dict[str, nn.Module]) -> torch.device:

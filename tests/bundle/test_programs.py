@@ -7,12 +7,14 @@ import diffusers
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from helpers import Stack, output_of, python, rows
 
 import hotplate
 from hotplate.bundle import files, manifest
 from hotplate.programs import program_cache
 from hotplate.programs.disk_cache import DiskCache
+from hotplate.runtime.calls import finding_all_programs
 
 
 def test_a_bundle_holds_its_own_programs_and_no_others(small, tmp_path):
@@ -22,6 +24,23 @@ def test_a_bundle_holds_its_own_programs_and_no_others(small, tmp_path):
     small.draw(first), small.draw(second)
     held = DiskCache(hotplate.save(second, tmp_path / "bundle")).usage()[0]
     assert held == hotplate.report(first).programs_built < DiskCache(tmp_path / "cache").usage()[0]
+
+
+def test_a_warm_cache_can_give_the_programs_for_other_paddings(tmp_path, new_machine):
+    def programs_saved(name):
+        program_cache.program_cache_for.cache_clear()  # as in a new process
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 8}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+        config = transformers.Qwen2Config(num_hidden_layers=1, **sizes, **heads)
+        model = hotplate.accelerate(transformers.Qwen2Model(config).eval().requires_grad_(False))
+        ids = torch.ones(2, 4, dtype=torch.long)
+        model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return DiskCache(hotplate.save(model, tmp_path / name, programs_only=True)).usage()[0]
+
+    new_machine()
+    cold, warm = programs_saved("cold"), programs_saved("warm")
+    with finding_all_programs():
+        assert warm < cold == programs_saved("all")
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from hotplate.runtime import origins
 from hotplate.runtime.calls import call_scope
 from hotplate.runtime.partition import REST
 from hotplate.runtime.runner import ModelRunner, runner_of
+from hotplate.step_cache import registry as step_caches
 from hotplate.torch_private import uncompiled
 from hotplate.weights.group import WeightGroup
 
@@ -82,7 +83,7 @@ def _locked(target: Any) -> Iterator[tuple[Options, dict[str, ModelRunner]]]:
         else:
             first = next(iter(runners.values()))
             with call_scope(first.manager):
-                yield first.options.updated(cache_interval=1), runners
+                yield step_caches.switched_off(first.options), runners
 
 
 def _write_programs(runners: dict[str, ModelRunner], draft: Path) -> None:

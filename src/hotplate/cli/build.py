@@ -37,15 +37,17 @@ def run(args: argparse.Namespace) -> int:
 
     from hotplate.hf.calling import task_pipelines
     from hotplate.hf.calling.warmup import WarmUp
+    from hotplate.runtime.calls import finding_all_programs
 
     hotplate.accelerate(pipe, **options)
     if args.lora:
         loras.load_loras(pipe, args.lora)
     warm_up = WarmUp(task_pipelines(pipe, hotplate.accelerate), flags.typed_size(args))
-    image = warm_up.run_first()
-    warm_up.run_variants()
-    warm_up.run_vae_encoder(image)
-    warm_up.run_with_lora(hotplate.report(pipe).quantized)
+    with finding_all_programs():
+        image = warm_up.run_first()
+        warm_up.run_variants()
+        warm_up.run_vae_encoder(image)
+        warm_up.run_with_lora(hotplate.report(pipe).quantized)
     hotplate.save(pipe, folder, programs_only=args.programs_only)
 
     print(report := hotplate.report(pipe))

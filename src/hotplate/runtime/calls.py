@@ -4,6 +4,7 @@ It holds the device, and what the forwards of one image have in common.
 """
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from hotplate.runtime.stats import Stats
 # Given `forward(args, kwargs)` and the arguments of a step, it returns the step's output.
 StepWrapper = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
 
+_finds_all_programs = contextvars.ContextVar("finds_all_programs", default=False)
+
 
 @dataclass(eq=False)
 class CallScope:
@@ -31,6 +34,7 @@ class CallScope:
     step_caches: Mapping[nn.Module, StepWrapper] = field(default_factory=dict)
     dry_run: Callable[[Estimator], Any] | None = None  # takes the place of every forward
     building: set[ProgramCache] = field(default_factory=set)  # whose workers were started
+    finds_all_programs: bool = field(default_factory=_finds_all_programs.get)
     thread: int = field(default_factory=threading.get_ident)
 
     @property
@@ -96,6 +100,19 @@ def call_scope(
             call.stop_building()
             if outer is None and manager.park_offloaded():
                 backend.release()
+
+
+@contextlib.contextmanager
+def finding_all_programs() -> Iterator[None]:
+    """Make calls look up every program that their fake runs name, even on a warm cache.
+
+    Otherwise only a miss does that, and a bundle would lack the programs for other padding masks.
+    """
+    token = _finds_all_programs.set(True)
+    try:
+        yield
+    finally:
+        _finds_all_programs.reset(token)
 
 
 def current_call(manager: Manager) -> CallScope | None:

@@ -306,10 +306,11 @@ class ForwardContext:
         assert programs is not None
         try:
             program = programs.find(request, builds)
-            if program is None:
+            if program is None or (self.call.finds_all_programs and not self._has_built):
                 self.call.building.add(programs)
                 with self.planner.lending_to_builds():
-                    programs.start_worker()
+                    if program is None:
+                        programs.start_worker()
                     coming = [] if self._has_built else self.planner.estimator.requests()
                     programs.build([request, *coming], builds)
                 self._has_built = True
