@@ -15,13 +15,13 @@ from hotplate.errors import (
 )
 from hotplate.quantize_options import Quantize
 from hotplate.reports import Report
+from hotplate.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hotplate.api import accelerate, report
     from hotplate.bundle.reader import load
     from hotplate.bundle.writer import save
 
-__version__ = "0.2.0"
 __all__ = [
     "BudgetError",
     "BundleError",

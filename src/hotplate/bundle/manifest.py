@@ -7,8 +7,8 @@ from typing import Any
 
 import xxhash
 
-import hotplate
 from hotplate.errors import BundleError
+from hotplate.version import __version__
 
 NAME, WEIGHTS = "manifest.json", "weights.safetensors"
 FORMAT, VERSION = "hotplate-bundle", 1
@@ -37,7 +37,7 @@ def write(folder: Path, content: Manifest) -> None:
     """Write the manifest, with a header and its own checksum added to `content`."""
     # The libraries name the layers, so a later reader may need to know which renamings apply.
     libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    header = {"format": FORMAT, "version": VERSION, "hotplate": hotplate.__version__}
+    header = {"format": FORMAT, "version": VERSION, "hotplate": __version__}
     content = {**header, "libraries": libraries, **content}
     text = json.dumps({**content, "checksum": _checksum(content)}, indent=1)
     (folder / NAME).write_text(text + "\n", encoding="utf-8")
@@ -72,7 +72,7 @@ def read(folder: Path) -> Manifest:
     # Asked first, since a later version may be sealed in another way.
     if isinstance(version, int) and version > VERSION:
         raise BundleError(
-            f"{file} has format version {version}, and hotplate {hotplate.__version__} reads up "
+            f"{file} has format version {version}, and hotplate {__version__} reads up "
             f"to version {VERSION}; upgrade hotplate"
         )
     is_sealed = content.pop("checksum", None) == _checksum(content)
