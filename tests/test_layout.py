@@ -1,6 +1,7 @@
 """Rules about the repository's layout that no linter checks."""
 
 import ast
+import graphlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -22,3 +23,26 @@ def test_each_folder_of_tests_is_named_after_a_package():
     folders = {file.parent.relative_to(TESTS) for file in TESTS.rglob("test_*.py")}
     others = {str(folder) for folder in folders if not (PACKAGE / folder).is_dir()}
     assert others == {"benchmarks", "together"}
+
+
+def module_name(file):
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def imports_of(file, modules):
+    """The wheel's modules that `file` imports anywhere: in functions and for type checking too."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in modules)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from {name if name in modules else node.module for name in names} & modules
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    files = {module_name(file): file for file in PACKAGE.rglob("*.py")}
+    graph = {name: set(imports_of(file, set(files))) - {name} for name, file in files.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # its error lists the circle

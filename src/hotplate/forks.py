@@ -121,6 +121,18 @@ class Lock:
                 self._lock.release()
                 return
 
+    def is_held(self) -> bool:
+        """Whether this thread holds it."""
+        thread = threading.get_ident()
+        return any(hold.lock is self and hold.thread == thread for hold in _holds[:])
+
+    def abandon(self) -> None:
+        """Release all that this thread holds of it, as an interrupt inside `release` may leave."""
+        while self.is_held():
+            self.release()
+        with contextlib.suppress(RuntimeError):  # an interrupt may have left it without a record
+            self._lock.release()
+
     __enter__ = acquire
     __exit__ = release
 

@@ -101,6 +101,12 @@ MUTATIONS = {
         "pass",
         "runtime/test_conditioning.py::test_an_ip_adapters_scale_builds_nothing",
     ),
+    "rewind-of-generators": Mutation(
+        "runtime/values.py",
+        "self._effects.random_states.restore()",
+        "pass",
+        "runtime/test_runner.py::test_a_repeat_for_a_fallback_rewinds_generators",
+    ),
     "checksum-of-a-program": Mutation(
         "programs/disk_cache.py",
         "_checksums(entry.folder) == entry.files",

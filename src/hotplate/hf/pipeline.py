@@ -29,7 +29,7 @@ from hotplate.options import Options
 from hotplate.programs.scan.libraries import library_code, release_of
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
-from hotplate.runtime.calls import StepWrapper
+from hotplate.runtime.calls import StepWrapper, freeing_the_device
 from hotplate.runtime.runner import ModelRunner
 from hotplate.step_cache import registry as step_caches
 from hotplate.step_cache import session
@@ -76,7 +76,10 @@ def _call_method(plain: Any) -> Callable[..., Any]:
         bound, denoisers = functools.partial(plain, pipe), conventions.denoisers_in(models_of(pipe))
         options = step_caches.options_of_call(state.options, denoisers, bound, kwargs)
         try:
-            with _prepared_call(state, options, bound, args, kwargs):
+            with (
+                freeing_the_device(manager_for(state.device)),
+                _prepared_call(state, options, bound, args, kwargs),
+            ):
                 return bound(*args, **kwargs)
         except BudgetError as error:
             if not error.needed:

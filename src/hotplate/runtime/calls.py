@@ -115,6 +115,20 @@ def finding_all_programs() -> Iterator[None]:
         _finds_all_programs.reset(token)
 
 
+@contextlib.contextmanager
+def freeing_the_device(manager: Manager) -> Iterator[None]:
+    """Leave the device free after an outermost call, even if Ctrl-C has struck in its clean-up."""
+    is_outermost = not manager.lock.is_held()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if is_outermost:
+            if current_call(manager):
+                del _running[manager]
+            manager.lock.abandon()
+        raise
+
+
 def current_call(manager: Manager) -> CallScope | None:
     """Return the call that this thread is making on `manager`'s device."""
     call = _running.get(manager)

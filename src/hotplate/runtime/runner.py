@@ -21,7 +21,7 @@ from hotplate.runtime import held_weights, hooks, origins, patches, prepare, rep
 from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.activations.planner import ActivationPlanner
 from hotplate.runtime.autograd import AutogradContext, AutogradPlanner, records_gradients
-from hotplate.runtime.calls import CallScope, call_scope, current_call
+from hotplate.runtime.calls import CallScope, call_scope, current_call, freeing_the_device
 from hotplate.runtime.context import ContextSlot, ForwardContext, PlainContext, graphs_for
 from hotplate.runtime.fallbacks import Fallback, Fallbacks
 from hotplate.runtime.inspection import Inspector
@@ -82,11 +82,12 @@ class ModelRunner(patches.Attachment):
             with self.manager.lock:
                 return self._run_plainly(invocation, "")
         call = current_call(self.manager)
+        cache = call.step_caches.get(model) if call and invocation.is_step else None
         try:
-            cache = call.step_caches.get(model) if call and invocation.is_step else None
-            if cache is None or torch.is_grad_enabled():
-                return self.forward(invocation)
-            return cache(functools.partial(self._forward_with, invocation), args, kwargs)
+            with freeing_the_device(self.manager):
+                if cache is None or torch.is_grad_enabled():
+                    return self.forward(invocation)
+                return cache(functools.partial(self._forward_with, invocation), args, kwargs)
         finally:
             origins.verify(model)
 
