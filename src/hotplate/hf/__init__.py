@@ -1,1 +1,1 @@
-"""All that knows diffusers, transformers or peft."""
+"""Attaches the runtime to diffusers pipelines, and knows the conventions of their models."""

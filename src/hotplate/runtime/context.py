@@ -275,8 +275,7 @@ class ForwardContext:
 
         The layout decides whether a hook's `reshape` copies, and so where its writes go.
         """
-        attributes = vars(module)
-        if not self._turns_maps or not (attributes[_PRE_HOOKS] or attributes[_HOOKS]):
+        if not self._turns_maps or not (vars(module)[_PRE_HOOKS] or vars(module)[_HOOKS]):
             return False
         restore_layout(value, but=(self.invocation.args, self.invocation.kwargs))
         return True

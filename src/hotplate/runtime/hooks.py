@@ -166,8 +166,8 @@ def install(hook: Hook, library: ModelLibrary) -> None:
 def owner_of(module: nn.Module) -> ContextSlot | None:
     """Return the slot of the accelerated model that `module` is, or is a part of."""
     attributes = vars(module)
-    holder = attributes.get(RUNNER) or attributes.get(CALL_SLOT)
-    return getattr(holder, "slot", None) if isinstance(holder, patches.Attachment) else None
+    ours = attributes.get(RUNNER) or attributes.get(CALL_SLOT)
+    return getattr(ours, "slot", None) if isinstance(ours, patches.Attachment) else None
 
 
 def owns(slot: ContextSlot, module: nn.Module) -> bool:

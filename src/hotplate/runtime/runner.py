@@ -97,17 +97,17 @@ class ModelRunner(patches.Attachment):
             self._replay_early(invocation)
             self.sync_structure()  # which may move the model to another device
         with call_scope(self.manager) as call:
-            self._sync(call)
+            self._sync(call)  # edited weights, LoRA settings, new hooks
             with_gradients = self._records_gradients(invocation)
             if not with_gradients:
                 self._calibrate(invocation, call)
-                if call.dry_run:
+                if call.dry_run:  # the pipeline only asks what this forward would need
                     return call.dry_run(self._estimator(self._adapt(invocation, call)))
             with self._retries(invocation) as retries:
                 while True:
                     context = self._context(invocation, call, retries, with_gradients)
                     try:
-                        return context.run()
+                        return context.run()  # plan memory; replay a graph or run the model
                     except (RuntimeError, BudgetError) as error:
                         if not retries.accept(error, context):
                             raise
