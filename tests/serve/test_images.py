@@ -18,7 +18,7 @@ ON_ITS_SIDE[ExifTags.Base.Orientation] = 6
 
 
 def read(image, mask=None):
-    return read_canvas(image, mask, most_pixels=100_000)
+    return read_canvas(image, mask, max_pixels=100_000)
 
 
 def cut_out(image):

@@ -7,7 +7,7 @@ bare matmul, which would fail for a time embedding's few rows.
 import torch
 from torch import fx
 
-from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.failures import Uncompilable
 from hotplate.programs.rewrites.patterns import aten, value, width
 from hotplate.torch_private import HigherOrderOperator
 from hotplate.weights.eight_bit import padded_int8_matmul

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.failures import Uncompilable
 from hotplate.programs.rewrites.cuda.linears import name_batched_linears, name_linears, round_once
 from hotplate.programs.rewrites.cuda.writes import remove_writes
 from hotplate.programs.rewrites.patterns import (

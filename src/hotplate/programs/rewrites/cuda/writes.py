@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from hotplate.programs.arguments import Uncompilable
+from hotplate.programs.failures import Uncompilable
 from hotplate.programs.rewrites.patterns import (
     END,
     aten,
