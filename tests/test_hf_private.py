@@ -17,7 +17,6 @@ OTHERS = {
     *("_asdict", "_replace", "_exit", "_getframe", "_reconstructor", "_tuplegetter"),  # Python's
     "_ActionsContainer",  # argparse's
     "_blocking",  # Ray's
-    "_conv_forward",  # torch's
     "_quantization_metadata",  # a key in ComfyUI's files
     "_plain_class",  # ours
 }

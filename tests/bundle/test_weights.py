@@ -114,7 +114,9 @@ def test_an_accelerator_is_fed_from_the_file_until_weights_are_copied_again(bund
     assert hotplate.report(pipe).plan["unet"].host == "pinned memory"
 
 
-def test_a_release_that_lays_weight_groups_out_differently_still_opens_it(bundle, small, monkeypatch):
+def test_a_release_that_lays_weight_groups_out_differently_still_opens_it(
+    bundle, small, monkeypatch
+):
     monkeypatch.setattr(layout, "_BUFFER_ALIGNMENT", 1024)
     assert torch.equal(small.draw(hotplate.load(bundle[0], memory="400KiB")), bundle[1])
 

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 from hotplate.programs.state import has_own_forward
-from hotplate.torch_private import CHILDREN, FORWARD_HOOKS, PARAMETERS
+from hotplate.torch_private import CHILDREN, CONV_FORWARD, FORWARD_HOOKS, PARAMETERS
 from hotplate.weights.aliases import memory_of
 from hotplate.weights.tables import Slot
 
 MATMUL_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # The attributes that decide what a convolution computes, besides its weights.
-CONV_SETTINGS = ("stride", "padding", "dilation", "padding_mode", "groups", "_conv_forward")
+CONV_SETTINGS = ("stride", "padding", "dilation", "padding_mode", "groups", CONV_FORWARD)
 _LORA_MODULES = ("peft.tuners.lora.layer", "peft.tuners.lora.torchao")
 # Where peft keeps an adapter's down and up factors, its bias, and DoRA's magnitude.
 _FACTORS = (
@@ -98,6 +98,6 @@ def _composes(down: Any, up: Any, base: Any) -> bool:
     # The padding mode does not matter without padding.
     names = [name for name in CONV_SETTINGS if name != "padding_mode" or any(base.padding)]
     is_pointwise = {*up.stride, *up.kernel_size} == {1} and not any(up.padding)
-    is_replaced = any("_conv_forward" in vars(each) for each in (down, up, base))
+    is_replaced = any(CONV_FORWARD in vars(each) for each in (down, up, base))
     is_alike = all(vars(down).get(name) == vars(base).get(name) for name in names)
     return is_alike and is_pointwise and not is_replaced

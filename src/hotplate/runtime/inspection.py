@@ -12,14 +12,14 @@ from hotplate import garbage
 from hotplate.programs.scan import Scan, bytecode, libraries
 from hotplate.programs.shadow import named_modules
 from hotplate.programs.state import WRAPPERS, State, Swept, has_own_forward
-from hotplate.torch_private import CALL_SLOT, FORWARD_HOOKS, is_observed
+from hotplate.torch_private import CALL_SLOT, CONV_FORWARD, FORWARD_HOOKS, is_observed
 
 _ADAPTER_CONTROL = re.compile("lora|adapters$|(set|add|load)_adapter", re.IGNORECASE)
 # These reach all layers of a model, from `self` too.
 _WALKS = {"apply", "children", "modules", "parameters", "state_dict", "get_submodule"}
 _WALKS |= {f"named_{name}" for name in _WALKS}
 # The paths of patches that layers call with their weights.
-_TAKES_WEIGHTS = re.compile(r"torch\.(?!.*attention|rand)|.*[.:]_conv_forward")
+_TAKES_WEIGHTS = re.compile(rf"torch\.(?!.*attention|rand)|.*[.:]{CONV_FORWARD}")
 _MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "rearrange"}
 _HARMLESS = {*dir(torch.Tensor), "in_features", "out_features", "training", "__call__"}
 

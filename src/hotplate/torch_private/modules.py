@@ -1,4 +1,4 @@
-"""Private parts of `nn.Module` and of `torch.compile`'s wrappers."""
+"""Private parts of `nn.Module`, of torch's modes and of `torch.compile`'s wrappers."""
 
 import contextlib
 import inspect
@@ -12,7 +12,7 @@ from torch._dynamo import external_utils
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _pop_mode, _push_mode
 
 # The slot that `Module.compile` fills. It runs outside hooks, and copies and pickles omit it.
 CALL_SLOT = "_compiled_call_impl"
@@ -20,6 +20,7 @@ CHILDREN, PARAMETERS = "_modules", "_parameters"
 WEIGHTS = (PARAMETERS, "_buffers")
 TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 APPLY = "_apply"  # the method behind every cast and move of a module
+CONV_FORWARD = "_conv_forward"  # the method that a convolution's `forward` gives its weights to
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_SLOT}
 _GLOBAL_HOOKS = [vars(nn.modules.module)[f"_global{name}"] for name in FORWARD_HOOKS]
@@ -31,6 +32,16 @@ LOAD_STATE = nn.Module._load_from_state_dict.__code__
 SAVE_STATE = nn.Module._save_to_state_dict.__code__
 stack_frame = sys._getframe
 TENSOR_DATA: Any = vars(torch._C.TensorBase)["data"]
+without_dispatch_modes: Any = _disable_current_modes
+
+
+def call_with_own_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` and the module's plain forward hooks, but no global or backward hook."""
+    output = module.forward(*args, **kwargs)
+    for hook in tuple(module._forward_hooks.values()):
+        replacement = hook(module, args, output)
+        output = output if replacement is None else replacement
+    return output
 
 
 def is_observed() -> bool:
@@ -39,6 +50,16 @@ def is_observed() -> bool:
         return True
     modes = _get_current_function_mode_stack()
     return not all(isinstance(m, DeviceContext) or hasattr(m, "is_transparent") for m in modes)
+
+
+@contextlib.contextmanager
+def dispatching(mode: Any) -> Iterator[None]:
+    """As `with mode`, which also sets flags that `torch.compile` reads in every thread."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        _pop_mode()
 
 
 def without_transparent_mode() -> contextlib.AbstractContextManager[Any]:

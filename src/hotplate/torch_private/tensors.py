@@ -1,6 +1,7 @@
 """Private tensor operations, and the switches that choose kernels."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -102,12 +103,16 @@ def is_operator(value: Any) -> bool:
     return getattr(torch._C._VariableFunctions, name, None) is value and name != "from_file"
 
 
+def argument_names(operation: Any) -> list[str]:
+    return [argument.name for argument in operation._schema.arguments]
+
+
 def written_by(operation: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     """The tensors that this call of an ATen operation writes into."""
     if not is_mutating(operation):
         return []
     declared = operation._schema.arguments
-    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    given = dict(zip(argument_names(operation), args, strict=False)) | kwargs
     return tensors_in(
         [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
     )
@@ -115,6 +120,19 @@ def written_by(operation: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
 
 def is_mutating(operation: Any) -> bool:
     return operation._schema.is_mutable
+
+
+@contextlib.contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """Around a capture: cuBLAS takes its workspace from the graph's pool, for that graph alone.
+
+    Otherwise the graphs of a stream share one, and from torch 2.13 on dropping any graph frees it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def has_int8_instructions() -> bool:

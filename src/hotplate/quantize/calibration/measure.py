@@ -21,7 +21,7 @@ from hotplate.quantize.calibration.randomness import OwnRandomness
 from hotplate.quantize.calibration.recompute import Holding, checkpointed
 from hotplate.quantize.formats import Scheme
 from hotplate.quantize.tensor import QuantizedWeight
-from hotplate.torch_private import dispatching, tree_map_only, without_dispatch_modes
+from hotplate.torch_private import CONV_FORWARD, dispatching, tree_map_only, without_dispatch_modes
 
 Sample = tuple[tuple[Any, ...], dict[str, Any]]
 BlockWrapper = Callable[[Callable[..., Any], Holding, Any, Any], Any]
@@ -95,7 +95,7 @@ class ErrorMeter:
         weight = QuantizedWeight.of(layer.weight, self._schemes[name])
         if isinstance(layer, nn.Linear):
             return F.linear(x, weight, layer.bias)
-        return layer._conv_forward(x, weight, layer.bias)
+        return getattr(layer, CONV_FORWARD)(x, weight, layer.bias)
 
     # Exact
 
