@@ -101,8 +101,9 @@ class FirstUseChecker:
 
     def _failed_allocations(self) -> int:
         """Count them, since on torch 2.11 a program's error does not say that memory ran out."""
-        is_cuda = self._device.type == "cuda"
-        return torch.cuda.memory_stats(self._device).get("num_ooms", 0) if is_cuda else 0
+        if not timing.is_accelerator(self._device):
+            return 0
+        return torch.accelerator.memory_stats(self._device).get("num_ooms", 0)
 
 
 def _responds(device: torch.device) -> bool:

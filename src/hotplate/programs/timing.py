@@ -1,4 +1,4 @@
-"""Compares the speed of functions on a device."""
+"""Waits for a device, and compares the speed of functions on it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -30,5 +30,11 @@ def _time(run: Callable[[], object], repeats: int, device: torch.device) -> floa
 
 def wait(device: torch.device) -> None:
     """Wait for the compute stream alone, since weights may be arriving on another."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+    if is_accelerator(device):
+        torch.accelerator.current_stream(device).synchronize()
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """Whether `torch.accelerator` drives `device`, which then has streams and an allocator."""
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and accelerator.type == device.type
