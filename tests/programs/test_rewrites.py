@@ -21,13 +21,13 @@ from hotplate.programs.attention.sdpa import SdpaKernel
 from hotplate.programs.block import BlockRunner
 from hotplate.programs.failures import Uncompilable
 from hotplate.programs.guards import Guards, size_guards
-from hotplate.programs.inputs import InputPlan, Keeps
+from hotplate.programs.inputs import InputPlan
 from hotplate.programs.kernels import group_norm
 from hotplate.programs.rewrites import attention
 from hotplate.programs.rewrites.cuda import attention_choice, integers
 from hotplate.programs.rewrites.patterns import calls
 from hotplate.programs.trace import trace
-from hotplate.weights.layout import conform, same_order
+from hotplate.weights.layout import Prepacking, conform, same_order
 
 pytest.importorskip("triton")
 CPU = torch.device("cpu")
@@ -59,7 +59,7 @@ class Rewritten:
         assert self.traced.guards.accept_sizes(call.sizes)
         interface = dataclasses.replace(self.traced.interface, stacks=candidate.stacks)
         plan = InputPlan(interface, call)
-        inputs = plan.inputs(plan.weights(leaves, Keeps.NOTHING), tensors)
+        inputs = plan.inputs(plan.weights(leaves, Prepacking.NOTHING), tensors)
         expected = self.block(**copy.copy(arguments))
         expected = expected if isinstance(expected, tuple) else [expected]
         results = candidate.job.graph()(*inputs)

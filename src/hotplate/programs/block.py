@@ -13,7 +13,7 @@ from hotplate.programs import arguments, cpu_graph
 from hotplate.programs.call import BlockCall, Form, WeightSignature
 from hotplate.programs.failures import Uncompilable, is_out_of_memory, reason_for
 from hotplate.programs.first_use import EagerReference
-from hotplate.programs.inputs import InputPlan, Keeps, LazyWeights
+from hotplate.programs.inputs import InputPlan, LazyWeights
 from hotplate.programs.interface import Interface, Rewrites
 from hotplate.programs.program import Native, NativeProgram, NoProgram, Program, Request, SampleCall
 from hotplate.programs.rewrites.cpu.onednn import forget_packed
@@ -21,7 +21,7 @@ from hotplate.programs.shadow import shadow_of, weight_tables
 from hotplate.programs.state import State
 from hotplate.torch_private import is_observed, numerics, tensors_in
 from hotplate.weights.flatten import flatten
-from hotplate.weights.layout import conform
+from hotplate.weights.layout import Prepacking, conform
 
 _REMEMBERED_CALLS = 64
 
@@ -47,7 +47,7 @@ class BlockRunner:
 
     def __init__(self, block: nn.Module, device: torch.device, channels_last: bool) -> None:
         self.block, self.device = block, device
-        self.keeps = Keeps.NOTHING
+        self.prepacking = Prepacking.NOTHING
         convolutional = any(isinstance(m, nn.Conv2d | nn.GroupNorm) for m in block.modules())
         self._channels_last = channels_last and convolutional
         self._state: State | None = None
@@ -111,7 +111,7 @@ class BlockRunner:
             raise Uncompilable(choice.reason)
 
         self._latest = program = choice.program
-        weights = choice.plan.weights(leaves, self.keeps)
+        weights = choice.plan.weights(leaves, self.prepacking)
         try:
             outputs = choice.launch(weights, tensors)
         except RuntimeError as error:  # it has changed nothing, so the block's code can take over
@@ -199,7 +199,9 @@ class BlockRunner:
         given = list(map(conform, tensors, call.strides()))
 
         def run_eager(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-            if self.keeps is Keeps.SAME_SIZE:  # packing them again lets go of the pages read here
+            if (
+                self.prepacking is Prepacking.SAME_SIZE
+            ):  # packing them again lets go of the pages read here
                 forget_packed(leaves)
             # A shadow has none of our hooks, and the lists and dicts that it may change are copies.
             shadow = shadow_of(self.block)
@@ -212,7 +214,7 @@ class BlockRunner:
 
         def run_native(native: Native, interface: Interface) -> list[torch.Tensor]:
             plan = InputPlan(interface, call)
-            outputs = native(plan.inputs(plan.weights(leaves, self.keeps), given))
+            outputs = native(plan.inputs(plan.weights(leaves, self.prepacking), given))
             return tensors_in(arguments.unflatten(interface.outputs, given + outputs))
 
         return SampleCall(given, run_eager, run_native)

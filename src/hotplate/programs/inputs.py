@@ -1,6 +1,5 @@
 """Turns a block's weights and a call's tensors into the list that a program takes."""
 
-import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,18 +11,10 @@ from hotplate.programs.guards import evaluated
 from hotplate.programs.interface import Interface
 from hotplate.programs.rewrites.cpu.onednn import packed
 from hotplate.programs.rewrites.upsampling import folded
-from hotplate.weights.layout import conform, stacked
+from hotplate.weights.layout import Prepacking, conform, stacked
 
 # A weight that is derived may be left as a function, or each CPU graph would keep a copy of it.
 LazyWeights = Sequence[torch.Tensor | Callable[[], torch.Tensor]]
-
-
-class Keeps(enum.Enum):
-    """Which of the forms that a program wants its weights in may outlast a call."""
-
-    NOTHING = enum.auto()
-    SAME_SIZE = enum.auto()  # they take the place of the weights themselves in a budget
-    ALL = enum.auto()
 
 
 class InputPlan:
@@ -38,19 +29,21 @@ class InputPlan:
             for position, *geometry, image_shape in interface.packings
         }
 
-    def weights(self, leaves: list[torch.Tensor], keeps: Keeps) -> LazyWeights:
+    def weights(self, leaves: list[torch.Tensor], prepacking: Prepacking) -> LazyWeights:
         """Return the block's plain weights, packed, folded and stacked as the program wants."""
         if not (self._packings or self._foldings or self._stacks):
             return leaves
         weights: dict[int, Any] = dict(enumerate(leaves))
         to_fold = dict.fromkeys(self._foldings, folded)
-        for position, geometry in self._packings.items() if keeps is not Keeps.NOTHING else ():
-            if keeps is Keeps.ALL or position not in to_fold:
+        for position, geometry in (
+            self._packings.items() if prepacking is not Prepacking.NOTHING else ()
+        ):
+            if prepacking is Prepacking.ALL or position not in to_fold:
                 fold = to_fold.pop(position, None)
                 weights[position] = functools.partial(packed, leaves[position], geometry, fold)
         for position in to_fold:
             fold = functools.partial(folded, leaves[position])
-            weights[position] = fold() if keeps is Keeps.ALL else fold
+            weights[position] = fold() if prepacking is Prepacking.ALL else fold
         for first, *others in self._stacks:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
         return list(weights.values())

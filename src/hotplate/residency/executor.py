@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from hotplate import forks
 from hotplate.errors import HotplateError
 from hotplate.reports import Placement
-from hotplate.residency.backends.base import Backend, Loader, Prepacking
+from hotplate.residency.backends.base import Backend, Loader
 from hotplate.residency.copies import DeviceCopy, Transfer
 from hotplate.residency.plan import Plan
 from hotplate.residency.planner import Footprint
 from hotplate.residency.prefetch import PREFETCH_GROUPS, PrefetchQueue
 from hotplate.residency.ring import Ring
 from hotplate.weights.group import Adaptation, WeightGroup
-from hotplate.weights.layout import WeightLayout
+from hotplate.weights.layout import Prepacking, WeightLayout
 
 
 class Offload(enum.Enum):

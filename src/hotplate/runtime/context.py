@@ -13,7 +13,6 @@ from torch import nn
 from hotplate.programs import cpu_graph
 from hotplate.programs.block import BlockRunner
 from hotplate.programs.graphs import Graphs
-from hotplate.programs.inputs import Keeps
 from hotplate.programs.program import BuildStats, Program, Request
 from hotplate.programs.shadow import refuse_in_fake_mode
 from hotplate.programs.state import State
@@ -34,9 +33,9 @@ from hotplate.step_cache import skips
 from hotplate.step_cache.skips import Skips
 from hotplate.torch_private import FORWARD_HOOKS, tensors_in
 from hotplate.weights.group import WeightGroup
+from hotplate.weights.layout import Prepacking
 
 _PRE_HOOKS, _HOOKS = FORWARD_HOOKS
-_KEEPS = {"all": Keeps.ALL, "same_size": Keeps.SAME_SIZE, "nothing": Keeps.NOTHING}
 
 
 class ContextSlot:
@@ -286,7 +285,7 @@ class ForwardContext:
         self, name: str, runner: BlockRunner, args: Any, kwargs: Any, state: State | None = None
     ) -> Any:
         """Run the program that `runner`'s guards choose for the block `name`."""
-        runner.keeps = self.keeps(name)
+        runner.prepacking = self.prepacking(name)
         with cpu_graph.paused():
             state = state or runner.state(self.library.is_inert)
             given = (state, args, kwargs, self.library.switches(), self._obtain)
@@ -294,10 +293,10 @@ class ForwardContext:
                 return self._op_retry.run(runner.run, given, {})
             return runner.run(*given)
 
-    def keeps(self, name: str) -> Keeps:
+    def prepacking(self, name: str) -> Prepacking:
         """Return which prepacked forms of a block's weights may outlast its call."""
         executor = self.resources.executor
-        return _KEEPS[executor.prepacking(self.group_of.get(name, executor.rest))]
+        return executor.prepacking(self.group_of.get(name, executor.rest))
 
     def _obtain(self, request: Request) -> Program:
         """Find or build a program. The first miss builds all that the forward lacks at once."""

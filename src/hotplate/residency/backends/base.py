@@ -7,7 +7,7 @@ import contextlib
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,10 +15,8 @@ from torch import nn
 from hotplate.residency.budget import Memory
 from hotplate.residency.copies import DeviceCopy
 from hotplate.weights.group import WeightGroup
-from hotplate.weights.layout import WeightLayout
+from hotplate.weights.layout import Prepacking, WeightLayout
 
-# Which forms of a weight that a program makes for itself, such as oneDNN's, may outlast a call.
-Prepacking = Literal["nothing", "same_size", "all"]
 # Makes a group's copy, in the given buffer if there is one.
 Copier = Callable[[WeightGroup, WeightLayout, torch.Tensor | None], DeviceCopy]
 
@@ -89,7 +87,7 @@ class Loader(ABC):
 
     def prepacking(self, resident: DeviceCopy | None) -> Prepacking:
         """Tell what a program may keep for a group, given its copy if it is resident."""
-        return "nothing"
+        return Prepacking.NOTHING
 
     def device_bytes(self, groups: Iterable[WeightGroup], held: int) -> int:
         """Return the device memory to report for `groups`, of which the budget counts `held`."""

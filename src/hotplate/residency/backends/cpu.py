@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from hotplate import forks
-from hotplate.residency.backends.base import Copier, GraphKind, Loader, Prepacking
+from hotplate.residency.backends.base import Copier, GraphKind, Loader
 from hotplate.residency.backends.streaming import StreamingBackend, UploadLoader
 from hotplate.residency.copies import DeviceCopy, Transfer
 from hotplate.weights.flat_buffer import FlatBuffer
 from hotplate.weights.group import WeightGroup
 from hotplate.weights.host import ram, usable_cores
-from hotplate.weights.layout import WeightLayout
+from hotplate.weights.layout import Prepacking, WeightLayout
 
 _WORTH_A_THREAD = 16 << 20
 
@@ -116,7 +116,7 @@ class MappingLoader(UploadLoader):
 
     def prepacking(self, resident: DeviceCopy | None) -> Prepacking:
         # The file's pages are dropped once a program has its own form, which takes their place.
-        return "same_size" if isinstance(resident, _MappedCopy) else "nothing"
+        return Prepacking.SAME_SIZE if isinstance(resident, _MappedCopy) else Prepacking.NOTHING
 
     def notes(self, groups: Sequence[WeightGroup]) -> list[str]:
         return []
@@ -136,7 +136,7 @@ class BorrowingLoader(MappingLoader):
         group.ensure_flat_buffer()
 
     def prepacking(self, resident: DeviceCopy | None) -> Prepacking:
-        return "all"
+        return Prepacking.ALL
 
     def device_bytes(self, groups: Iterable[WeightGroup], held: int) -> int:
         return sum(group.nbytes for group in groups)

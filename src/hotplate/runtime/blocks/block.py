@@ -13,7 +13,6 @@ from hotplate.programs.block import BlockRunner
 from hotplate.programs.call import BlockCall
 from hotplate.programs.failures import Uncompilable
 from hotplate.programs.graphs import Graphs
-from hotplate.programs.inputs import Keeps
 from hotplate.programs.rewrites.cpu.onednn import forget_packed
 from hotplate.programs.shadow import weight_tables
 from hotplate.programs.state import State
@@ -21,6 +20,7 @@ from hotplate.programs.watch import Watch
 from hotplate.runtime.blocks import conditioning, views
 from hotplate.runtime.library import ModelLibrary
 from hotplate.runtime.notices import Notices
+from hotplate.weights.layout import Prepacking
 
 # A program that a fake run has found to be needed: its runner, and its call with that call's key.
 FakeCall = tuple[BlockRunner, Any, BlockCall]
@@ -47,7 +47,7 @@ class BlockContext(Protocol):
         self, name: str, runner: BlockRunner, args: Any, kwargs: Any, state: State | None = None
     ) -> Any: ...
 
-    def keeps(self, name: str) -> Keeps: ...
+    def prepacking(self, name: str) -> Prepacking: ...
 
 
 class Block:
@@ -85,7 +85,9 @@ class Block:
         else:
             self.reason = ""
             return result
-        if context.keeps(self.name) is Keeps.SAME_SIZE:  # its own code brings the file's pages back
+        if (
+            context.prepacking(self.name) is Prepacking.SAME_SIZE
+        ):  # its own code brings the file's pages back
             forget_packed(self.module.parameters())
         return self.run_eagerly(args, kwargs, reason)
 
