@@ -50,6 +50,16 @@ class _Key(NamedTuple):
     switches: tuple[Any, ...]
 
 
+class _Call(NamedTuple):
+    """A call that may be captured. `tensors` are those among its arguments."""
+
+    key: _Key
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[torch.Tensor]
+
+
 @dataclass
 class _Graph:
     replay: Replay
@@ -141,7 +151,7 @@ class Graphs:
 
         if key not in self._graphs:
             if self._count(key) >= self._patience and key not in self._refused and may_capture():
-                return self._run_and_capture(key, module, forward, args, kwargs, tensors)
+                return self._run_and_capture(module, _Call(key, forward, args, kwargs, tensors))
             return forward(*args, **kwargs)
 
         graph = self._graphs[key] = self._graphs.pop(key)
@@ -194,15 +204,7 @@ class Graphs:
 
     # Capturing
 
-    def _run_and_capture(
-        self,
-        key: _Key,
-        module: nn.Module,
-        forward: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-        tensors: list[torch.Tensor],
-    ) -> Any:
+    def _run_and_capture(self, module: nn.Module, call: _Call) -> Any:
         """Return the result of an ordinary forward, and capture another if that is safe."""
         self._state = state = self._read_state()
         if obstacle := self._obstacle_in(state):
@@ -210,13 +212,13 @@ class Graphs:
         if obstacle or _runs_other_code(module, state):
             self._back_off()
             self.clear()
-            return forward(*args, **kwargs)
-        result = self._run_timed(key, module, forward, args, kwargs, tensors)
+            return call.forward(*call.args, **call.kwargs)
+        result = self._run_timed(module, call)
         if state.watch.changed() or state is not self._state:
             self._back_off()
             self.clear()
-        elif key not in self._refused:
-            self._capture(key, forward, tensors)
+        elif call.key not in self._refused:
+            self._capture(call.key, call.forward, call.tensors)
         return result
 
     def _obstacle_in(self, state: State) -> str:
@@ -225,16 +227,9 @@ class Graphs:
             return f"its code uses .{state.aliasing}, through which it may write unseen"
         return state.obstacle() or state.opaque_attribute()
 
-    def _run_timed(
-        self,
-        key: _Key,
-        module: nn.Module,
-        forward: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-        tensors: list[torch.Tensor],
-    ) -> Any:
-        """Run `forward`, and refuse `key` if it has effects or a graph would not be faster."""
+    def _run_timed(self, module: nn.Module, call: _Call) -> Any:
+        """Run `call`, and refuse its key if it has effects or a graph would not be faster."""
+        key, forward, args, kwargs, tensors = call
         weights = (w for table in weight_tables(module).values() for w in table.values())
         effects = Effects([*tensors, *weights], self._capturer.torch_device)
         self._capturer.synchronize()

@@ -108,10 +108,6 @@ class Manager:
         """Return what stands for the peak of a pass over `used`, on a device without figures."""
         return self.loader.device_bytes(used, self.held_bytes())
 
-    def min_weight_bytes(self, executor: Executor, order: Sequence[WeightGroup]) -> int:
-        """Return the weights that a pass over `order` must have on the device at once."""
-        return executor.footprint(order).min_bytes
-
     def spare_bytes(self, memory: Memory | None) -> int:
         """Return how much can be allocated without evicting."""
         return budget.spare(self._state(memory))

@@ -321,7 +321,7 @@ class ModelRunner(patches.Attachment):
         """Return the bytes of weights that must be on the device at once, LoRAs included."""
         self._sync_between_calls()
         blocks = [group for name, group in self.groups.items() if name != REST]
-        return self.manager.min_weight_bytes(self.executor, blocks)
+        return self.executor.footprint(blocks).min_bytes
 
     def _sync_between_calls(self) -> None:
         self.sync_structure()

@@ -8,8 +8,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from hotplate.programs.attention import KERNELS
-from hotplate.programs.rewrites.layouts import is_autocast
-from hotplate.programs.rewrites.patterns import calls, fixed
+from hotplate.programs.rewrites.patterns import calls, fixed, is_autocast
 from hotplate.torch_private import FUSED_ATTENTION, size_expression, whole
 
 _MASK_ALIGNMENT = 8

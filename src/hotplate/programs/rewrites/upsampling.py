@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from hotplate.programs.rewrites.layouts import is_autocast, is_channels_last
+from hotplate.programs.rewrites.patterns import is_autocast, is_channels_last
 from hotplate.torch_private import whole
 from hotplate.weights.layout import dense_strides
 

@@ -168,11 +168,11 @@ def _attribute(
     if isinstance(value, logging.Logger) and _LOG_METHODS & set(attributes[:1]):
         return "a log"
     if isinstance(value, type):
-        return describe_class(scan, value, path, is_called=not attributes)
+        return describe_class(scan, value, is_called=not attributes)
     return scan.describe(value, path, depth)
 
 
-def describe_class(scan: Findings, cls: type, path: str, is_called: bool) -> str:
+def describe_class(scan: Findings, cls: type, is_called: bool) -> str:
     """Describe a class that code holds as a value, and so may call."""
     if libraries.release_of(cls) is None:
         follow_class(scan, cls)

@@ -62,7 +62,7 @@ class Scan(Findings):
         if kind is re.Pattern:  # which never changes, and whose `repr` is cut short
             return f"pattern{digest(repr(value.pattern), value.flags)}"
         if isinstance(value, type):
-            return code.describe_class(self, value, path, is_called=True)
+            return code.describe_class(self, value, is_called=True)
         if id(value) in self.paths:
             return f"<{self.paths[id(value)]}>"
         if isinstance(value, torch.Tensor | PurePath):

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotplate.programs import arguments
 from hotplate.programs.failures import Uncompilable
-from hotplate.programs.rewrites.layouts import is_channels_last
+from hotplate.programs.rewrites.patterns import is_channels_last
 from hotplate.runtime.blocks.views import view_of
 from hotplate.runtime.partition import STACK
 from hotplate.weights.layout import dense_strides

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from hotplate.programs.rewrites.layouts import is_channels_last
+from hotplate.programs.rewrites.patterns import is_channels_last
 from hotplate.weights.layout import materialized
 
 

@@ -13,7 +13,7 @@ from torch import fx
 
 from hotplate.programs.guards import written
 from hotplate.programs.interface import Packing
-from hotplate.programs.rewrites.layouts import is_channels_last
+from hotplate.programs.rewrites.patterns import is_channels_last
 from hotplate.torch_private import Sizes, bound_arguments, onednn, size_expression, version
 from hotplate.weights.flat_buffer import forget_pages_of
 
