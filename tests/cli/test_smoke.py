@@ -97,7 +97,8 @@ def test_a_crash_an_error_and_a_hang_in_the_real_process(tmp_path, monkeypatch):
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         BACKENDS[standin.TYPE], standin.Streaming.compiles = standin.Streaming, True
-        library.Workers, library.load_program = interpreter.Workers, interpreter.load_program
+        program_cache.CompilePool = interpreter.CompilePool
+        program_cache.load_program = interpreter.load_program
         smoke.SmokeTest.run = lambda self: ctypes.string_at(0)
         smoke.SmokeTest.stream = fail
         smoke.SmokeTest.swap = lambda self: time.sleep(600)
