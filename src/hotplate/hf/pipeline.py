@@ -96,7 +96,7 @@ def _prepared_call(
 ) -> Iterator[None]:
     """Hold the device, calibrate and build what is due, and start the step caches."""
     with state.calling(conventions.pipeline_bytes(args, kwargs)) as (call, runners):
-        call.has_callback = conventions.has_callback(kwargs)
+        call.has_callback |= conventions.has_callback(kwargs)  # a callback may call its pipeline
         call.is_stock = functools.cache(lambda: _is_stock(state.pipe, runners))
         calibration.before_pipeline_call(state.pipe, runners, plain, args, kwargs)
         precompile.build_for(state, call, runners.values(), args, kwargs)

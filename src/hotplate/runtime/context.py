@@ -127,21 +127,28 @@ class ForwardContext:
         invocation, resources = self.invocation, self.resources
         with self.variant.applied_to(invocation.module):
             self.planner.plan()
-            with contextlib.ExitStack() as stack:
-                args, kwargs = self._activate(stack)
-                if (graphs := self._graphs()) is None:
-                    result = self._run_model(*args, **kwargs)
-                else:
-                    result = graphs.run(
-                        invocation.module,
-                        self._run_model,
-                        args,
-                        kwargs,
-                        resources.library.switches(),
-                        self._may_capture,
-                        self.call,
-                    )
-                stack.close()  # an interrupt just as the `with` ends would skip its exit
+            try:
+                with contextlib.ExitStack() as stack:
+                    args, kwargs = self._activate(stack)
+                    if (graphs := self._graphs()) is None:
+                        result = self._run_model(*args, **kwargs)
+                    else:
+                        result = graphs.run(
+                            invocation.module,
+                            self._run_model,
+                            args,
+                            kwargs,
+                            resources.library.switches(),
+                            self._may_capture,
+                            self.call,
+                        )
+                    stack.close()  # an interrupt just as the `with` ends would skip its exit
+            finally:
+                # Not in a function, whose entry Ctrl-C could strike. This thread's next call would
+                # then run inside this context, and follow no change.
+                self.slot.context = self.skips = None
+                if self._op_retry:
+                    self.fallbacks.take(self._op_retry.needed)
             peak_bytes = self.planner.finish(result)
         self._record_success(peak_bytes)
         return result
@@ -152,18 +159,12 @@ class ForwardContext:
         runs_other_code = not (self.user_holds_weights and inspector.current().is_stock)
         leaks_weights = inspector.latest().leaks_weights
         self._op_retry = self._operation_retry()
-        stack.callback(self._deactivate)
         self.slot.context = self
         if self._op_retry:
             stack.enter_context(self._op_retry)
         stack.enter_context(resources.executor.running_a_pass(runs_other_code, leaks_weights))
         stack.enter_context(_without_autocast_cache())
         return stack.enter_context(lent_to(resources.device, invocation.args, invocation.kwargs))
-
-    def _deactivate(self) -> None:
-        self.slot.context = self.skips = None
-        if self._op_retry:
-            self.fallbacks.take(self._op_retry.needed)
 
     def _run_model(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the model's own code. This is what a graph captures."""

@@ -50,8 +50,10 @@ class OperationRetry(TorchFunctionMode):
         """Run torch's operation `name`, or a step of ours that is safe to run again."""
         if self._is_busy:  # a part of a step, which is repeated as a whole
             return operation(*args, **kwargs)
-        start = RewindPoint(args, kwargs, self._device) if name and _may_draw(name) else None
         planner, shortages, is_short = self._planner, 0, False
+        # Only a shortage strikes after a draw, and a CUDA capture forbids reading a generator.
+        draws = planner and name and _may_draw(name)
+        start = RewindPoint(args, kwargs, self._device) if draws else None
         fallback: Fallback | None = None
         try:
             self._is_busy = True

@@ -1,8 +1,9 @@
 """Replacing a method on one module. Its class stays as it is, and copies of it come out plain."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -80,6 +81,22 @@ def remove(module: nn.Module) -> None:
     """Take all our attachments off `module`."""
     for name in [name for name, value in vars(module).items() if isinstance(value, Attachment)]:
         del vars(module)[name]
+
+
+@contextlib.contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    """Take back the attachments that the body gives `model` and its parts, if it raises."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    except BaseException:
+        for attributes, before in saved:
+            for name in [n for n, value in attributes.items() if isinstance(value, Attachment)]:
+                if name in before:
+                    attributes[name] = before[name]
+                else:
+                    del attributes[name]
+        raise
 
 
 def _plain_state(module: nn.Module) -> dict[str, Any]:

@@ -62,8 +62,9 @@ class ModelRunner(patches.Attachment):
         self._inspector = Inspector(model, library.captures_outputs)
         self._fallbacks = Fallbacks()
         self._synced_in: CallScope | None = None  # the latest call that has looked for every change
-        self._set_up(options, library, groups={})
-        vars(model)[hooks.RUNNER] = self
+        with patches.undone_on_error(model):  # our methods on it would find no runner
+            self._set_up(options, library, groups={})
+            vars(model)[hooks.RUNNER] = self
         forks.in_child(self, ModelRunner._abandon_forward)
 
     # The path of a call
