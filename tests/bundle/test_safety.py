@@ -14,7 +14,7 @@ import torch
 
 import hotplate
 from hotplate import loading
-from hotplate.bundle import atomic, files, manifest, weight_file
+from hotplate.bundle import atomic, files, manifest, values, weight_file
 
 
 def flip(file):
@@ -46,6 +46,10 @@ def scheduler_class(name):
     return manifest.NAME, lambda content: content["parts"]["scheduler"].update({"class": name})
 
 
+def quantized_to(name):
+    return manifest.NAME, lambda m: m["options"].update(quantize=values.encode({"format": name}))
+
+
 def graft(change):
     return "unet/model.json", lambda record: record["changes"].update(conv_act=change)
 
@@ -54,6 +58,7 @@ def graft(change):
     ("edit", "message"),
     [
         ((manifest.NAME, lambda m: m.update(version=2)), "version 2.*upgrade hotplate"),
+        (quantized_to("int3"), "'int3' is not a format.*upgrade hotplate"),
         ((manifest.NAME, lambda m: m["files"].update({"../x": {}})), "outside the bundle"),
         ((manifest.NAME, lambda m: m["files"].update({"/x": {}})), "outside the bundle"),
         ((manifest.NAME, lambda m: m["parts"]["unet"].update(model="..")), "does not list"),

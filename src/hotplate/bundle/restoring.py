@@ -12,7 +12,7 @@ from hotplate.bundle.bundled_cache import bundled_cache_of
 from hotplate.bundle.files import Files
 from hotplate.bundle.tensors import Address
 from hotplate.bundle.weight_file import WeightFile
-from hotplate.errors import BundleError, HotplateError, summary
+from hotplate.errors import BundleError, HotplateError, OptionError, summary
 from hotplate.hf import bundle_guards
 from hotplate.options import SAVED_OPTIONS
 from hotplate.quantize_options import Quantize
@@ -42,7 +42,7 @@ def _restore(
     saved = values.decode_all(content["options"])
     options = {name: value for name, value in saved.items() if name in SAVED_OPTIONS}
     if options["quantize"]:
-        options["quantize"] = origins.portable(Quantize(**options["quantize"]))
+        options["quantize"] = _quantize_settings(options["quantize"], files)
     bundled_cache = bundled_cache_of(files, programs, cache) if programs else None
     is_distrusted = not programs and any(map(manifest.is_program, files.records))
     notes = [manifest.DISTRUSTED] if is_distrusted else []
@@ -63,3 +63,14 @@ def _restore(
         origins.depend_on(model, mapped)
         bundle_guards.install(model)
     return components.assemble(content, files, loaded), options
+
+
+def _quantize_settings(saved: dict[str, Any], files: Files) -> Quantize:
+    """Return the saved settings. A later release may have written a format that this one lacks."""
+    try:
+        return origins.portable(Quantize(**saved))
+    except OptionError as error:
+        raise BundleError(
+            f"{files.folder} was quantized in a way that this hotplate does not know ({error}); "
+            "upgrade hotplate"
+        ) from error
