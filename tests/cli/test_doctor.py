@@ -1,3 +1,4 @@
+import itertools
 import re
 import sys
 import tempfile
@@ -5,7 +6,9 @@ import tempfile
 import pytest
 import torch
 
-from hotplate.cli import smoke_process
+from hotplate import __version__
+from hotplate.cli import checks, smoke_process
+from hotplate.programs.toolchain import Requirement
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +46,12 @@ def test_each_fault_comes_with_its_remedy(hotplate_command, tmp_path, monkeypatc
     assert re.search(r"no-such-compiler.*\n +remedy +set CXX", row(outcome, "C++ compiler")[1])
     assert re.search(r"file/cache.*\n +remedy .*HOTPLATE_CACHE", row(outcome, "cache")[1])
     assert outcome.out.endswith("to fix: cache, C++ compiler\n")
+
+
+def test_hotplates_version_is_that_of_the_running_code(monkeypatch, tmp_path):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.0.1")
+    findings = checks.check_machine(torch.device("cpu"), tmp_path)
+    assert Requirement("hotplate", __version__) in itertools.islice(findings, 2)
 
 
 @pytest.mark.slow

@@ -19,8 +19,9 @@ from hotplate.programs.disk_cache import DiskCache
 from hotplate.programs.toolchain import Requirement, requirements
 from hotplate.residency.backends import backend_class
 from hotplate.sizes import format_bytes
+from hotplate.version import __version__
 
-_PACKAGES = ("hotplate", "torch", "diffusers", "transformers", "accelerate", "peft")
+_PACKAGES = ("torch", "diffusers", "transformers", "accelerate", "peft")
 _OPTIONAL_PACKAGES = ("triton", "torchao")
 # Variables that change what is built or how it runs. The list is closed, since others hold secrets.
 _VARIABLES = (
@@ -47,6 +48,7 @@ def check_machine(device: torch.device, cache: Path) -> Iterator[Requirement]:
 
 def _versions() -> Iterator[Requirement]:
     yield Requirement("Python", f"{platform.python_version()} on {platform.platform(terse=True)}")
+    yield Requirement("hotplate", __version__)  # an editable install's metadata goes stale
     for name in (*_PACKAGES, *_OPTIONAL_PACKAGES):
         try:
             # Only torch's own version tells a CPU build from a CUDA one.
