@@ -201,7 +201,7 @@ def test_a_mask_is_aligned_at_any_length():
     torch.testing.assert_close(tuple(results), rewritten.block(**arguments))
 
 
-def integer_product(depth):
+def integer_matmul(depth):
     from torch._higher_order_ops.out_dtype import out_dtype
 
     operands = [(20 * rows(*shape)).to(torch.int8) for shape in [(3, depth), (depth, 16)]]
@@ -210,14 +210,14 @@ def integer_product(depth):
 
 
 def test_torchaos_int8_product_gets_the_rows_that_cublas_needs():
-    module, (a, b) = integer_product(24)
-    integers.pad_integer_products(module.graph)
+    module, (a, b) = integer_matmul(24)
+    integers.pad_integer_matmuls(module.graph)
     module.recompile()
     assert torch.equal(module(a, b), a.int() @ b.int())
     (product,) = calls(make_fx(module)(a, b).graph, torch.ops.aten._int_mm)
     assert len(product.meta["val"]) > 16
     with pytest.raises(Uncompilable, match="multiples of 8"):
-        integers.pad_integer_products(integer_product(20)[0].graph)
+        integers.pad_integer_matmuls(integer_matmul(20)[0].graph)
 
 
 class AddingInPlace(nn.Module):

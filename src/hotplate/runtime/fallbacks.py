@@ -36,7 +36,7 @@ class Fallbacks:
         self._proven: set[Hashable] = set()
 
     def take(self, fallbacks: Iterable[Fallback]) -> None:
-        """The runner prepares the model again before its next attempt or call."""
+        """Turn `fallbacks` on. They take effect at the model's next attempt or call."""
         self.taken = self.taken.union(fallbacks)
 
     def withdraw(self, fallbacks: Iterable[Fallback]) -> None:

@@ -18,7 +18,10 @@ _by_convolution: weakref.WeakValueDictionary[int, "FlatBuffer"] = weakref.WeakVa
 
 
 class FlatBuffer:
-    """`buffer` is all of a region's bytes, and `tensors` are the weights at their places in it."""
+    """A group's weights in one host buffer, so that one copy moves them all.
+
+    `buffer` is all of a region's bytes, and `tensors` are the weights at their places in it.
+    """
 
     def __init__(self, region: Region, places: Sequence[Place]) -> None:
         self.region = region

@@ -18,7 +18,7 @@ from hotplate.programs.rewrites.cpu import onednn
 from hotplate.programs.rewrites.cpu.gelu import gelu
 from hotplate.programs.rewrites.cpu.group_norm import KeepingTokensInRows, group_norm
 from hotplate.programs.rewrites.cpu.upsampling import take_folded_weights
-from hotplate.programs.rewrites.cuda.integers import pad_integer_products
+from hotplate.programs.rewrites.cuda.integers import pad_integer_matmuls
 from hotplate.programs.rewrites.upsampling import (
     FindingUpsamplers,
     convolve_doubled,
@@ -73,7 +73,7 @@ def rewrite(module: fx.GraphModule, inputs: Inputs, symbols: Sizes) -> Rewritten
     module.graph.eliminate_dead_code()
     _divide_by_floats(module.graph)
     if inputs.device.type == "cuda":
-        pad_integer_products(module.graph)
+        pad_integer_matmuls(module.graph)
     if not _gets_cpu_rewrites(inputs.device):
         return Rewritten(inputs, [], [])
     foldings, inputs = take_folded_weights(module.graph, inputs)

@@ -15,7 +15,7 @@ from hotplate.weights.eight_bit import padded_int8_matmul
 _WIDTH_ALIGNMENT = 8
 
 
-def pad_integer_products(graph: fx.Graph) -> None:
+def pad_integer_matmuls(graph: fx.Graph) -> None:
     for node in filter(_is_integer_matmul, graph.nodes):
         operands = node.args[2:]
         if any(width(operand) % _WIDTH_ALIGNMENT for operand in operands):
