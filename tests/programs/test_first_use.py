@@ -1,6 +1,7 @@
 """No program is believed until it has agreed with its block's own code on this machine."""
 
 import errno
+import hashlib
 import os
 import pickle
 import shutil
@@ -326,18 +327,18 @@ def test_nothing_is_built_into_a_noexec_cache(machine, monkeypatch):
     assert outcome[0].programs_built == 0
 
 
-@pytest.mark.parametrize("method", ["read_bytes", "read_text"])
-def test_an_entry_that_cannot_be_read_stays(machine, monkeypatch, method):
+@pytest.mark.parametrize(("owner", "method"), [(hashlib, "file_digest"), (Path, "read_text")])
+def test_an_entry_that_cannot_be_read_stays(machine, monkeypatch, owner, method):
     machine.start()
-    read = getattr(type(machine.cache), method)
+    read = getattr(owner, method)
 
-    def refuse(path, *args):
-        if path.is_relative_to(machine.cache):
+    def refuse(file, *args):
+        if (file if owner is Path else Path(file.name)).is_relative_to(machine.cache):
             raise OSError(errno.EMFILE, "Too many open files")
-        return read(path, *args)
+        return read(file, *args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(type(machine.cache), method, refuse)
+        patch.setattr(owner, method, refuse)
         assert_falls_back(machine.start(), "Too many open files")
     assert machine.start()[0].programs_loaded == 1
 

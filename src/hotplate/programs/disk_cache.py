@@ -281,7 +281,9 @@ def _unreadable(folder: Path, error: OSError) -> CacheError:
 
 def _checksums(folder: Path) -> dict[str, str]:
     files = (file for file in folder.rglob("*") if file.is_file() and file != folder / _MANIFEST)
-    return {
-        file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
-        for file in files
-    }
+    return {file.relative_to(folder).as_posix(): _sha256(file) for file in files}
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as stream:  # memory for a whole program costs as much as its hash
+        return hashlib.file_digest(stream, "sha256").hexdigest()
