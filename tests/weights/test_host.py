@@ -1,9 +1,11 @@
 """Who gets the host's RAM and pinned pages, and how much there is."""
 
 import copy
+import sys
 from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
 import scaled
 import standin
 import torch
@@ -71,6 +73,18 @@ def test_an_idle_checkpoint_yields_but_two_that_alternate_do_not(monkeypatch):
     run_second()
     assert place(first) == "file" and is_pinned(second)
     run_first()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its mappings")
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_the_heap_is_trimmed_only_for_weights_that_were_on_it(is_mapped, monkeypatch, tmp_path):
+    freed, plain, model = [], Stack(), Stack()
+    monkeypatch.setattr(host.HostAllocator, "return_freed_memory", lambda _, n: freed.append(n))
+    if is_mapped:
+        safetensors.torch.save_file(plain.state_dict(), file := tmp_path / "weights")
+        model.load_state_dict(safetensors.torch.load_file(file), assign=True)
+    assert_same_output(plain, hotplate.accelerate(model, device=standin.DEVICE, compile=False))
+    assert freed and any(freed) != is_mapped
 
 
 @pytest.mark.parametrize("limit", ["WSL2", "driver"])

@@ -10,10 +10,10 @@ from torch import nn
 from hotplate.weights.aliases import memory_of, private_views
 from hotplate.weights.binding import ORIGINAL, Binding, MergedLayers
 from hotplate.weights.flat_buffer import FlatBuffer
-from hotplate.weights.flatten import flatten, rebuild
+from hotplate.weights.flatten import flatten, leaves_of, rebuild
 from hotplate.weights.host import HostAllocator, make_room, spare_ram
 from hotplate.weights.layout import ALIGNMENT, WeightLayout, conform, lay_out, same_order
-from hotplate.weights.mapped import region_of
+from hotplate.weights.mapped import is_in_a_checkpoint, region_of
 from hotplate.weights.relocate import aliased_payloads, relocate
 from hotplate.weights.tables import Redirect, Slot, held_in
 from hotplate.weights.tracked import Converter, TrackedWeights
@@ -141,8 +141,10 @@ class WeightGroup(TrackedWeights):
                 buffer = FlatBuffer(region, self.places)
                 buffer.fill(self._data)
             self.forget_pages()
+            # A checkpoint's pages are not the heap's, and a trim makes later allocations slower.
+            freed = 0 if self._lies_in_checkpoints() else self.nbytes
             self._move_into(buffer)
-            self._host.return_freed_memory(self.nbytes)
+            self._host.return_freed_memory(freed)
         assert self.flat_buffer is not None
         self._was_copied, self._is_in_place = True, False
         return self.flat_buffer
@@ -164,6 +166,9 @@ class WeightGroup(TrackedWeights):
         self.flat_buffer = buffer
         self._read(self.monitor.hashes)  # the bytes have only moved
         self.monitor.watch()
+
+    def _lies_in_checkpoints(self) -> bool:
+        return all(is_in_a_checkpoint(leaf) for each in self.payloads for leaf in leaves_of(each))
 
     def _lives_in(self, buffer: FlatBuffer) -> bool:
         return list(map(memory_of, self._data)) == list(map(memory_of, buffer.tensors))

@@ -45,6 +45,11 @@ def is_in_a_bundle(address: int) -> bool:
     return any(0 <= address - start < len(mapping) for mapping, start in _bundles())
 
 
+def is_in_a_checkpoint(tensor: torch.Tensor) -> bool:
+    """Whether `checkpoints_of` has found the file that a plain tensor is mapped from."""
+    return tensor.is_cpu and _files.get(tensor.untyped_storage()) is not None
+
+
 def checkpoints_of(weights: Iterable[torch.Tensor], cache: Path) -> set[MappedFile]:
     """Lease the files that a library has left these mapped from, as `from_pretrained` does."""
     leaves: list[torch.Tensor] = []
