@@ -52,9 +52,9 @@ class ProgramCache:
         self,
         disk_cache: DiskCache,
         device: torch.device,
-        bundled_cache: DiskCache | None = None,
-        autotune: bool = False,
-        graph_backend: GraphBackend | None = None,
+        bundled_cache: DiskCache | None,
+        autotune: bool,
+        graph_backend: GraphBackend | None,
     ) -> None:
         self.device, self._target = device, target(device)
         self._disk_cache, self._bundled_cache = disk_cache, bundled_cache

@@ -144,11 +144,11 @@ def numerics(device_type: str) -> tuple[Any, ...]:
     """The process-wide switches that choose kernels or precision while a block is traced."""
     c = torch._C
     # A default device is a function mode, but hotplate's own modes must not change the result.
-    default = torch.get_default_device() if c._len_torch_function_stack() else torch.device("cpu")
+    default = torch.get_default_device() if c._len_torch_function_stack() else None
     return (
         torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
         torch.get_default_dtype(),
-        default.type != "cpu" and default,
+        default is not None and default.type != "cpu" and default,
         c._get_deterministic_algorithms(),
         c._get_flash_sdp_enabled(),
         c._get_mem_efficient_sdp_enabled(),

@@ -32,7 +32,7 @@ _second_storages = weakref.WeakValueDictionary()
 class Held(list[Any]):
     """A list whose references to tensors are known to be ours. Never change it."""
 
-    def __init__(self, items: Iterable[Any] = ()) -> None:
+    def __init__(self, items: Iterable[Any]) -> None:
         super().__init__(items)
         # Most items of a long list are no tensors, so this filter runs no Python for each.
         are_tensors = map(issubclass, map(type, self), itertools.repeat(torch.Tensor))
