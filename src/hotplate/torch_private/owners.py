@@ -67,11 +67,12 @@ _WRAPPINGS = [
     _Wrapping(torch.from_dlpack),
     _Wrapping(lambda array: torch.frombuffer(array, dtype=torch.float32)),
 ]
+_DELETERS = {each.deleter for each in _WRAPPINGS}
 
 
 def is_borrowed(storage: torch.UntypedStorage) -> bool:
     """False where only `storage` has the owner, as after safetensors has read a file."""
-    if storage.resizable() or all(_deleter(storage) != each.deleter for each in _WRAPPINGS):
+    if storage.resizable() or _deleter(storage) not in _DELETERS:
         return False
     unshared = bytearray()
     for wrapping in _WRAPPINGS:
