@@ -14,7 +14,7 @@ from hotplate.hf.pipeline_state import adopt_model, models_of, pipeline_state_of
 from hotplate.options import Options
 from hotplate.programs.program_cache import program_cache_for
 from hotplate.reports import Report
-from hotplate.residency.backends import best_device, resolve_device
+from hotplate.residency.backends import backend_class, best_device, resolve_device
 from hotplate.residency.manager import Manager, manager_for
 from hotplate.runtime import origins, partition
 from hotplate.runtime.reporting import report_on
@@ -115,7 +115,7 @@ def _default_device(models: dict[str, nn.Module]) -> torch.device:
         if offloading := offloading_of(model):
             return resolve_device(offloading[0])
     for weight in (weight for model in models.values() for weight in model.parameters()):
-        if weight.device.type not in ("cpu", "meta"):
+        if not weight.is_meta and backend_class(weight.device).is_selected_by_moving:
             return weight.device
     return best_device()
 

@@ -10,7 +10,7 @@ from torch import nn
 from hotplate.hf import bundle_guards
 from hotplate.hf.model_state import model_state_of
 from hotplate.hf_private import HF_HOOK
-from hotplate.residency.backends import resolve_device
+from hotplate.residency.backends import backend_class, resolve_device
 from hotplate.residency.executor import Offload
 from hotplate.runtime import patches
 from hotplate.runtime.calls import current_call
@@ -82,10 +82,10 @@ def _to(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
             model_state_of(model).casts.cast(model, dtype, keep=is_passing)
         if memory_format is not None:
             call_method("to", model, memory_format=memory_format)
-    if target is not None and target.type == "cpu":
-        park(model)
-    elif target is not None:
+    if target is not None and backend_class(target).is_selected_by_moving:
         activate(model, target)
+    elif target is not None:
+        park(model)
     return model
 
 

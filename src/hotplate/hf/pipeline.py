@@ -27,6 +27,7 @@ from hotplate.hf.pipeline_state import STATE, PipelineState, models_of, pipeline
 from hotplate.lora import loading
 from hotplate.options import Options
 from hotplate.programs.scan.libraries import library_code, release_of
+from hotplate.residency.backends import backend_class
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
 from hotplate.runtime.calls import StepWrapper, freeing_the_device
@@ -188,10 +189,10 @@ def _to(state: PipelineState, plain: Callable[..., Any], /, *args: Any, **kwargs
     if dtype is not None:
         bundle_guards.check_cast(state.pipe, dtype)
         plain(dtype=dtype, silence_dtype_warnings=True)
-    if target is not None and target.type == "cpu":
-        state.park()
-    elif target is not None:
+    if target is not None and backend_class(target).is_selected_by_moving:
         state.activate(target)
+    elif target is not None:
+        state.park()
     return state.pipe
 
 

@@ -17,6 +17,7 @@ from hotplate.hf import model_methods, offload_hooks
 from hotplate.hf.library import HuggingFaceLibrary
 from hotplate.hf.model_state import model_state_of
 from hotplate.options import Options
+from hotplate.residency.backends import backend_class
 from hotplate.residency.executor import Offload
 from hotplate.residency.manager import manager_for
 from hotplate.runtime.calls import CallScope, call_scope
@@ -112,7 +113,8 @@ class PipelineState:
         # `pipe.unet.to("cuda")`, or offloading it there, takes a pipeline off the CPU. Any other
         # difference is left by a pipeline on another device that shares the model.
         for runner in runners:
-            is_moved = self.device.type == "cpu" and runner.device != self.device
+            is_selected = backend_class(self.device).is_selected_by_moving
+            is_moved = not is_selected and runner.device != self.device
             if is_moved and set(model_state_of(runner.model).pipelines) == {self}:
                 self.options = self.options.updated(device=runner.device)
         for runner in runners:

@@ -113,6 +113,9 @@ class Backend(ABC):
 
     compiles = False  # whether programs can be built for it
     graph_kind = GraphKind.NONE
+    # Whether having weights here, or moving them here, means that the user wants to compute here.
+    # Where every model is loaded and parked, it does not.
+    is_selected_by_moving = True
     # Whether activations compete with weights for its memory. If so, they are estimated, a budget
     # covers them, and evicting weights can cure an out-of-memory error.
     counts_activations = True

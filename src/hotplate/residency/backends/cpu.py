@@ -28,6 +28,7 @@ class CpuBackend(StreamingBackend):
 
     compiles = True
     graph_kind = GraphKind.OPS
+    is_selected_by_moving = False
     counts_activations = False
     # Its own group norm takes channels last, where a GPU's transposes twice.
     eager_layers = (nn.GroupNorm,)
