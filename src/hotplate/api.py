@@ -58,7 +58,7 @@ def accelerate(target: Target, /, **options: Any) -> Target:
             for model in models.values():
                 runner = adopt_model("", model, chosen, afresh=True)
                 if "memory" in options:  # a budget takes the place of offloading
-                    runner.offload(None)
+                    runner.executor.set_offload(None)
         else:
             state = adopt_pipeline(target, chosen)
             if "memory" in options:
@@ -84,8 +84,8 @@ def report(target: Any, /) -> Report:
         else:
             stats = Stats()
             for runner in runners.values():
-                stats.add_builds(runner.stats)
-                stats.add_peak(runner.stats.peak_device_bytes)
+                stats.add_builds(runner.resources.stats)
+                stats.add_peak(runner.resources.stats.peak_device_bytes)
         summaries = {runner: runner.summary() for runner in set(runners.values())}
         return report_on({name: summaries[each] for name, each in runners.items()}, stats, manager)
 

@@ -89,7 +89,7 @@ def _locked(target: Any) -> Iterator[tuple[Options, dict[str, ModelRunner]]]:
 def _write_programs(runners: dict[str, ModelRunner], draft: Path) -> None:
     for runner in runners.values():
         programs = runner.resources.programs
-        for entry in programs.entries_for(runner.stats) if programs else ():
+        for entry in programs.entries_for(runner.resources.stats) if programs else ():
             DiskCache(draft).copy_in(entry)
 
 

@@ -130,8 +130,8 @@ def before_saving(runners: Mapping[str, ModelRunner]) -> None:
     """Calibrate the models that were never called, since a bundle holds quantized weights."""
     for runner in filter(_is_due, runners.values()):
         refusal = BundleError(
-            f"{runner.label} has not been calibrated, and needs real inputs for that; "
-            "call it once before saving"
+            f"{type(runner.model).__name__} has not been calibrated, and needs real inputs for "
+            "that; call it once before saving"
         )
         if state := next(iter(model_state_of(runner.model).pipelines), None):
             try:
@@ -144,7 +144,7 @@ def before_saving(runners: Mapping[str, ModelRunner]) -> None:
 
 def handle_of(runner: ModelRunner) -> ModelHandle:
     return ModelHandle(
-        label=runner.label,
+        label=type(runner.model).__name__,
         root=runner.model,
         modules=runner.prepared.structure.modules,
         groups=runner.groups,

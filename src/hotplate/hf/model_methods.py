@@ -57,7 +57,7 @@ def offload(model: nn.Module, device: Any, kind: Offload) -> None:
     """Do what diffusers' offloading to `device` would, without its hooks."""
     runner = _runner(model)
     runner.move_to(destination(runner.device, device))
-    runner.offload(kind)
+    runner.executor.set_offload(kind)
     park(model)
     runner.manager.backend.release()
 

@@ -111,7 +111,7 @@ def _step_caches(
     """Return a step cache for each denoiser that `options` give one."""
     caches: dict[torch.nn.Module, StepWrapper] = {}
     for runner in (each for name, each in runners.items() if conventions.is_denoiser(name)):
-        note = functools.partial(runner.notices.note, "step cache")
+        note = functools.partial(runner.resources.notices.note, "step cache")
         cache = session.start(runner.model, options, getattr(pipe, "scheduler", None), note)
         note(cache.note if cache else "", warn=False)
         if cache:
@@ -130,7 +130,7 @@ def _is_stock(pipe: Any, runners: Mapping[str, ModelRunner]) -> bool:
         all(release_of(type(each)) for each in (pipe, *parts))
         and not any(release_of(cls) is None or library_code(cls).patches for cls in between_steps)
         and not any(map(callable, others))  # such as a replaced `progress_bar` or `step`
-        and all(runner.is_stock() for runner in runners.values())
+        and all(runner.resources.inspector.current().is_stock for runner in runners.values())
     )
 
 

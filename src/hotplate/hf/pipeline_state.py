@@ -101,7 +101,7 @@ class PipelineState:
             is_new = runner_of(model) is None
             runners[name] = adopt_model(name, model, self.options, afresh)
             if is_new:
-                runners[name].offload(self._offloading)
+                runners[name].executor.set_offload(self._offloading)
             model_state_of(model).pipelines.add(self)
         for model in set(self._models).difference(models.values()):
             model_state_of(model).pipelines.discard(self)
@@ -164,5 +164,5 @@ class PipelineState:
 
     def stop_offloading(self) -> None:
         for runner in self.adopt().values():
-            runner.offload(None)
+            runner.executor.set_offload(None)
         self._offloading = None

@@ -57,7 +57,7 @@ def build_for(
         # Blanks can upset a pipeline, and bad arguments are for the real call to refuse.
         with contextlib.suppress(Exception), state.calling():
             dry_run(pipe, call, submitter, args, kwargs)
-    stats_of = {runner.model: runner.stats for runner in runners}
+    stats_of = {runner.model: runner.resources.stats for runner in runners}
     for model, programs, requests, builds in submitter.submitted:
         for request in requests:
             programs.find(request, builds)  # it counts as used, and so goes into a bundle

@@ -3,8 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,22 +15,21 @@ from hotplate.programs.graphs import Graphs
 from hotplate.programs.program import BuildStats, Program, Request
 from hotplate.programs.shadow import refuse_in_fake_mode
 from hotplate.programs.state import State
+from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.activations.planner import ActivationPlanner
 from hotplate.runtime.blocks.between import HARMLESS_REASONS
 from hotplate.runtime.blocks.block import Block
 from hotplate.runtime.calls import CallScope
-from hotplate.runtime.fallbacks import Fallback, Fallbacks, fallbacks_for
-from hotplate.runtime.inspection import Inspector
+from hotplate.runtime.fallbacks import Fallback
 from hotplate.runtime.invocation import Invocation
-from hotplate.runtime.library import Role, Variant
-from hotplate.runtime.notices import Notices
+from hotplate.runtime.library import Role
 from hotplate.runtime.op_retry import OperationRetry
+from hotplate.runtime.retry import Retries
 from hotplate.runtime.state import PreparedModel, Resources
-from hotplate.runtime.stats import Stats
 from hotplate.runtime.values import contiguous, lent_to, restore_layout
 from hotplate.step_cache import skips
 from hotplate.step_cache.skips import Skips
-from hotplate.torch_private import FORWARD_HOOKS, tensors_in
+from hotplate.torch_private import FORWARD_HOOKS
 from hotplate.weights.group import WeightGroup
 from hotplate.weights.layout import Prepacking
 
@@ -86,46 +84,46 @@ class PlainContext:
         return self._invocation.run(*args, **kwargs)
 
 
-@dataclass(eq=False, kw_only=True)
 class ForwardContext:
     """One attempt at a forward, with weights on the device and blocks as programs.
 
     All state of the attempt is here. Hooks ask it for weights, and blocks for programs.
     """
 
-    slot: ContextSlot
-    invocation: Invocation
-    call: CallScope
-    prepared: PreparedModel
-    resources: Resources
-    inspector: Inspector
-    fallbacks: Fallbacks
-    notices: Notices
-    stats: list[Stats]  # of the model and of its pipelines
-    planner: ActivationPlanner
-    variant: Variant
-    variant_count: int
-    has_plain_arguments: bool
-    user_holds_weights: bool
-    thread: int = field(init=False, default_factory=threading.get_ident)
-    skips: Skips | None = field(init=False, default=None)  # set if a step cache asks for it
-
-    def __post_init__(self) -> None:
-        prepared, resources = self.prepared, self.resources
-        self.blocks, self.group_of = prepared.blocks, prepared.group_of
-        self.library, self.eager_reason = resources.library, resources.eager_reason
-        self.has_step_cache = resources.library.has_step_cache(self.invocation.model)
+    def __init__(
+        self,
+        slot: ContextSlot,
+        invocation: Invocation,
+        prepared: PreparedModel,
+        resources: Resources,
+        retries: Retries,
+        call: CallScope,
+        user_holds_weights: bool,
+    ) -> None:
+        self.invocation, self.prepared, self.resources = invocation, prepared, resources
+        self._slot, self._retries, self._call = slot, retries, call
+        self._user_holds_weights = user_holds_weights
+        library, estimator = resources.library, Estimator(invocation, prepared, resources)
+        self._variant = retries.begin(invocation, prepared, estimator.variants())
+        self.planner = ActivationPlanner(estimator, retries.shortages, call.stop_building)
+        pipelines = [call.stats] if call.stats else library.pipeline_stats(invocation.model)
+        self._stats = [resources.stats, *pipelines]
         self._turns_maps = Fallback.LAYOUT in prepared.possible_fallbacks
-        self._unproven = self._unproven_kind()
         self._op_retry: OperationRetry | None = None
         self._has_built = False
+        # What hooks and blocks read.
+        self.thread = threading.get_ident()
+        self.blocks, self.group_of = prepared.blocks, prepared.group_of
+        self.library, self.eager_reason = library, resources.eager_reason
+        self.has_step_cache = library.has_step_cache(invocation.model)
+        self.skips: Skips | None = None  # set if a step cache asks for it
 
     # Running
 
     def run(self) -> Any:
         """Plan the device's memory, and then replay a graph or run the model."""
         invocation, resources = self.invocation, self.resources
-        with self.variant.applied_to(invocation.module):
+        with self._variant.applied_to(invocation.module):
             self.planner.plan()
             try:
                 with contextlib.ExitStack() as stack:
@@ -140,26 +138,28 @@ class ForwardContext:
                             kwargs,
                             resources.library.switches(),
                             self._may_capture,
-                            self.call,
+                            self._call,
                         )
                     stack.close()  # an interrupt just as the `with` ends would skip its exit
             finally:
                 # Not in a function, whose entry Ctrl-C could strike. This thread's next call would
                 # then run inside this context, and follow no change.
-                self.slot.context = self.skips = None
+                self._slot.context = self.skips = None
                 if self._op_retry:
-                    self.fallbacks.take(self._op_retry.needed)
+                    resources.fallbacks.take(self._op_retry.needed)
             peak_bytes = self.planner.finish(result)
-        self._record_success(peak_bytes)
+        for stats in self._stats:
+            stats.add_peak(peak_bytes)
+        resources.notices.note(invocation.method, self._variant.note)
         return result
 
     def _activate(self, stack: contextlib.ExitStack) -> tuple[Any, Any]:
         """Enter all that holds while the model runs, and return its arguments on the device."""
-        invocation, resources, inspector = self.invocation, self.resources, self.inspector
-        runs_other_code = not (self.user_holds_weights and inspector.current().is_stock)
+        invocation, resources, inspector = self.invocation, self.resources, self.resources.inspector
+        runs_other_code = not (self._user_holds_weights and inspector.current().is_stock)
         leaks_weights = inspector.latest().leaks_weights
-        self._op_retry = self._operation_retry()
-        self.slot.context = self
+        self._op_retry = self._retries.operation_retry(self.planner)
+        self._slot.context = self
         if self._op_retry:
             stack.enter_context(self._op_retry)
         stack.enter_context(resources.executor.running_a_pass(runs_other_code, leaks_weights))
@@ -186,14 +186,7 @@ class ForwardContext:
 
     def _feeds_the_denoiser(self) -> bool:
         is_control = self.resources.role is Role.CONTROL and not self.invocation.name
-        return is_control and self.call.is_pipeline_call
-
-    def _record_success(self, peak_bytes: int) -> None:
-        for stats in self.stats:
-            stats.add_peak(peak_bytes)
-        self.notices.note(self.invocation.method, self.variant.note)
-        if self._unproven:
-            self.fallbacks.prove(self._unproven)
+        return is_control and self._call.is_pipeline_call
 
     # Graphs
 
@@ -201,7 +194,7 @@ class ForwardContext:
         """Return the model's graphs, if this forward may replay or capture one."""
         for block in self.prepared.scaled_blocks:  # a replay would not call them
             block.follow_scales()
-        graphs = graphs_for(self.invocation, self.prepared, self.resources)
+        graphs = _graphs_for(self.invocation, self.prepared, self.resources)
         if graphs is not None and not self.resources.executor.has_current_copies:
             graphs.expect_other_weights()
             return None
@@ -212,50 +205,11 @@ class ForwardContext:
         reasons = {block.reason for block in self.blocks.values()}
         if not resources.executor.is_settled or reasons - {None, "", *HARMLESS_REASONS}:
             return False
-        if self._unproven:  # not in this forward; if in none, `Graphs` goes on to say why
-            return self.inspector.current().is_unpredictable
+        if self._retries.unproven:  # not in this forward; if in none, `Graphs` goes on to say why
+            return resources.inspector.current().is_unpredictable
         assert resources.graphs is not None
         graphs_so_far = resources.graphs.device_graphs
         return resources.manager.has_room_for_graph(resources.executor, graphs_so_far)
-
-    # Failing
-
-    def _unproven_kind(self) -> Hashable | None:
-        """Return this forward's kind if it may need a fallback and cannot be repeated for one."""
-        if not self.prepared.possible_fallbacks or self._is_repeatable():
-            return None
-        invocation, inspection = self.invocation, self.inspector.current()
-        shapes = [tensor.shape for tensor in tensors_in((invocation.args, invocation.kwargs))]
-        code = inspection.state.code
-        kind = (code, invocation.name, invocation.method, *invocation.kwargs, *shapes)
-        return None if self.fallbacks.is_proven(kind) and not inspection.is_unpredictable else kind
-
-    def _is_repeatable(self) -> bool:
-        """A quick guess. `Retries` looks closely once an attempt has failed."""
-        is_stock = self.inspector.latest().is_stock
-        return is_stock and self.has_plain_arguments and not self.fallbacks.has_failed
-
-    def _operation_retry(self) -> OperationRetry | None:
-        """Return the mode that repeats single operations, unless this forward can do without."""
-        may_run_out = (
-            self.resources.backend.counts_activations
-            and not self._is_repeatable()
-            and (
-                self._unproven or self.planner.is_tight or self.inspector.latest().is_unpredictable
-            )
-        )
-        if not may_run_out and not self._unproven:
-            return None
-        possible = self.prepared.possible_fallbacks if self._unproven else frozenset()
-        return OperationRetry(
-            self.resources.device, self.planner if may_run_out else None, possible
-        )
-
-    def fallbacks_for(self, error: RuntimeError) -> frozenset[Fallback]:
-        """Return the fallbacks that may cure `error`, and that no operation has tried already."""
-        if self._unproven:
-            return frozenset()
-        return fallbacks_for(error) & self.prepared.possible_fallbacks
 
     # For hooks
 
@@ -305,8 +259,8 @@ class ForwardContext:
         assert programs is not None
         try:
             program = programs.find(request, builds)
-            if program is None or (self.call.finds_all_programs and not self._has_built):
-                self.call.building.add(programs)
+            if program is None or (self._call.finds_all_programs and not self._has_built):
+                self._call.building.add(programs)
                 with self.planner.lending_to_builds():
                     if program is None:
                         programs.start_worker()
@@ -315,13 +269,22 @@ class ForwardContext:
                 self._has_built = True
                 program = programs.find(request, builds)
         finally:
-            for stats in self.stats:
+            for stats in self._stats:
                 stats.add_builds(builds)
         assert program is not None
         return program
 
 
-def graphs_for(
+def replay_early(invocation: Invocation, prepared: PreparedModel, resources: Resources) -> None:
+    """Start a graph's replay, so that the device works while the host looks for changes."""
+    graphs = _graphs_for(invocation, prepared, resources)
+    if graphs is not None and graphs.device_graphs:
+        kwargs, _ = resources.library.take_lora_scale(invocation.model, invocation.kwargs)
+        with resources.backend.current():
+            graphs.launch_early(invocation.args, kwargs, resources.library.switches())
+
+
+def _graphs_for(
     invocation: Invocation, prepared: PreparedModel, resources: Resources
 ) -> Graphs | None:
     """Return the graphs that may serve `invocation`. They need weights that stay where they are."""

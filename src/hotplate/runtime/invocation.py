@@ -21,6 +21,3 @@ class Invocation(NamedTuple):
     def is_step(self) -> bool:
         """Whether this is the whole model's forward, as in a denoising step."""
         return not self.name and self.method in ("__call__", "forward")
-
-    def with_kwargs(self, kwargs: dict[str, Any]) -> "Invocation":
-        return self if kwargs is self.kwargs else self._replace(kwargs=kwargs)

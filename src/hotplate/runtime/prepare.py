@@ -30,7 +30,7 @@ from hotplate.runtime.blocks.between import BetweenBlocks, StackHolder
 from hotplate.runtime.blocks.block import Block, BlockSettings, ScaledBlock
 from hotplate.runtime.context import ContextSlot
 from hotplate.runtime.execution_order import ExecutionOrder
-from hotplate.runtime.fallbacks import Fallback
+from hotplate.runtime.fallbacks import Fallback, Fallbacks
 from hotplate.runtime.fingerprint import Fingerprint
 from hotplate.runtime.hooks import BlockHook, BypassHook, EntryHook, WeightHook
 from hotplate.runtime.inspection import Inspector
@@ -38,6 +38,7 @@ from hotplate.runtime.library import ModelLibrary, Role
 from hotplate.runtime.notices import Notices
 from hotplate.runtime.partition import REST, Structure, find_structure, unsupported_weight
 from hotplate.runtime.state import PreparedModel, Resources
+from hotplate.runtime.stats import Stats
 from hotplate.torch_private import CALL_SLOT, CHILDREN, WEIGHTS, uncompiled
 from hotplate.weights.group import WeightGroup, identity_of
 from hotplate.weights.host import HostAllocator
@@ -48,13 +49,11 @@ _ENTRIES = ("__call__", "forward", "encode", "decode")  # pipelines never call a
 
 
 def resources_for(
-    model: nn.Module,
-    options: Options,
-    library: ModelLibrary,
-    inspector: Inspector,
-    notices: Notices,
+    model: nn.Module, options: Options, library: ModelLibrary, earlier: Resources | None
 ) -> Resources:
     """Return what `model` runs with under `options`, whose device is resolved."""
+    inspector = earlier.inspector if earlier else Inspector(model, library.captures_outputs)
+    notices = earlier.notices if earlier else Notices(type(model).__name__)
     device, role, cache = options.device, library.role_of(model), options.cache_folder()
     assert isinstance(device, torch.device)
     manager = manager_for(device)
@@ -72,8 +71,12 @@ def resources_for(
         if role is not Role.ENCODER:
             graphs = _graphs(backend, programs, inspector, notices)
     return Resources(
-        options=options,
         library=library,
+        inspector=inspector,
+        fallbacks=earlier.fallbacks if earlier else Fallbacks(),
+        notices=notices,
+        stats=earlier.stats if earlier else Stats(),
+        options=options,
         role=role,
         device=device,
         backend=backend,
@@ -120,15 +123,13 @@ def prepare_model(
     resources: Resources,
     adapters: LoraManager,
     quantizer: BaseQuantizer | None,
-    fallbacks: frozenset[Fallback],
-    notices: Notices,
     earlier_groups: Mapping[str, WeightGroup],
     earlier: PreparedModel | None,
 ) -> PreparedModel:
     """Partition the model of `slot`, hand its weight groups to the executor, and hook it."""
     model, watch = slot.model(), Watch()
     assert model is not None
-    owns = functools.partial(hooks.owns, slot)
+    owns, fallbacks = functools.partial(hooks.owns, slot), resources.fallbacks.taken
     _unwrap_compiled(model)
     adapters.find(model, owns, watch)
     for name, layer in adapters.layers.items():  # first, so that the partition sees through them
@@ -143,7 +144,7 @@ def prepare_model(
     else:
         structure = find_structure(model, owns, whole=Fallback.WHOLE in fallbacks)
     note = f"runs eagerly and stays on the device: it has {unsupported} weights"
-    notices.note("weights", note if unsupported else "")
+    resources.notices.note("weights", note if unsupported else "")
 
     channels_last = bool(resources.programs) and not (unsupported or Fallback.LAYOUT in fallbacks)
     groups = _weight_groups(model, structure, resources, quantizer, earlier_groups)
@@ -160,13 +161,17 @@ def prepare_model(
         channels_last=channels_last,
         library=resources.library,
         graphs=resources.graphs,
-        notices=notices,
+        notices=resources.notices,
         warns=bool(resources.options.compile),
     )
     blocks = _blocks(structure, resources, settings, earlier.blocks if earlier else {})
     _install_hooks(slot, model, structure, blocks, resources.library)
     borrowed = [module for module in model.modules() if not owns(module)]
     _watch_structure(watch, model, structure, patched, borrowed)
+
+    scaled_blocks = [block for block in blocks.values() if isinstance(block, ScaledBlock)]
+    resources.inspector.reset(_swept_attributes(scaled_blocks))
+    resources.fallbacks.forget_proofs()
 
     group_of = {
         name: groups[group]
@@ -178,7 +183,7 @@ def prepare_model(
         groups=groups,
         group_of=group_of,
         blocks=blocks,
-        scaled_blocks=[block for block in blocks.values() if isinstance(block, ScaledBlock)],
+        scaled_blocks=scaled_blocks,
         order=ExecutionOrder(groups, group_of),
         is_convolutional=channels_last and _blocks_convolve(structure),
         channels_last=channels_last,
@@ -190,10 +195,10 @@ def prepare_model(
     )
 
 
-def swept_attributes(prepared: PreparedModel) -> Swept:
+def _swept_attributes(blocks: list[ScaledBlock]) -> Swept:
     """Return the attributes that reach programs as tensors, and so need no guard."""
     swept: Swept = {}
-    for block in prepared.scaled_blocks:
+    for block in blocks:
         swept |= conditioning.swept_in(block.module, block.name)
     return swept
 

@@ -12,8 +12,6 @@ from hotplate.quantize.quantizer import BaseQuantizer
 from hotplate.reports import Calibration, Placement, Report, grouped
 from hotplate.residency.manager import Manager
 from hotplate.runtime import origins
-from hotplate.runtime.fallbacks import Fallback
-from hotplate.runtime.notices import Notices
 from hotplate.runtime.state import PreparedModel, Resources
 from hotplate.runtime.stats import Stats
 
@@ -39,17 +37,15 @@ def summarize(
     resources: Resources,
     unmerged_loras: dict[str, str],
     quantizer: BaseQuantizer | None,
-    fallbacks: frozenset[Fallback],
-    notices: Notices,
 ) -> ModelSummary:
     """Return what a report says about `model`."""
-    blocks, graphs = prepared.blocks, resources.graphs
+    blocks, graphs, notices = prepared.blocks, resources.graphs, resources.notices
     rewrites = {
         name: found
         for name, block in blocks.items()
         if not block.reason and (found := block.runner.rewrites)
     }
-    notes = [*notices.notes.values(), *sorted(fallback.note for fallback in fallbacks)]
+    notes = [*notices.notes.values(), *sorted(each.note for each in resources.fallbacks.taken)]
     if resources.programs and not blocks and "weights" not in notices.notes:
         notes.append("runs eagerly: it has no list of blocks")
     between = {name: b.reason for name, b in blocks.items() if b.is_between_blocks and b.reason}

@@ -15,23 +15,19 @@ from hotplate.lora.manager import LoraManager
 from hotplate.options import Options
 from hotplate.quantize.quantizer import BaseQuantizer
 from hotplate.residency.backends import resolve_device
-from hotplate.residency.executor import Executor, Offload
+from hotplate.residency.executor import Executor
 from hotplate.residency.manager import Manager
 from hotplate.runtime import held_weights, hooks, origins, patches, prepare, reporting
 from hotplate.runtime.activations.estimator import Estimator
-from hotplate.runtime.activations.planner import ActivationPlanner
-from hotplate.runtime.autograd import AutogradContext, AutogradPlanner, records_gradients
+from hotplate.runtime.autograd import AutogradContext, records_gradients
 from hotplate.runtime.calls import CallScope, call_scope, current_call, freeing_the_device
-from hotplate.runtime.context import ContextSlot, ForwardContext, PlainContext, graphs_for
-from hotplate.runtime.fallbacks import Fallback, Fallbacks
-from hotplate.runtime.inspection import Inspector
+from hotplate.runtime.context import ContextSlot, ForwardContext, PlainContext, replay_early
+from hotplate.runtime.fallbacks import Fallback
 from hotplate.runtime.invocation import Invocation
 from hotplate.runtime.library import ModelLibrary
-from hotplate.runtime.notices import Notices
 from hotplate.runtime.partition import REST
-from hotplate.runtime.retry import Attempt, Retries
+from hotplate.runtime.retry import Retries
 from hotplate.runtime.state import PreparedModel, Resources
-from hotplate.runtime.stats import Stats
 from hotplate.weights.group import WeightGroup
 
 
@@ -56,14 +52,10 @@ class ModelRunner(patches.Attachment):
         self.slot = ContextSlot(model, self.enter, hooks.owner_of(model))
         self.adapters = LoraManager()
         self.quantizer: BaseQuantizer | None = None
-        self.notices = Notices(type(model).__name__)
-        self.stats = Stats()
         self._model = weakref.ref(model, self._dissolve)
-        self._inspector = Inspector(model, library.captures_outputs)
-        self._fallbacks = Fallbacks()
         self._synced_in: CallScope | None = None  # the latest call that has looked for every change
         with patches.undone_on_error(model):  # our methods on it would find no runner
-            self._set_up(options, library, groups={})
+            self._set_up(prepare.resources_for(model, options, library, None), groups={})
             vars(model)[hooks.RUNNER] = self
         forks.in_child(self, ModelRunner._abandon_forward)
 
@@ -95,7 +87,7 @@ class ModelRunner(patches.Attachment):
     def forward(self, invocation: Invocation) -> Any:
         """Follow what the user has changed, and then run the model until an attempt succeeds."""
         with self.manager.lock:
-            self._replay_early(invocation)
+            replay_early(invocation, self.prepared, self.resources)
             self.sync_structure()  # which may move the model to another device
         with call_scope(self.manager) as call:
             self._sync(call)  # edited weights, LoRA settings, new hooks
@@ -103,16 +95,17 @@ class ModelRunner(patches.Attachment):
             if not with_gradients:
                 self._calibrate(invocation, call)
                 if call.dry_run:  # the pipeline only asks what this forward would need
-                    return call.dry_run(self._estimator(self._adapt(invocation, call)))
-            with self._retries(invocation) as retries:
+                    invocation = self._adapt(invocation, call)
+                    return call.dry_run(Estimator(invocation, self.prepared, self.resources))
+            with Retries(invocation, self.prepared, self.resources) as retries:
                 while True:
                     context = self._context(invocation, call, retries, with_gradients)
                     try:
                         return context.run()  # plan memory; replay a graph or run the model
                     except (RuntimeError, BudgetError) as error:
-                        if not retries.accept(error, context):
+                        if not retries.accept(error, context.planner):
                             raise
-                    retries.clear_away(context)
+                    retries.clear_away(context.planner)
 
     def _forward_with(self, invocation: Invocation, args: Any, kwargs: Any) -> Any:
         return self.forward(invocation._replace(args=args, kwargs=kwargs))
@@ -121,17 +114,8 @@ class ModelRunner(patches.Attachment):
         reason = self.resources.eager_reason or reason
         return PlainContext(self.slot, invocation, self.prepared.blocks, reason).run()
 
-    def _replay_early(self, invocation: Invocation) -> None:
-        """Start a graph's replay, so that the device works while the host looks for changes."""
-        resources = self.resources
-        graphs = graphs_for(invocation, self.prepared, resources)
-        if graphs is not None and graphs.device_graphs:
-            kwargs, _ = resources.library.take_lora_scale(invocation.model, invocation.kwargs)
-            with resources.backend.current():
-                graphs.launch_early(invocation.args, kwargs, resources.library.switches())
-
     def _records_gradients(self, invocation: Invocation) -> bool:
-        return self._inspector.latest().enables_gradients or records_gradients(
+        return self.resources.inspector.latest().enables_gradients or records_gradients(
             invocation, self.prepared.groups.values(), self.adapters.groups
         )
 
@@ -142,43 +126,18 @@ class ModelRunner(patches.Attachment):
             kwargs, _ = library.take_lora_scale(invocation.model, invocation.kwargs)
             library.calibrate(invocation.model, invocation.args, kwargs)
 
-    def _retries(self, invocation: Invocation) -> Retries:
-        may_fall_back = bool(self.prepared.possible_fallbacks)
-        return Retries(invocation, self.resources, self._inspector, self._fallbacks, may_fall_back)
-
     def _context(
         self, invocation: Invocation, call: CallScope, retries: Retries, with_gradients: bool
-    ) -> Attempt:
+    ) -> ForwardContext | AutogradContext:
         """Return the context for the next attempt."""
+        slot, resources = self.slot, self.resources
         if with_gradients:
-            may_repeat = self.resources.backend.counts_activations and not retries.shortages
-            is_last = not (may_repeat and retries.is_repeatable())
-            planner = AutogradPlanner(self.resources, self.label, evicts_all=is_last)
-            return AutogradContext(
-                self.slot, invocation, self.prepared, self.resources, self.adapters.groups, planner
-            )
-        held_bytes = held_weights.nbytes(self._groups_in_use())
-        self.notices.note("held", held_weights.note(held_bytes))
+            loras = self.adapters.groups
+            return AutogradContext(slot, invocation, self.prepared, resources, retries, loras)
+        held = held_weights.nbytes(self._groups_in_use())
+        resources.notices.note("held", held_weights.note(held))
         invocation = self._adapt(invocation, call)
-        estimator, library = self._estimator(invocation), self.resources.library
-        variants = estimator.variants()
-        pipelines = [call.stats] if call.stats else library.pipeline_stats(invocation.model)
-        return ForwardContext(
-            slot=self.slot,
-            invocation=invocation,
-            call=call,
-            prepared=self.prepared,
-            resources=self.resources,
-            inspector=self._inspector,
-            fallbacks=self._fallbacks,
-            notices=self.notices,
-            stats=[self.stats, *pipelines],
-            planner=ActivationPlanner(estimator, retries.shortages, call.stop_building),
-            variant=variants[min(retries.variant, len(variants) - 1)],
-            variant_count=len(variants),
-            has_plain_arguments=retries.has_plain_arguments,
-            user_holds_weights=bool(held_bytes),
-        )
+        return ForwardContext(slot, invocation, self.prepared, resources, retries, call, held > 0)
 
     def _adapt(self, invocation: Invocation, call: CallScope) -> Invocation:
         """Merge the LoRAs at this call's scale, and return the call as the model is to get it."""
@@ -188,15 +147,12 @@ class ModelRunner(patches.Attachment):
         if invocation.is_step:
             without_scale, scale = library.take_lora_scale(model, kwargs)
             # peft must scale unmerged layers itself, and foreign code may look for the scale.
-            if not self.adapters.unmerged and not self._inspector.latest().sees_arguments:
+            if not self.adapters.unmerged and not self.resources.inspector.latest().sees_arguments:
                 kwargs = without_scale
         if call.is_pipeline_call and not invocation.name:
             kwargs = library.without_unused_outputs(model, kwargs)
         self.executor.adapt(self.adapters.adaptations(scale))
-        return invocation.with_kwargs(kwargs)
-
-    def _estimator(self, invocation: Invocation) -> Estimator:
-        return Estimator(invocation, self.prepared, self.resources, self._inspector)
+        return invocation._replace(kwargs=kwargs)
 
     # Following the user's changes
 
@@ -212,8 +168,8 @@ class ModelRunner(patches.Attachment):
     def _sync_decisions(self) -> None:
         """Follow our own decisions: a fallback that was taken, or layers that were quantized."""
         revision = self.quantizer.revision if self.quantizer else 0
-        prepared = self.prepared
-        if prepared.fallbacks != self._fallbacks.taken or prepared.quantizer_revision != revision:
+        prepared, taken = self.prepared, self.resources.fallbacks.taken
+        if prepared.fallbacks != taken or prepared.quantizer_revision != revision:
             self._prepare_again()
 
     def _sync(self, call: CallScope) -> None:
@@ -222,7 +178,7 @@ class ModelRunner(patches.Attachment):
         code_may_differ = is_first or call.has_callback
         hashes = is_first or held_weights.may_be_written(self._groups_in_use(), call)
         self._sync_weights(hashes, code_may_differ)
-        self._inspector.expire()
+        self.resources.inspector.expire()
         if code_may_differ or self.adapters.layers:
             self._sync_code()
         self._synced_in = call
@@ -238,9 +194,9 @@ class ModelRunner(patches.Attachment):
 
     def _sync_code(self) -> None:
         """Give up channels-last maps and merged LoRAs where hooks or custom code could tell."""
-        inspection, layers = self._inspector.current(), self.adapters.all_layers
+        inspection, layers = self.resources.inspector.current(), self.adapters.all_layers
         if inspection.depends_on_layout:
-            self._fallbacks.take(self.prepared.possible_fallbacks & {Fallback.LAYOUT})
+            self.resources.fallbacks.take(self.prepared.possible_fallbacks & {Fallback.LAYOUT})
         obstacle = inspection.obstacle_to_merging(layers) if layers else ""
         if obstacle != self.adapters.obstacle:
             self.adapters.obstacle = obstacle
@@ -252,16 +208,12 @@ class ModelRunner(patches.Attachment):
 
     # Preparing
 
-    def _set_up(
-        self, options: Options, library: ModelLibrary, groups: dict[str, WeightGroup]
-    ) -> None:
-        model = self.model
-        resources = prepare.resources_for(model, options, library, self._inspector, self.notices)
+    def _set_up(self, resources: Resources, groups: dict[str, WeightGroup]) -> None:
         with resources.manager.lock:
             self.resources = resources
-            if self.quantizer or options.quantize:
+            if self.quantizer or resources.options.quantize:
                 groups = {}  # they hold what the earlier settings made of the weights
-            self.quantizer = prepare.quantizer_for(model, self.name, resources)
+            self.quantizer = prepare.quantizer_for(self.model, self.name, resources)
             self._prepare(groups, None)
             resources.manager.add(resources.executor)
 
@@ -270,17 +222,8 @@ class ModelRunner(patches.Attachment):
 
     def _prepare(self, groups: dict[str, WeightGroup], earlier: PreparedModel | None) -> None:
         self.prepared = prepare.prepare_model(
-            self.slot,
-            self.resources,
-            self.adapters,
-            self.quantizer,
-            self._fallbacks.taken,
-            self.notices,
-            earlier_groups=groups,
-            earlier=earlier,
+            self.slot, self.resources, self.adapters, self.quantizer, groups, earlier
         )
-        self._inspector.reset(prepare.swept_attributes(self.prepared))
-        self._fallbacks.forget_proofs()
 
     # What the user can ask for
 
@@ -293,7 +236,8 @@ class ModelRunner(patches.Attachment):
                 earlier.executor.park()
             earlier.executor.forget_copies()
             earlier.manager.remove(earlier.executor)
-        self._set_up(options, earlier.library, self.prepared.groups)
+        resources = prepare.resources_for(self.model, options, earlier.library, earlier)
+        self._set_up(resources, self.prepared.groups)
         self.executor.set_offload(earlier.executor.offload)
 
     def move_to(self, device: torch.device) -> None:
@@ -314,10 +258,6 @@ class ModelRunner(patches.Attachment):
             self.sync_structure()
             self.manager.park(self.executor)
 
-    def offload(self, kind: Offload | None) -> None:
-        """Keep on the device only what `kind` allows. None lifts that."""
-        self.executor.set_offload(kind)
-
     def min_weight_bytes(self) -> int:
         """Return the bytes of weights that must be on the device at once, LoRAs included."""
         self._sync_between_calls()
@@ -333,20 +273,10 @@ class ModelRunner(patches.Attachment):
         """Take up the active LoRAs now, which frees what removed ones held on the device."""
         self.executor.adapt(self.adapters.adaptations())
 
-    def is_stock(self) -> bool:
-        """Whether a forward runs only its library's code, and no hook."""
-        return self._inspector.current().is_stock
-
     def summary(self) -> reporting.ModelSummary:
         """Return this model's part of a report."""
         return reporting.summarize(
-            self.model,
-            self.prepared,
-            self.resources,
-            self.adapters.unmerged,
-            self.quantizer,
-            self._fallbacks.taken,
-            self.notices,
+            self.model, self.prepared, self.resources, self.adapters.unmerged, self.quantizer
         )
 
     # Shorthands
@@ -356,10 +286,6 @@ class ModelRunner(patches.Attachment):
         model = self._model()
         assert model is not None
         return model
-
-    @property
-    def label(self) -> str:
-        return self.notices.label
 
     @property
     def options(self) -> Options:
@@ -383,10 +309,6 @@ class ModelRunner(patches.Attachment):
 
     # The end of a model, and of a thread
 
-    @property
-    def is_alive(self) -> bool:
-        return bool(vars(self))
-
     def _dissolve(self, _: object) -> None:
         """Break the cycles through our hooks, so that a dropped model is freed at once."""
         self.slot.enter = hooks.run_unhooked
@@ -394,12 +316,13 @@ class ModelRunner(patches.Attachment):
         for module in (*hooked, *self.adapters.layers.values()):
             if hooks.owner_of(module) is self.slot:
                 patches.remove(module)
-        self._inspector.reset({})
+        if "resources" in vars(self):
+            self.resources.inspector.reset({})
         vars(self).clear()
 
     def _abandon_forward(self) -> None:
         """After a fork, leave the forward of a thread that the child lacks."""
-        context = self.slot.context if self.is_alive else None
+        context = self.slot.context if vars(self) else None  # a dissolved runner is empty
         if context is not None and context.thread != threading.get_ident():
             self.slot.context = None
             if self.manager.lock.survives:

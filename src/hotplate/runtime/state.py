@@ -17,20 +17,29 @@ from hotplate.residency.executor import Executor
 from hotplate.residency.manager import Manager
 from hotplate.runtime.blocks.block import Block, ScaledBlock
 from hotplate.runtime.execution_order import ExecutionOrder
-from hotplate.runtime.fallbacks import Fallback
+from hotplate.runtime.fallbacks import Fallback, Fallbacks
 from hotplate.runtime.fingerprint import Fingerprint
+from hotplate.runtime.inspection import Inspector
 from hotplate.runtime.library import ModelLibrary, Role
+from hotplate.runtime.notices import Notices
 from hotplate.runtime.partition import Structure
+from hotplate.runtime.stats import Stats
 from hotplate.weights.group import WeightGroup
 from hotplate.weights.host import HostAllocator
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What follows from a model's options. It is replaced when they change."""
+    """What a model runs with. It is replaced when the options change."""
+
+    # These five are handed on to the next, and so last as long as the model.
+    library: ModelLibrary
+    inspector: Inspector
+    fallbacks: Fallbacks
+    notices: Notices
+    stats: Stats
 
     options: Options
-    library: ModelLibrary
     role: Role
     device: torch.device
     backend: Backend

@@ -11,7 +11,6 @@ from hotplate.residency.budget import Activations
 from hotplate.runtime.activations import estimates, keys
 from hotplate.runtime.activations.estimates import Estimates, Sizes
 from hotplate.runtime.fake_run import FakeRun, fake_run
-from hotplate.runtime.inspection import Inspector
 from hotplate.runtime.invocation import Invocation
 from hotplate.runtime.library import Variant
 from hotplate.runtime.state import PreparedModel, Resources
@@ -21,14 +20,9 @@ class Estimator:
     """Predicts what one invocation needs, without running it. It does no work until asked."""
 
     def __init__(
-        self,
-        invocation: Invocation,
-        prepared: PreparedModel,
-        resources: Resources,
-        inspector: Inspector,
+        self, invocation: Invocation, prepared: PreparedModel, resources: Resources
     ) -> None:
         self.invocation, self.prepared, self.resources = invocation, prepared, resources
-        self._inspector = inspector
         self._fake_run: FakeRun | None = None
 
     def fake_run(self) -> FakeRun:
@@ -41,7 +35,7 @@ class Estimator:
         invocation, library = self.invocation, self.resources.library
         runs = [self.fake_run()]
         for kwargs in library.other_paddings(invocation.kwargs):
-            runs.append(fake_run(invocation.with_kwargs(kwargs), self.prepared, self.resources))
+            runs.append(fake_run(invocation._replace(kwargs=kwargs), self.prepared, self.resources))
         requests = []
         for (runner, _), call in (item for run in runs for item in run.calls.items()):
             with contextlib.suppress(Uncompilable):
@@ -79,7 +73,7 @@ class Estimator:
     def _known(self) -> tuple[Estimates, Sizes]:
         """The estimates for this kind of call, under the variant that is applied at first use."""
         invocation, resources = self.invocation, self.resources
-        state, fingerprint = self._inspector.latest().state, resources.fingerprint
+        state, fingerprint = resources.inspector.latest().state, resources.fingerprint
         model = fingerprint.of(invocation.model, state, resources.executor)
         kinds, sizes = keys.of_call(invocation, resources.device, resources.library)
         known = estimates.of(
@@ -109,7 +103,7 @@ class Estimator:
         return min(budgets)
 
     def _afresh(self) -> "Estimator":
-        return Estimator(self.invocation, self.prepared, self.resources, self._inspector)
+        return Estimator(self.invocation, self.prepared, self.resources)
 
     def _excess(self) -> int:
         """Return by how much the forward exceeds the budget, or the device, if all blocks stream.

@@ -15,6 +15,7 @@ from hotplate.programs.rewrites import autotunes
 from hotplate.residency.budget import Activations, Memory
 from hotplate.runtime.activations import estimates
 from hotplate.runtime.activations.estimator import Estimator
+from hotplate.runtime.state import Resources
 from hotplate.step_cache import skips
 from hotplate.torch_private import tensors_in
 from hotplate.weights.group import WeightGroup
@@ -179,3 +180,35 @@ class ActivationPlanner:
             self.estimator.correct(max(self._activations.wanted, needed + needed // 2))
         self._was_replanned = True
         self._plan_midway(self._manager.larger_reserve(self._executor))
+
+
+class AutogradPlanner:
+    """Makes room for a forward that keeps all its activations, whose size is unknown.
+
+    Idle models give way only as far as the weights need, or else `evicts_all`.
+    """
+
+    def __init__(self, resources: Resources, evicts_all: bool) -> None:
+        self._resources, self._evicts_all = resources, evicts_all
+        self.has_started = False
+
+    def plan(self, groups: list[WeightGroup]) -> None:
+        manager = self._resources.manager
+        if self._evicts_all:
+            manager.evict_idle()
+        else:
+            manager.make_room(sum(group.nbytes for group in groups), but=self._resources.executor)
+        # With no attempt to follow this one, there is nothing to rewind for.
+        self.has_started = not self._evicts_all
+
+    def note_failure(self, error: RuntimeError, earlier: int) -> bool:
+        return self._resources.backend.counts_activations and is_out_of_memory(error)
+
+    def clear_away(self) -> None:
+        gc.collect()  # the failed attempt's tensors hang on its frames
+        if self._evicts_all:
+            device, label = self._resources.device, self._resources.notices.label
+            raise BudgetError(
+                f"{device} has too little memory for {label} while gradients are recorded, which "
+                "keeps all its weights and activations; call it under torch.no_grad()"
+            )
