@@ -72,7 +72,7 @@ def report(target: Any, /) -> Report:
     target = uncompiled(target)
     models = checked_models(target, "report")
     runners = {name: runner for name, model in models.items() if (runner := runner_of(model))}
-    state = None if isinstance(target, nn.Module) else pipeline_state_of(target)
+    state = pipeline_state_of(target)
     if state is None and not runners:
         raise HotplateError(
             f"this {type(target).__name__} has not been accelerated; call hotplate.accelerate first"
@@ -102,7 +102,7 @@ def checked_models(target: Any, function: str) -> dict[str, nn.Module]:
 
 def _earlier_options(target: Any, models: dict[str, nn.Module]) -> Options:
     """Return the options to start from. A new pipeline of accelerated models takes theirs."""
-    if not isinstance(target, nn.Module) and (state := pipeline_state_of(target)):
+    if state := pipeline_state_of(target):
         return state.options
     runners = filter(None, map(runner_of, models.values()))
     options = next((runner.options for runner in runners), Options())

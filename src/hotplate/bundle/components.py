@@ -17,9 +17,9 @@ from hotplate.bundle import attributes, classes, models, modules, values, weight
 from hotplate.bundle.attributes import Change
 from hotplate.bundle.files import Files
 from hotplate.bundle.refusals import Unsavable, join, naming
+from hotplate.bundle.values import Record
 from hotplate.hf.pipeline_state import models_of
 
-Record = dict[str, Any]
 LONE = "model"
 
 

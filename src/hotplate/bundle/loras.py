@@ -10,7 +10,8 @@ from torch import nn
 from hotplate import hf_private
 from hotplate.bundle import skeletons, values
 from hotplate.bundle.refusals import Unsavable, join, naming
-from hotplate.bundle.tensors import Collector, Record
+from hotplate.bundle.tensors import Collector
+from hotplate.bundle.values import Record
 from hotplate.bundle.weight_file import WeightFile
 from hotplate.lora.layers import adapter_layers, has_unknown_variant, is_lora_layer
 from hotplate.lora.parsing import add_dora

@@ -16,8 +16,8 @@ from transformers.initialization import no_init_weights
 from hotplate import forks, hf_private
 from hotplate.bundle import classes, values
 from hotplate.bundle.refusals import Unsavable
+from hotplate.bundle.values import Record
 
-Record = dict[str, Any]
 # The first is a path on the saving machine, and the second would quantize on loading.
 _DROPPED = (hf_private.NAME_OR_PATH, "quantization_config")
 _DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal}

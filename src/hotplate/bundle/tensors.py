@@ -9,6 +9,7 @@ from torch import nn
 from hotplate.bundle import classes, values, weight_file
 from hotplate.bundle.modules import modules_of
 from hotplate.bundle.refusals import join, naming
+from hotplate.bundle.values import Record
 from hotplate.bundle.weight_file import WeightFile
 from hotplate.quantize.stored import StoredWeight
 from hotplate.quantize.tensor import QuantizedWeight
@@ -17,7 +18,6 @@ from hotplate.weights.aliases import memory_of
 from hotplate.weights.group import WeightGroup
 from hotplate.weights.tables import Slot
 
-Record = dict[str, Any]
 Group = dict[str, torch.Tensor]
 Address = tuple[str, str]  # a model's folder, and a weight's name in it
 

@@ -16,6 +16,8 @@ from torch import nn
 from hotplate.bundle import classes
 from hotplate.bundle.refusals import Unsavable
 
+Record = dict[str, Any]  # as it stands in a JSON file
+
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "size": torch.Size}
 _MAX_TENSOR_BYTES = 1 << 20  # of an attribute, such as a scheduler's table
 

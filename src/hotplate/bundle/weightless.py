@@ -16,8 +16,8 @@ from hotplate.bundle import classes, skeletons
 from hotplate.bundle.attributes import NAMES_FILES
 from hotplate.bundle.files import Files
 from hotplate.bundle.refusals import Unsavable
+from hotplate.bundle.values import Record
 
-Record = dict[str, Any]
 _SETTINGS = "*_config.json"
 
 

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from hotplate.api import checked_models
 from hotplate.bundle import atomic, components, files, manifest, models, signatures, values
 from hotplate.bundle.tensors import Address
 from hotplate.errors import BundleError, HotplateError, HotplateWarning, summary
 from hotplate.hf import calibration
-from hotplate.hf.pipeline_state import pipeline_state_of
+from hotplate.hf.pipeline_state import models_of, pipeline_state_of
 from hotplate.options import SAVED_OPTIONS, Options, require_bool
 from hotplate.programs.disk_cache import DiskCache
 from hotplate.quantize.quantizer import Quantizer
@@ -67,8 +66,8 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
 @contextlib.contextmanager
 def _locked(target: Any) -> Iterator[tuple[Options, dict[str, ModelRunner]]]:
     """Yield the target's options and runners, while no other thread can call or change it."""
-    state = None if isinstance(target, nn.Module) else pipeline_state_of(target)
-    found = {name: runner_of(model) for name, model in checked_models(target, "save").items()}
+    state = pipeline_state_of(target)
+    found = {name: runner_of(model) for name, model in models_of(target).items()}
     runners = {name: runner for name, runner in found.items() if runner}
     if state is None and (not found or len(runners) < len(found)):
         raise HotplateError(

@@ -83,7 +83,7 @@ def add_bench_flags(parser: argparse.ArgumentParser, suites: Mapping[str, Suite]
         f"the rows to run (default: all, or plain and hotplate with --compare): "
         f"{', '.join(contenders)}",
     )
-    flags.add_device_flag(group)
+    flags.add_option_flag(group, "device")
     flags.add_option_flag(group, "compile", help="autotune the GPU rewrites in hotplate's rows")
     group.add_argument(
         "--memory", nargs="+", metavar="SIZE", help="budgets to try (default: half the weights)"

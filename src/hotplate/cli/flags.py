@@ -110,11 +110,11 @@ QUANTIZE_FLAGS = {
 }
 
 
-def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
         "--model",
-        required=required,
+        required=True,
         help="a Hub id, a pipeline's folder, a bundle, or a .safetensors or .ckpt file",
     )
     add_loading_flags(group)
@@ -170,10 +170,6 @@ def add_option_flag(group: Group, name: str, **overrides: Any) -> None:
         group.add_argument(
             off_flag, dest=name, action="store_const", const=False, help=spec.off_help
         )
-
-
-def add_device_flag(group: Group) -> None:
-    add_option_flag(group, "device")
 
 
 def add_accelerate_flags(parser: argparse.ArgumentParser, *, only_local: bool = False) -> None:

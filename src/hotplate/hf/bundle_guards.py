@@ -14,12 +14,12 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
+from hotplate.lora.layers import adapter_layers
 from hotplate.quantize.stored import StoredWeight, lacks_floats, require_floats, stored_weights
 from hotplate.quantize_options import Quantize
 from hotplate.runtime import hooks, origins, patches
 from hotplate.runtime.patches import Patch, call_method
 from hotplate.torch_private import APPLY
-from hotplate.weights.base_layers import without_adapters
 
 _quantized: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that came without floats
 
@@ -83,9 +83,8 @@ def check_fusing(module: nn.Module, what: Literal["fusing", "unfusing"]) -> None
         ]
     for model in models:
         if isinstance(model, nn.Module) and model in _quantized:
-            for layer in model.modules():
-                is_adapted = without_adapters(layer) is not layer
-                if is_adapted and (what == "fusing" or layer.merged):
+            for _, layer in adapter_layers(model):
+                if what == "fusing" or layer.merged:
                     require_floats(layer, f"{what} a LoRA")
 
 

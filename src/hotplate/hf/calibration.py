@@ -33,9 +33,8 @@ class HuggingFace:
     """The `ShadowRules` of models from diffusers and transformers."""
 
     shared_types: tuple[type, ...] = (DiffusionPipeline,)
-
-    def keeps_hook(self, hook: Any) -> bool:
-        return conventions.captures_outputs(hook)
+    keeps_hook = staticmethod(conventions.captures_outputs)
+    used_outputs = staticmethod(conventions.used_outputs)
 
     def adjust(self, shadow: nn.Module, original: nn.Module) -> None:
         attributes = vars(shadow)
@@ -51,9 +50,6 @@ class HuggingFace:
 
     def arguments(self, root: nn.Module, device: torch.device, args: Any, kwargs: Any) -> Sample:
         return on_device(device, args, conventions.without_key_value_cache(root, kwargs))
-
-    def used_outputs(self, output: Any) -> list[torch.Tensor]:
-        return conventions.used_outputs(output)
 
 
 def is_reachable(name: str, model: nn.Module) -> bool:

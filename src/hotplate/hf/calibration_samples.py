@@ -1,6 +1,5 @@
 """Gathers calibration samples: the inputs that a pipeline gives its models for fixed prompts."""
 
-import copy
 import functools
 import inspect
 import re
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from hotplate.errors import HotplateError
+from hotplate.hf.conventions import quiet_copy
 from hotplate.quantize.calibration.measure import Sample
 from hotplate.quantize.calibration.model import CalibrationModel
 from hotplate.quantize.calibration.randomness import OwnRandomness
@@ -39,18 +39,13 @@ def gather(
     prompts: Sequence[str],
 ) -> dict[str, list[Sample]]:
     """Run a copy of `pipe` on `shadows`, and keep early, middle and late calls of each of them."""
-    stand_in = object.__new__(pipe._plain_class)
-    vars(stand_in).update(
-        {name: value for name, value in vars(pipe).items() if name != "_hotplate"}
-    )
+    stand_in = quiet_copy(pipe, pipe._plain_class)
+    vars(stand_in).pop("_hotplate", None)
     models = {name: m for name, m in pipe.components.items() if isinstance(m, nn.Module)}
     vars(stand_in).update({name: _unobserved(model) for name, model in models.items()})
     vars(stand_in).update(
         {name: shadow.module for name, shadow in shadows.items() if "." not in name}
     )
-    schedulers = (name for name in pipe.components if "scheduler" in name)
-    vars(stand_in).update({name: copy.deepcopy(getattr(pipe, name)) for name in schedulers})
-    stand_in.set_progress_bar_config(disable=True)
 
     samples: dict[str, list[Sample]] = defaultdict(list)
     for index, prompt in enumerate(prompts or PROMPTS):

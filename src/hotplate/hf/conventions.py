@@ -1,6 +1,7 @@
 """The conventions of diffusers and transformers: their roles, hooks, switches and arguments."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
@@ -112,6 +113,15 @@ def has_callback(kwargs: dict[str, Any]) -> bool:
     """Whether a pipeline's call is given code of the user's."""
     given = (getattr(value, "func", value) for value in kwargs.values() if callable(value))
     return any(package_of(getattr(f, "__func__", f)) != "hotplate" for f in given)
+
+
+def quiet_copy(pipe: Any, cls: type) -> Any:
+    """Return a `cls` with `pipe`'s models, whose calls show no progress and leave `pipe` alone."""
+    copied: Any = object.__new__(cls)
+    schedulers = {n: copy.deepcopy(s) for n, s in pipe.components.items() if "scheduler" in n}
+    vars(copied).update(vars(pipe) | schedulers)
+    copied.set_progress_bar_config(disable=True)
+    return copied
 
 
 def pipeline_bytes(args: Any, kwargs: dict[str, Any]) -> int:

@@ -1,12 +1,12 @@
 """A pipeline call that computes nothing: its models run on fake tensors, and return zeros."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from hotplate.hf.conventions import quiet_copy
 from hotplate.programs.failures import Uncompilable
 from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.calls import CallScope
@@ -22,10 +22,7 @@ def dry_run(
 
     The pipeline, its arguments and its generators are left alone.
     """
-    shadow = object.__new__(type(pipe))
-    schedulers = {n: copy.deepcopy(s) for n, s in pipe.components.items() if "scheduler" in n}
-    vars(shadow).update(vars(pipe) | schedulers)
-    shadow.set_progress_bar_config(disable=True)
+    shadow = quiet_copy(pipe, type(pipe))
     plain = pipe._plain_class.__call__
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.clone, (args, kwargs))
     given = inspect.signature(plain).bind(shadow, *args, **kwargs)

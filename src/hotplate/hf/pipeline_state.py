@@ -28,8 +28,9 @@ from hotplate.torch_private import uncompiled
 STATE = "_hotplate"  # the attribute of a pipeline that holds its state
 
 
-def pipeline_state_of(pipe: Any) -> "PipelineState | None":
-    return vars(pipe).get(STATE)
+def pipeline_state_of(target: Any) -> "PipelineState | None":
+    """Return an accelerated pipeline's state. A lone model has its runner under that name."""
+    return None if isinstance(target, nn.Module) else vars(target).get(STATE)
 
 
 def models_of(target: Any) -> dict[str, nn.Module]:

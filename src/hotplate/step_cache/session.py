@@ -1,7 +1,6 @@
 """Routing a denoiser's calls to step caches, for the length of one pipeline call."""
 
 import inspect
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +49,6 @@ class StepCacheSession:
         note: str,
         warn: Callable[[str], None],
     ) -> None:
-        self.thread = threading.get_ident()  # calls from other threads are no steps of this image
         self.note = note
         self._model, self._options, self._scheduler, self._warn = model, options, scheduler, warn
         self._positional = list(inspect.signature(type(model).forward).parameters)[1:]

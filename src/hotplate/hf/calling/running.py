@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hotplate.errors import HotplateError
+from hotplate.errors import HotplateError, summary
 from hotplate.hf.calling.pipelines import defaults_of, denoiser_name
 
 # The fields of an output in which a safety checker names the images that it has blanked.
@@ -43,10 +43,9 @@ def explaining_refusals(pipe: Any) -> Iterator[None]:
     except ValueError as error:  # how pipelines refuse a size or a number of steps
         raise HotplateError(f"{type(pipe).__name__} refused the request: {error}") from error
     except (IndexError, RuntimeError, MemoryError) as error:  # and where they do not check
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
         raise HotplateError(
-            f"{type(pipe).__name__} failed ({cause}); check that the model supports this size and "
-            "number of steps, or pass --verbose to see where"
+            f"{type(pipe).__name__} failed ({summary(error)}); check that the model supports this "
+            "size and number of steps, or pass --verbose to see where"
         ) from error
 
 
