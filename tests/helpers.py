@@ -70,7 +70,7 @@ def rows(*shape, seed=0):
     return torch.randn(shape or (2, 5, 16), generator=torch.Generator().manual_seed(seed))
 
 
-def twins(model, **options):
+def model_pair(model, **options):
     """Return a plain copy of `model`, and `model` accelerated."""
     return copy.deepcopy(model), hotplate.accelerate(model, **options)
 

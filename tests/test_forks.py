@@ -20,11 +20,11 @@ from helpers import (
     assert_same_image,
     assert_same_output,
     distance,
+    model_pair,
     output_of,
     pipelines,
     python,
     rows,
-    twins,
 )
 
 import hotplate
@@ -75,7 +75,9 @@ def test_neither_process_sees_the_others_changes(place, monkeypatch):
     if place == "file":
         monkeypatch.setattr(host, "ram", lambda: (0, 1 << 30))
     device = "cpu" if place == "cpu" else standin.DEVICE
-    plain, fast = twins(Stack(width=64, depth=8), memory="300KiB", device=device, compile=False)
+    plain, fast = model_pair(
+        Stack(width=64, depth=8), memory="300KiB", device=device, compile=False
+    )
     x = rows(4, 64)
     before = assert_same_output(plain, fast, x)
 
@@ -111,7 +113,7 @@ def test_a_childs_fused_lora_stays_there(memory, tmp_path):
 def test_large_blocks_and_a_team_of_threads(request):
     request.addfinalizer(lambda: torch.set_num_threads(1))
     torch.set_num_threads(2)
-    plain, fast = twins(Stack(width=1024, depth=4), memory="56MiB", compile=False)
+    plain, fast = model_pair(Stack(width=1024, depth=4), memory="56MiB", compile=False)
     assert_same_output(plain, fast, x := rows(64, 1024))
     in_child(lambda: assert_same_output(plain, fast, x))
     assert hotplate.report(fast).streamed_bytes_per_step >= 16 << 20
@@ -119,7 +121,7 @@ def test_large_blocks_and_a_team_of_threads(request):
 
 @pytest.mark.parametrize("options", [{}, {"memory": "11KiB"}], ids=str)
 def test_another_thread_is_drawing(options):
-    plain, fast = twins(Stack(depth=6), **options)
+    plain, fast = model_pair(Stack(depth=6), **options)
     has_drawn, done, results = threading.Event(), threading.Event(), []
 
     def draw():
@@ -232,7 +234,7 @@ def test_a_child_that_cannot_have_its_own_is_told_so(monkeypatch):
     gpu = forks.Lock("cuda")
     in_child(lambda: is_refused(gpu.acquire, "had begun to use cuda"))
 
-    plain, fast = twins(Stack(), memory="11KiB", compile=False)
+    plain, fast = model_pair(Stack(), memory="11KiB", compile=False)
     fast(rows())
     real = pages.mapper
     monkeypatch.setattr(pages, "mapper", lambda *a: real(*a) if a[-1] else lambda: os.close(-1))

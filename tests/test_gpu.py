@@ -13,10 +13,10 @@ from helpers import (
     Stack,
     assert_same_output,
     distance,
+    model_pair,
     output_of,
     python,
     rows,
-    twins,
 )
 
 import hotplate
@@ -97,7 +97,7 @@ def test_one_worker_builds_programs_that_share_a_kernel(monkeypatch, tmp_path):
     monkeypatch.setattr("hotplate.programs.compile_pool.usable_cores", lambda: 1)
     model = Stack()
     model.layers[1].gain = 0.5
-    plain, model = twins(model, cache_dir=tmp_path)
+    plain, model = model_pair(model, cache_dir=tmp_path)
     assert_same_output(plain, model)
     report = hotplate.report(model)
     assert (report.programs_built, report.eager_blocks) == (2, {})

@@ -1,4 +1,4 @@
-"""Kernels and trials on a CUDA device. Run with `pytest -m gpu`."""
+"""Kernels and autotuning on a CUDA device. Run with `pytest -m gpu`."""
 
 import numpy as np
 import pytest
@@ -97,9 +97,9 @@ def test_rewrites_build_and_agree_and_lose_on_speed_alone(monkeypatch, caches, f
 
     image = generate(compile="max")
     exact = tiny.generate(tiny.pipeline(family).to("cuda"), ["a", "b c"])
-    verdicts = [runner.rewrites for runner in runners if runner.rewrites]
-    assert any("fused norms" in (*verdict.kept, *verdict.lost) for verdict in verdicts)
-    reasons = {reason for verdict in verdicts for reason in verdict.lost.values()}
+    results = [runner.rewrites for runner in runners if runner.rewrites]
+    assert any("fused norms" in (*result.kept, *result.lost) for result in results)
+    reasons = {reason for result in results for reason in result.lost.values()}
     assert [reason for reason in reasons if "not faster" not in reason] == []
     assert distance(image, exact) <= 1.5 * distance(generate(compile=False), exact)
     assert np.array_equal(generate(), image)  # the default uses the winners in the cache

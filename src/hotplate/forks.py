@@ -194,6 +194,8 @@ class Worker:
 
 @dataclass(eq=False)
 class _Job:
+    """One function for a worker thread, and its outcome."""
+
     run: Callable[[], Any]
     future: Future[None] = field(init=False)
     result: Any = None

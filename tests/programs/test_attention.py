@@ -2,7 +2,7 @@
 
 import pytest
 import torch.nn.functional as F
-from helpers import Stack, assert_same_output, rows, twins
+from helpers import Stack, assert_same_output, model_pair, rows
 from torch import nn
 
 import hotplate
@@ -50,7 +50,7 @@ def winners_with(monkeypatch, tmp_path):
 
     def run(kernel):
         monkeypatch.setitem(KERNELS, "toy", kernel)
-        plain, model = twins(Stack(Attending), cache_dir=tmp_path, compile="max")
+        plain, model = model_pair(Stack(Attending), cache_dir=tmp_path, compile="max")
         for shape in [(2, 5, 16), (1, 3, 16)]:
             assert_same_output(plain, model, rows(*shape))
         report = hotplate.report(model)

@@ -8,7 +8,7 @@ import pytest
 import standin
 import torch
 from diffusers.models.upsampling import Upsample2D
-from helpers import Stack, assert_same_output, rows, twins
+from helpers import Stack, assert_same_output, model_pair, rows
 from torch import nn
 
 import hotplate
@@ -53,7 +53,7 @@ class Device:
     def start(self, device=standin.DEVICE, compile="max"):
         """As a new process would. Return how many programs were built and loaded."""
         program_cache.program_cache_for.cache_clear()
-        self.plain, self.model = twins(
+        self.plain, self.model = model_pair(
             Stack(Sharing), device=device, cache_dir=self.cache, compile=compile
         )
         for shape in [(2, 5, 16), (1, 3, 16)]:
@@ -113,7 +113,7 @@ def test_a_folded_upsampler_is_laid_out_like_the_plain_one(device):
         return nn.Sequential(*(Upsample2D(width, use_conv=True) for _ in range(2)))
 
     model = Stack(upsamplers, depth=1, width=4)
-    plain, model = twins(model, device=standin.DEVICE, cache_dir=device.cache, compile="max")
+    plain, model = model_pair(model, device=standin.DEVICE, cache_dir=device.cache, compile="max")
     assert_same_output(plain, model, rows(2, 4, 5, 4))
     assert device.runner.rewrites == (("folded upsamplers",), {})
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import standin
 import torch
-from helpers import Stack, assert_same_output, twins
+from helpers import Stack, assert_same_output, model_pair
 
 import hotplate
 from hotplate.programs import compile_pool, program_cache
@@ -53,7 +53,7 @@ def compiler(monkeypatch, tmp_path):
 def start(cache):
     """As a new process would. Return why its blocks run eagerly."""
     program_cache.program_cache_for.cache_clear()
-    plain, model = twins(Stack(), cache_dir=cache)
+    plain, model = model_pair(Stack(), cache_dir=cache)
     with pytest.warns(hotplate.HotplateWarning) as caught:
         assert_same_output(plain, model)
     (reason,) = set(hotplate.report(model).eager_blocks.values())
@@ -96,7 +96,7 @@ def test_a_failure_of_the_machine_is_not_stored(compiler, monkeypatch, tmp_path,
     assert logged in log_in(start(tmp_path))
     monkeypatch.setattr(program_cache, "CompilePool", interpreter.CompilePool)
     program_cache.program_cache_for.cache_clear()
-    plain, model = twins(Stack(), cache_dir=tmp_path)
+    plain, model = model_pair(Stack(), cache_dir=tmp_path)
     assert_same_output(plain, model)
     assert hotplate.report(model).compiled_blocks == 3
 
@@ -128,7 +128,7 @@ def test_a_general_cause_fails_once_and_spares_other_formats(compiler, tmp_path)
 def test_no_worker_outlives_its_builds_beside_an_accelerator(monkeypatch, tmp_path):
     events = []
     monkeypatch.setattr(interpreter.CompilePool, "close", lambda self: events.append("closed"))
-    plain, model = twins(Stack(), device=standin.DEVICE, cache_dir=tmp_path)
+    plain, model = model_pair(Stack(), device=standin.DEVICE, cache_dir=tmp_path)
     model.layers[0].register_forward_hook(lambda *_: events.append("ran"))
     assert_same_output(plain, model)
     assert events == ["closed", "ran"]

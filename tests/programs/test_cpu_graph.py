@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import Stack, assert_same_output, rows, twins
+from helpers import Stack, assert_same_output, model_pair, rows
 from standin import DEVICE
 
 import hotplate
@@ -42,7 +42,7 @@ def constant_written_in_place(y):
     ],
 )
 def test_a_replay_runs_no_python_of_the_model_and_is_right(after, block_calls):
-    plain, fast = twins(Wrapped(after))
+    plain, fast = model_pair(Wrapped(after))
     outputs = [fast(rows(seed=seed)) for seed in range(5)]
     block_calls.clear()
     outputs += [fast(rows(seed=seed)) for seed in range(5, 8)]
@@ -66,7 +66,7 @@ def test_a_replay_runs_no_python_of_the_model_and_is_right(after, block_calls):
     ],
 )
 def test_code_that_reads_values_is_not_recorded(after):
-    plain, fast = twins(Wrapped(after))
+    plain, fast = model_pair(Wrapped(after))
     for seed in range(6):
         assert_same_output(plain, fast, rows(seed=seed))
     assert any("without a recorded pass" in note for note in hotplate.report(fast).notes)
@@ -79,11 +79,11 @@ def test_objects_that_hold_tensors_and_dicts_that_are_written_are_not_replayed(d
             state["last"] = super().forward(x) + state["last"]
             return state["last"]
 
-    plain, fast = twins(Wrapped(lambda y: SimpleNamespace(y=y)), device=device)
+    plain, fast = model_pair(Wrapped(lambda y: SimpleNamespace(y=y)), device=device)
     outputs = [fast(rows(seed=seed)) for seed in range(6)]
     for seed, output in enumerate(outputs):
         torch.testing.assert_close(output.y.cpu(), plain(rows(seed=seed)).y)
-    models = twins(Keeping(), device=device)
+    models = model_pair(Keeping(), device=device)
     states = [{"last": rows()}, {"last": rows().to(device)}]
     for _ in range(6):
         for model, state in zip(models, states, strict=True):
@@ -96,7 +96,7 @@ def test_a_write_into_the_input_reaches_the_caller():
         def forward(self, x):
             return super().forward(x.add_(1))
 
-    _, fast = twins(Writing())
+    _, fast = model_pair(Writing())
     x = torch.zeros(2, 5, 16)
     for _ in range(5):
         fast(x)
@@ -110,7 +110,7 @@ def test_changes_and_autocast_take_effect_after_recording():
         lambda model: model.first.register_forward_hook(lambda *call: -call[2]),
     ):
         # Afresh, or recording would back off until a graph's first checks hid a missing guard.
-        plain, fast = models = twins(Stack())
+        plain, fast = models = model_pair(Stack())
         for _ in range(9):
             assert_same_output(plain, fast)
         with torch.autocast("cpu"):

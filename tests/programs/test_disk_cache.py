@@ -11,7 +11,7 @@ import psutil
 import pytest
 import tiny
 import torch
-from helpers import Stack, assert_same_output, output_of, python, rows, twins
+from helpers import Stack, assert_same_output, model_pair, output_of, python, rows
 
 import hotplate
 from hotplate.programs import program_cache
@@ -31,7 +31,7 @@ STACK = """
 def run_anew(cache, **sizes):
     """As a new process would. Return how many programs were built and loaded."""
     program_cache.program_cache_for.cache_clear()
-    plain, model = twins(Stack(**sizes), cache_dir=cache)
+    plain, model = model_pair(Stack(**sizes), cache_dir=cache)
     assert_same_output(plain, model, rows(2, 5, sizes.get("width", 16)))
     report = hotplate.report(model)
     assert report.eager_blocks == {}
@@ -148,7 +148,7 @@ def test_a_warm_cache_may_be_read_only(tmp_path, make_read_only):
     run_anew(tmp_path)
     make_read_only()
     assert run_anew(tmp_path) == (0, 1)
-    plain, model = twins(Stack(width=8), cache_dir=tmp_path)
+    plain, model = model_pair(Stack(width=8), cache_dir=tmp_path)
     with pytest.warns(hotplate.HotplateWarning, match="cannot be written"):
         assert_same_output(plain, model, rows(2, 8))
 
@@ -193,7 +193,7 @@ def test_a_second_process_with_another_checkpoint_builds_nothing(tmp_path):
 @pytest.mark.native
 def test_a_compiler_that_fails_leaves_blocks_eager(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", shutil.which("true"))
-    plain, model = twins(Stack(), cache_dir=tmp_path)
+    plain, model = model_pair(Stack(), cache_dir=tmp_path)
     with pytest.warns(hotplate.HotplateWarning, match="compiling failed"):
         assert_same_output(plain, model)
     assert len(hotplate.report(model).eager_blocks) == 3

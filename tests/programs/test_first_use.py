@@ -14,7 +14,7 @@ import interpreter
 import pytest
 import standin
 import torch
-from helpers import Layer, Stack, assert_same_output, rows, twins
+from helpers import Layer, Stack, assert_same_output, model_pair, rows
 from torch import nn
 
 import hotplate
@@ -65,7 +65,7 @@ class Machine:
         """As a new process would. Return the report, and the text of each warning."""
         program_cache.program_cache_for.cache_clear()
         self.runs = self.comparisons = 0
-        self.plain, self.model = twins(Stack(layer), cache_dir=self.cache, **options)
+        self.plain, self.model = model_pair(Stack(layer), cache_dir=self.cache, **options)
         with warnings.catch_warnings(record=True, action="always") as caught:
             for shape in [(2, 5, 16), (1, 3, 16)]:
                 assert_same_output(self.plain, self.model, rows(*shape))
@@ -152,7 +152,7 @@ def test_a_program_that_raises_gives_way_in_that_process(machine):
 
 def test_a_call_that_gives_nan_proves_nothing(machine):
     machine.spoil = scaled
-    plain, model = twins(Stack(), cache_dir=machine.cache)
+    plain, model = model_pair(Stack(), cache_dir=machine.cache)
     with pytest.warns(hotplate.HotplateWarning, match="cannot be checked"):
         assert model(rows() * torch.nan).isnan().all()
     with pytest.warns(hotplate.HotplateWarning, match="disagrees"):
@@ -265,12 +265,12 @@ def test_a_graph_that_crashes_loses_in_the_next_process(machine, monkeypatch, fa
 
     with monkeypatch.context() as process:
         process.setattr(standin.Streaming, "capture", lambda *args: (crash, capture(*args)[1]))
-        _, model = twins(Stack(), cache_dir=cache, device=standin.DEVICE)
+        _, model = model_pair(Stack(), cache_dir=cache, device=standin.DEVICE)
         with pytest.raises(SystemExit if fault == "died" else hotplate.HotplateError):
             [model(rows()) for _ in range(4)]
     program_cache.program_cache_for.cache_clear()
     cache = remains if fault == "died" else cache
-    plain, model = twins(Stack(), cache_dir=cache, device=standin.DEVICE)
+    plain, model = model_pair(Stack(), cache_dir=cache, device=standin.DEVICE)
     with pytest.warns(hotplate.HotplateWarning, match=f"without graphs: .*{fault}"):
         for _ in range(4):
             assert_same_output(plain, model)

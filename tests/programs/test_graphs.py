@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import Stack, assert_same_output, pipelines, rows, twins
+from helpers import Stack, assert_same_output, model_pair, pipelines, rows
 from standin import DEVICE, Streaming, model
 
 import hotplate
@@ -22,7 +22,7 @@ def test_replays_equal_the_first_call(family):
 
 
 def test_outputs_are_not_overwritten_by_later_replays():
-    plain, fast = twins(Stack(), device=DEVICE)
+    plain, fast = model_pair(Stack(), device=DEVICE)
     outputs = [fast(rows(seed=seed)) for seed in range(6)]
     assert model.replays > 2
     for seed, output in enumerate(outputs):
@@ -35,7 +35,7 @@ class Scaled(Stack):
 
 
 def test_python_values_are_guarded_and_graphs_are_bounded():
-    plain, fast = twins(Scaled(), device=DEVICE)
+    plain, fast = model_pair(Scaled(), device=DEVICE)
     for scale in range(3 * MAX_GRAPHS):
         for _ in range(5):
             assert_same_output(plain, fast, rows(), scale=scale)
@@ -44,7 +44,7 @@ def test_python_values_are_guarded_and_graphs_are_bounded():
 
 
 def test_a_pass_that_waits_for_the_device_is_not_captured():
-    plain, fast = twins(Scaled(), device=DEVICE)
+    plain, fast = model_pair(Scaled(), device=DEVICE)
     for seed in range(5):
         assert_same_output(plain, fast, rows(seed=seed), wait=True)
     assert model.replays == 0
@@ -54,14 +54,14 @@ def test_a_pass_that_waits_for_the_device_is_not_captured():
 def test_a_pass_that_is_not_bound_by_launching_is_not_captured(monkeypatch):
     clock = iter(np.cumsum([0, 1, 99] * 10))  # a launch of 1, then a wait of 99
     monkeypatch.setattr("hotplate.programs.graphs.perf_counter", lambda: next(clock))
-    _, fast = twins(Stack(), device=DEVICE)
+    _, fast = model_pair(Stack(), device=DEVICE)
     for _ in range(5):
         fast(rows())
     assert model.captures == 0
 
 
 def test_checkpoints_in_rotation_stop_paying_for_captures():
-    plain, fast = twins(Stack(), device=DEVICE)
+    plain, fast = model_pair(Stack(), device=DEVICE)
     for _ in range(12):
         for _ in range(10):
             assert_same_output(plain, fast)
@@ -78,7 +78,7 @@ def test_a_graph_that_differs_from_an_ordinary_pass_is_dropped(sound_replays, mo
         return lambda: (replay(), model.replays > sound_replays and outputs.mul_(1.1)), outputs
 
     monkeypatch.setattr(Streaming, "capture", faulty)
-    plain, fast = twins(Stack(), device=DEVICE)
+    plain, fast = model_pair(Stack(), device=DEVICE)
     with pytest.warns(hotplate.HotplateWarning, match="a replay differed"):
         for seed in range(12):
             assert_same_output(plain, fast, rows(seed=seed))

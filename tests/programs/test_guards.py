@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import Layer, Stack, assert_same_output, rows, twins
+from helpers import Layer, Stack, assert_same_output, model_pair, rows
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -31,7 +31,7 @@ def bare(layer=Layer, **options):
     """Blocks that get the caller's own tensor."""
     model = Stack(layer)
     model.first = nn.Identity()
-    return twins(model, **options)
+    return model_pair(model, **options)
 
 
 @pytest.mark.native

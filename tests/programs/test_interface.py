@@ -2,7 +2,7 @@
 
 import json
 
-from helpers import Stack, assert_same_output, twins
+from helpers import Stack, assert_same_output, model_pair
 
 import hotplate
 from hotplate.programs.disk_cache import DiskCache, EntryKind
@@ -40,7 +40,7 @@ def test_entries_of_another_build_are_carried_along_and_never_used(tmp_path):
     old = cache.publish(
         cache.stage(), "old target", "key", Guards({}, []), OfAnotherBuild(), EntryKind.PLAIN
     )
-    plain, model = twins(Stack(), cache_dir=cache.folder)
+    plain, model = model_pair(Stack(), cache_dir=cache.folder)
     assert_same_output(plain, model)
     assert hotplate.report(model).programs_built == 1
     assert old in cache.every_entry() and cache.verify(old)

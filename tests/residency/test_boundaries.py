@@ -13,9 +13,11 @@ SOURCE = Path(hotplate.__file__).parent
 
 @functools.cache
 def nodes(pattern="**/*.py"):
+    paths = sorted(SOURCE.glob(pattern))
+    assert paths, pattern
     return [
         (path.relative_to(SOURCE).as_posix(), node)
-        for path in sorted(SOURCE.glob(pattern))
+        for path in paths
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
     ]
 
@@ -47,7 +49,7 @@ def test_the_manager_and_the_executor_name_no_device():
     assert found == []
 
 
-@pytest.mark.parametrize("module", ["plan", "budget", "planner", "shortages"])
+@pytest.mark.parametrize("module", ["plan", "budget", "planner", "budget_errors"])
 def test_planning_imports_nothing_that_has_state(module):
     allowed = {
         "collections.abc",

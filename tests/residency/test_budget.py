@@ -22,8 +22,8 @@ from helpers import (
     assert_same_image,
     assert_same_output,
     distance,
+    model_pair,
     rows,
-    twins,
 )
 from standin import DEVICE, model
 
@@ -136,7 +136,7 @@ def test_a_share_is_of_the_total_and_the_last_value_holds():
 
 
 def test_the_users_own_tensors_count_against_the_budget():
-    plain, fast = twins(Stack(width=64, depth=8), device=DEVICE, memory="1MiB")
+    plain, fast = model_pair(Stack(width=64, depth=8), device=DEVICE, memory="1MiB")
     ballast = torch.empty(700 << 10, dtype=torch.uint8, device=DEVICE)
     assert_same_output(plain, fast, rows(2, 64))
     assert ballast.nbytes < model.peak <= 1 << 20
@@ -162,7 +162,7 @@ def test_another_process_takes_memory(when):
 
 
 def test_a_device_with_no_room_at_all_says_so():
-    _, fast = twins(Stack(), device=DEVICE)
+    _, fast = model_pair(Stack(), device=DEVICE)
     model.taken = model.capacity - 1000
     with pytest.raises(hotplate.BudgetError, match="too little free memory"):
         fast(rows())
@@ -176,7 +176,9 @@ class Unpredictable(Layer):
 
 @pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
 def test_activations_that_cannot_be_estimated_are_measured():
-    plain, fast = twins(Stack(Unpredictable, width=64, depth=12), device=DEVICE, memory="800KiB")
+    plain, fast = model_pair(
+        Stack(Unpredictable, width=64, depth=12), device=DEVICE, memory="800KiB"
+    )
     streamed = []
     for _ in range(3):
         assert_same_output(plain, fast, rows(4, 64))
@@ -198,7 +200,7 @@ def test_a_full_disk_loses_nothing(monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    plain, fast = twins(Stack(), memory="11KiB")
+    plain, fast = model_pair(Stack(), memory="11KiB")
     with monkeypatch.context() as patch:
         patch.setattr("os.posix_fallocate", full)
         with pytest.raises(hotplate.BudgetError, match="free some disk space"):
@@ -208,7 +210,7 @@ def test_a_full_disk_loses_nothing(monkeypatch):
 
 def test_refused_pinning_only_slows_copies():
     model.refuse_pin = True
-    plain, fast = twins(Stack(), device=DEVICE)
+    plain, fast = model_pair(Stack(), device=DEVICE)
     assert_same_output(plain, fast)
     assert "could not be pinned" in hotplate.report(fast).notes[0]
 
@@ -230,7 +232,7 @@ def test_the_call_after_a_failure_in_a_middle_block_is_right(error):
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "24KiB"])
 def test_an_interrupt_at_any_line_leaves_the_next_call_right(memory):
-    plain, fast = twins(Stack(Convolutional, depth=12), device=DEVICE, memory=memory)
+    plain, fast = model_pair(Stack(Convolutional, depth=12), device=DEVICE, memory=memory)
     inputs = rows(1, 4, 3, 16)
     fast(inputs)
     sources = list(fast.parameters())
@@ -340,7 +342,9 @@ def test_images_that_a_pipeline_prepares_fit_in_the_budget():
 
 
 def test_layerwise_casting_stays_within_the_budget():
-    plain, fast = twins(Stack(width=128, depth=12), device=DEVICE, memory="900KiB", compile=False)
+    plain, fast = model_pair(
+        Stack(width=128, depth=12), device=DEVICE, memory="900KiB", compile=False
+    )
     for each in (plain, fast):
         diffusers.hooks.apply_layerwise_casting(each, torch.float8_e5m2, torch.float32)
     for _ in range(2):
@@ -387,7 +391,7 @@ def test_pipelines_on_two_devices_share_a_component_across_threads():
 
 
 def test_a_forked_process_that_drops_a_model_leaves_its_weights_alone():
-    plain, fast = twins(Stack(), memory="11KiB", compile=False)
+    plain, fast = model_pair(Stack(), memory="11KiB", compile=False)
     fast(rows())
     if (child := os.fork()) == 0:
         gc.disable()  # other tests' garbage is not the child's to clean up

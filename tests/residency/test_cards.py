@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scaled
 import torch
-from helpers import Stack, assert_same_output, rows, twins
+from helpers import Stack, assert_same_output, model_pair, rows
 from standin import DEVICE, model
 
 import hotplate
@@ -34,7 +34,7 @@ def test_a_card_needs_no_retry_and_streams_only_what_it_must(family, card, monke
 
 
 def test_a_fragment_is_no_room_for_weights():
-    plain, fast = twins(Stack(width=64, depth=12), device=DEVICE, compile=False)
+    plain, fast = model_pair(Stack(width=64, depth=12), device=DEVICE, compile=False)
     model.capacity = 1 << 20
     model.cache_allocations(scaled.SCALE)
     # Eight segments of 60 KiB are each held by a tensor of 12 KiB.
@@ -56,6 +56,6 @@ def test_the_pool_of_an_idle_models_graph_is_taken_back():
         for _ in range(4):
             first(rows(128, 64))
     assert model.captures == 1
-    plain, second = twins(Stack(width=64, depth=25), device=DEVICE, compile=False)
+    plain, second = model_pair(Stack(width=64, depth=25), device=DEVICE, compile=False)
     assert_same_output(plain, second, rows(2, 64))
     assert not hotplate.report(second).streamed_bytes_per_step and not model.failed_allocations

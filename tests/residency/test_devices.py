@@ -7,7 +7,15 @@ import standin
 import tiny
 import torch
 from diffusers.hooks import apply_group_offloading
-from helpers import Layer, Stack, assert_same_image, assert_same_output, distance, pipelines, twins
+from helpers import (
+    Layer,
+    Stack,
+    assert_same_image,
+    assert_same_output,
+    distance,
+    model_pair,
+    pipelines,
+)
 from standin import DEVICE, SECOND, model
 from torchao import quantization
 
@@ -151,7 +159,7 @@ class Convolving(Layer):
     ("build", "note"), [(ReachesIn, "as a whole"), (lambda: Viewing(Convolving), "layout")]
 )
 def test_code_that_cannot_live_with_an_arrangement(build, note):
-    plain, fast = twins(build(), device=DEVICE)
+    plain, fast = model_pair(build(), device=DEVICE)
     assert_same_output(plain, fast, torch.randn(2, 3, 4, 16))
     report = hotplate.report(fast)
     assert note in report.notes[0] and report.compiled_blocks == 3

@@ -5,15 +5,15 @@ from typing import NamedTuple
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from hotplate.residency import budget, shortages
+from hotplate.residency import budget, budget_errors
 from hotplate.residency.budget import UNLIMITED, Activations, DeviceState, Memory, room
 from hotplate.residency.planner import (
     CurrentPlan,
     Decision,
     Demand,
-    Footprint,
     Occupants,
     Shortfall,
+    WeightSizes,
     decide,
 )
 
@@ -25,7 +25,7 @@ def sizes(most):
 
 
 footprints = st.builds(
-    Footprint, sizes(200), st.lists(st.integers(1, 300), max_size=16), reserve=sizes(400)
+    WeightSizes, sizes(200), st.lists(st.integers(1, 300), max_size=16), reserve=sizes(400)
 )
 
 
@@ -87,7 +87,7 @@ def fitting(case):
 @often
 @given(cases())
 def test_a_pass_is_refused_only_if_one_block_and_its_activations_do_not_fit(case):
-    own = case.demand.footprint
+    own = case.demand.weight_sizes
     needed = own.rest + max(own.blocks, default=0) + case.demand.activations.needed
     needed += case.occupants.running
     decision = decide(*case)
@@ -103,7 +103,7 @@ def test_evicting_the_excess_is_possible_and_is_enough(case):
     decision, occupants = fitting(case), case.occupants
     assert decision.excess <= occupants.evictable
     others = occupants.running + occupants.evictable - max(0, decision.excess)
-    own = case.demand.footprint.rest + decision.plan.device_bytes + decision.reserve
+    own = case.demand.weight_sizes.rest + decision.plan.device_bytes + decision.reserve
     assert others + own <= room(case.state, reusable=UNLIMITED)
     assert decision.reserve >= case.demand.activations.needed
     assert decision.plan.device_bytes <= decision.block_room
@@ -131,7 +131,7 @@ def test_idle_models_leave_before_a_block_is_streamed(case):
 @given(cases())
 def test_offloaded_blocks_take_no_more_than_the_ring(case):
     demand = case.demand._replace(offloads_blocks=True)
-    largest = max(demand.footprint.blocks, default=0)
+    largest = max(demand.weight_sizes.blocks, default=0)
     assert fitting(case._replace(demand=demand)).plan.device_bytes <= demand.slots * largest
 
 
@@ -151,7 +151,7 @@ def test_models_that_take_turns_fit_side_by_side(first, second, data):
 def test_a_plan_changes_for_much_more_room_or_another_order_but_not_for_a_little_more():
     def at(limit, current=None):
         state = DeviceState(limit, counts_activations=False)
-        return decide(state, Demand(Footprint(0, [100] * 20)), Occupants(), current)
+        return decide(state, Demand(WeightSizes(0, [100] * 20)), Occupants(), current)
 
     first = at(1000)
     current = CurrentPlan(first.plan, first.block_room)
@@ -163,7 +163,7 @@ def test_a_plan_changes_for_much_more_room_or_another_order_but_not_for_a_little
 
 def test_a_second_slot_is_kept_only_while_the_needed_activations_fit():
     def slots(needed):
-        demand = Demand(Footprint(0, [100] * 20), Activations(needed, UNLIMITED, slots=2))
+        demand = Demand(WeightSizes(0, [100] * 20), Activations(needed, UNLIMITED, slots=2))
         state = DeviceState(1000, counts_activations=False)
         return decide(state, demand, Occupants(), None).plan.slots
 
@@ -203,5 +203,5 @@ def test_a_budget_for_weights_alone_has_no_margin_and_needs_no_estimate():
 
 def test_an_error_blames_the_budget_or_else_other_programs():
     state = DeviceState(1 << 30, Memory(0, 1 << 20, 8 << 30, 0))
-    assert "pass at least memory=" in str(shortages.budget_error(state, "cuda:0", 2 << 30))
-    assert "stop other programs" in str(shortages.budget_error(state, "cuda:0", 1 << 29))
+    assert "pass at least memory=" in str(budget_errors.budget_error(state, "cuda:0", 2 << 30))
+    assert "stop other programs" in str(budget_errors.budget_error(state, "cuda:0", 1 << 29))

@@ -4,12 +4,12 @@ import pytest
 import standin
 import standin_autocast
 import torch
-from helpers import Stack, rows, twins
+from helpers import Stack, model_pair, rows
 
 
 @pytest.mark.parametrize("device", [torch.device("cpu"), standin.DEVICE], ids=str)
 def test_a_graph_outlives_the_with_that_it_was_captured_in(device):
-    plain, fast = twins(Stack().requires_grad_(), device=device)
+    plain, fast = model_pair(Stack().requires_grad_(), device=device)
     for seed in range(3):
         for _ in range(4):
             with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
@@ -22,7 +22,7 @@ def test_a_graph_outlives_the_with_that_it_was_captured_in(device):
 
 def test_casts_of_streamed_weights_do_not_pile_up():
     model = Stack(depth=8).requires_grad_()
-    _, fast = twins(model, device=standin.DEVICE, memory="20KiB", compile=False)
+    _, fast = model_pair(model, device=standin.DEVICE, memory="20KiB", compile=False)
     with torch.no_grad(), torch.autocast(standin.TYPE, torch.bfloat16):
         for _ in range(3):
             fast(rows())

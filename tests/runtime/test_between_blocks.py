@@ -7,7 +7,7 @@ import tiny
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.upsampling import Upsample2D
-from helpers import assert_same_image, assert_takes_effect, pipelines, twins
+from helpers import assert_same_image, assert_takes_effect, model_pair, pipelines
 from standin import DEVICE
 
 import hotplate
@@ -52,7 +52,7 @@ def test_a_layer_between_blocks_that_runs_eagerly_is_in_the_report():
 @pytest.mark.parametrize("device", ["cpu", DEVICE])
 @pytest.mark.quick("cpu")
 def test_every_step_follows_the_prompt_and_the_weights(device):
-    plain, fast = models = twins(tiny.pipeline("sd15").unet, device=device)
+    plain, fast = models = model_pair(tiny.pipeline("sd15").unet, device=device)
     prompt = torch.randn(2, 7, tiny.WIDTH).to(device)
 
     def check_steps(count=1):
@@ -108,7 +108,7 @@ class Remembering(AttnProcessor2_0):
 @pytest.mark.slow
 def test_a_processor_writes_into_the_callers_own_arguments():
     memories = []
-    for unet in twins(tiny.pipeline("sd15").unet):
+    for unet in model_pair(tiny.pipeline("sd15").unet):
         unet.set_attn_processor(Remembering())
         memories.append({"calls": []})
         options = {"cross_attention_kwargs": {"memory": memories[-1]}}
@@ -119,7 +119,7 @@ def test_a_processor_writes_into_the_callers_own_arguments():
 
 @pytest.mark.slow
 def test_autocast_ends_with_its_block():
-    plain, fast = twins(tiny.pipeline("sd15").unet)
+    plain, fast = model_pair(tiny.pipeline("sd15").unet)
     inputs = torch.randn(2, 4, 8, 8), torch.tensor(1), torch.randn(2, 7, tiny.WIDTH)
     with torch.no_grad():
         with torch.autocast("cpu"):

@@ -23,9 +23,9 @@ from helpers import (
     assert_same_output,
     assert_takes_effect,
     distance,
+    model_pair,
     pipelines,
     rows,
-    twins,
 )
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -103,7 +103,7 @@ MODULE_CHANGES = {
 
 @pytest.mark.parametrize("change", MODULE_CHANGES.values(), ids=MODULE_CHANGES)
 def test_change_to_a_module(change, options):
-    plain, model = twins(Stack(), **options)
+    plain, model = model_pair(Stack(), **options)
     with torch.no_grad():
         for _ in range(3):  # long enough for a graph to be captured
             model(rows())
@@ -116,7 +116,7 @@ def test_change_to_a_module(change, options):
 @pytest.mark.parametrize("where", ["streamed", "parked"])
 def test_a_write_through_an_older_array_reaches_weights_that_are_off_the_device(device, where):
     memory = "20KiB" if where == "streamed" else "1MiB"
-    plain, model = twins(Stack(depth=8), device=device, memory=memory)
+    plain, model = model_pair(Stack(depth=8), device=device, memory=memory)
     arrays = [[layer.up.weight.numpy() for layer in each.layers] for each in (plain, model)]
     for pair in zip(*arrays, strict=True):
         assert_same_output(plain, model)
@@ -128,7 +128,7 @@ def test_a_write_through_an_older_array_reaches_weights_that_are_off_the_device(
 
 
 def test_removing_a_hook_brings_the_program_back():
-    plain, model = twins(Stack())
+    plain, model = model_pair(Stack())
     handle = model.layers[1].up.register_forward_hook(double)
     with pytest.warns(hotplate.HotplateWarning, match="layers.1 runs eagerly") as warned:
         model(rows())
@@ -141,7 +141,7 @@ def test_removing_a_hook_brings_the_program_back():
 
 
 def test_a_forward_that_hides_the_program_is_reported():
-    _, model = twins(Stack())
+    _, model = model_pair(Stack())
     model.layers[0].forward = lambda x: Layer.forward(model.layers[0], x)
     replace_forward(model.layers[1])
     model(rows())
@@ -149,7 +149,7 @@ def test_a_forward_that_hides_the_program_is_reported():
 
 
 def test_hooks_fire_once_even_while_programs_are_built(tmp_path, options):
-    _, model = twins(Stack(), cache_dir=tmp_path, **options)
+    _, model = model_pair(Stack(), cache_dir=tmp_path, **options)
     seen = []
     for module in (model, model.first, model.layers[2], model.layers[1].up):
         module.register_forward_hook(lambda module, args, output: seen.append(type(output)))
@@ -158,7 +158,7 @@ def test_hooks_fire_once_even_while_programs_are_built(tmp_path, options):
 
 
 def test_global_hook(options):
-    plain, model = twins(Stack(), **options)
+    plain, model = model_pair(Stack(), **options)
     before = assert_same_output(plain, model)
     with nn.modules.module.register_module_forward_hook(double):
         assert not torch.equal(assert_same_output(plain, model), before)
@@ -173,7 +173,7 @@ def test_global_hook(options):
     ],
 )
 def test_patched_code(monkeypatch, owner, name, replacement):
-    plain, model = twins(Stack())
+    plain, model = model_pair(Stack())
     before = assert_same_output(plain, model)
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, replacement)
@@ -190,14 +190,14 @@ class ReadsGlobal(Layer):
 
 
 def test_global_that_a_block_reads(monkeypatch):
-    plain, model = twins(Stack(ReadsGlobal))
+    plain, model = model_pair(Stack(ReadsGlobal))
     change = lambda _: monkeypatch.setitem(SETTINGS, "gain", 2.0)  # noqa: E731
     assert_takes_effect(change, plain, model, assert_same_output)
     assert hotplate.report(model).eager_blocks == {}
 
 
 def test_autocast():
-    plain, model = twins(Stack())
+    plain, model = model_pair(Stack())
     assert_same_output(plain, model)
     with torch.autocast("cpu", torch.bfloat16):
         assert assert_same_output(plain, model).dtype == torch.bfloat16
@@ -207,14 +207,14 @@ def test_autocast():
 def test_autocast_of_a_block_that_is_still_given_float32():
     stack = Stack()
     stack.first = nn.Identity()
-    plain, model = twins(stack)
+    plain, model = model_pair(stack)
     exact = assert_same_output(plain, model)
     with torch.autocast("cpu", torch.bfloat16):
         assert distance(assert_same_output(plain, model), exact) > 1e-4
 
 
 def test_dtype(options):
-    plain, model = twins(Stack(), **options)
+    plain, model = model_pair(Stack(), **options)
     model(rows())
     for each in (plain, model):
         each.to(torch.bfloat16)
@@ -222,7 +222,7 @@ def test_dtype(options):
 
 
 def test_gradients():
-    plain, model = twins(Stack().requires_grad_())
+    plain, model = model_pair(Stack().requires_grad_())
     with torch.no_grad():
         model(rows())
     for each in (plain, model):
@@ -239,7 +239,7 @@ class WithDropout(Layer):
 
 
 def test_training_mode_draws_the_same_random_numbers():
-    plain, model = twins(Stack(WithDropout))
+    plain, model = model_pair(Stack(WithDropout))
     assert_same_output(plain, model)
     outputs = []
     for each in (plain, model):
@@ -258,7 +258,7 @@ class WithStatistics(Layer):
 
 
 def test_what_a_module_writes_to_its_buffers_is_kept():
-    plain, model = twins(Stack(WithStatistics).train(), device=standin.DEVICE)
+    plain, model = model_pair(Stack(WithStatistics).train(), device=standin.DEVICE)
     assert_same_output(plain, model)
     model.to("cpu")
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
@@ -431,13 +431,13 @@ def test_torch_compile_is_taken_over(compile_, when):
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_torch_compile_of_a_lone_module(fullgraph):
-    plain, model = twins(Stack(), device=standin.DEVICE)
+    plain, model = model_pair(Stack(), device=standin.DEVICE)
     assert_same_output(plain, torch.compile(model, backend=never_compiles, fullgraph=fullgraph))
     assert hotplate.report(model).compiled_blocks == 3
 
 
 def test_torch_export():
-    plain, model = twins(Stack())
+    plain, model = model_pair(Stack())
     model(rows())
     assert_same_output(plain, torch.export.export(model, (rows(),)).module())
     assert_same_output(plain, model)
@@ -502,7 +502,7 @@ def test_derived_pipeline_is_right_without_accelerate():
 
 def test_inference_mode(options):
     with torch.inference_mode():
-        plain, model = twins(Stack(), **options)
+        plain, model = model_pair(Stack(), **options)
         assert_takes_effect(add_to_data, plain, model, assert_same_output)
     with torch.no_grad():
         assert_same_output(plain, model)
@@ -515,7 +515,7 @@ class HalvedProducts(torch.overrides.TorchFunctionMode):
 
 
 def test_a_function_mode_acts_and_is_not_baked_in(tmp_path):
-    plain, model = twins(Stack(), cache_dir=tmp_path)
+    plain, model = model_pair(Stack(), cache_dir=tmp_path)
     with HalvedProducts():
         halved = assert_same_output(plain, model)
     assert not torch.equal(assert_same_output(plain, model), halved)
@@ -529,7 +529,7 @@ def test_settings_of_someone_elses_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "plugin", package)
     source = "class Block(Layer):\n def forward(self, x): return GAIN * super().forward(x)"
     exec(source, vars(package))
-    plain, model = twins(Stack(package.Block))
+    plain, model = model_pair(Stack(package.Block))
     assert_takes_effect(lambda _: setattr(package, "GAIN", 2.0), plain, model, assert_same_output)
 
 
@@ -558,7 +558,7 @@ def test_a_hook_that_edits_weights(options, in_place):
         else:
             module.up.weight.data = module.up.weight.data * 1.5
 
-    plain, model = twins(Stack(Convolutional), **options)
+    plain, model = model_pair(Stack(Convolutional), **options)
     model(rows(1, 4, 3, 16))
     for each in (plain, model):
         each.layers[1].register_forward_pre_hook(edit)

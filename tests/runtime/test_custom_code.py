@@ -24,7 +24,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 from diffusers.models import attention_dispatch
-from helpers import Layer, Stack, assert_same_output, assert_takes_effect, pipelines, rows, twins
+from helpers import (
+    Layer,
+    Stack,
+    assert_same_output,
+    assert_takes_effect,
+    model_pair,
+    pipelines,
+    rows,
+)
 from torch import nn
 
 import hotplate
@@ -178,7 +186,7 @@ def reading(read, where):
 def test_a_setting_is_followed_or_runs_as_it_is(way, where, device, script):
     setup, read, change = (FOLLOWED | OPAQUE)[way]
     space = script(setup, read)
-    plain, model = twins(reading(space["read"], where), device=device)
+    plain, model = model_pair(reading(space["read"], where), device=device)
     for _ in range(6):  # long enough for a graph to be captured, and trusted
         before = assert_same_output(plain, model)
     exec(change, space)
@@ -192,15 +200,15 @@ def test_a_setting_is_followed_or_runs_as_it_is(way, where, device, script):
 
 def test_a_new_process_does_not_load_the_program_of_other_settings(script):
     space = script(*FOLLOWED["local import"][:2])
-    assert_same_output(*twins(reading(space["read"], "block")))
+    assert_same_output(*model_pair(reading(space["read"], "block")))
     program_cache.program_cache_for.cache_clear()
     space["settings"].gain = 3
-    assert_same_output(*twins(reading(space["read"], "block")))
+    assert_same_output(*model_pair(reading(space["read"], "block")))
 
 
 def test_a_sweep_of_a_global_stops_building(script, tmp_path):
     space = script("gain = 0", "gain")
-    plain, model = twins(reading(space["read"], "block"), cache_dir=tmp_path / "cache")
+    plain, model = model_pair(reading(space["read"], "block"), cache_dir=tmp_path / "cache")
     for space["gain"] in range(2, 12):
         assert_same_output(plain, model)
     assert hotplate.report(model).programs_built == MAX_VARIANTS
@@ -246,7 +254,7 @@ def test_code_that_takes_another_path_in_a_trace(read, eager_at_first):
         def forward(self, x):
             return super().forward(x) * gain(x)
 
-    plain, model = twins(Stack(Block, depth=2))
+    plain, model = model_pair(Stack(Block, depth=2))
     assert_same_output(plain, model)
     assert len(hotplate.report(model).eager_blocks) == eager_at_first
     assert_same_output(plain, model, 100 * rows(2, 7, 16))
@@ -266,7 +274,7 @@ def test_methods_and_attributes_that_no_code_names_cost_nothing():
         def __getitem__(self, name):
             return os.environ[name]
 
-    plain, model = twins(Stack(Loading))
+    plain, model = model_pair(Stack(Loading))
     assert_same_output(plain, model)
     assert hotplate.report(model).compiled_blocks == 3
 
@@ -307,7 +315,7 @@ def test_an_attribute_that_a_hook_puts_on_a_tensor():
     def tag(model):
         model.layers[1].register_forward_pre_hook(lambda _, args: setattr(args[0], "gain", 3))
 
-    assert_takes_effect(tag, *twins(Stack(Asking)), assert_same_output)
+    assert_takes_effect(tag, *model_pair(Stack(Asking)), assert_same_output)
 
 
 class Activated(Layer):
@@ -338,7 +346,7 @@ class Halving:
     ],
 )
 def test_patches_to_torch(owner, name, replacement, monkeypatch):
-    plain, model = twins(Stack(Activated))
+    plain, model = model_pair(Stack(Activated))
     for _ in range(6):
         before = assert_same_output(plain, model)
     inherited = name not in vars(owner)

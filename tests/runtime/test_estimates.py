@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 from diffusers.models.attention_processor import AttnProcessor
-from helpers import Layer, Stack, assert_same_output, output_of, python, rows, twins
+from helpers import Layer, Stack, assert_same_output, model_pair, output_of, python, rows
 from standin import DEVICE, TYPE, model
 
 import hotplate
@@ -160,7 +160,7 @@ def test_a_damaged_or_unwritable_store_costs_a_fake_run(damage, fake_runs, tmp_p
 def test_a_fake_run_that_gives_nothing_is_replaced_by_a_measurement(monkeypatch, tmp_path):
     monkeypatch.setattr(estimator, "fake_run", lambda *_: FakeRun())
     options = {"device": DEVICE, "compile": False, "memory": "700KiB", "cache_dir": tmp_path}
-    plain, fast = twins(Stack(width=64, depth=8), **options)
+    plain, fast = model_pair(Stack(width=64, depth=8), **options)
     streamed = []
     for length in (8, 8, 3):
         assert_same_output(plain, fast, rows(length, 64))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import tiny
-from helpers import Stack, assert_same_output, distance, pipelines, rows, twins
+from helpers import Stack, assert_same_output, distance, model_pair, pipelines, rows
 from standin import DEVICE, Streaming
 from torch import nn
 
@@ -39,7 +39,7 @@ def call_interrupted(model, at):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("device", ["cpu", DEVICE], ids=str)
 def test_after_an_interrupt_the_same_thread_starts_a_new_forward(device):
-    plain, fast = twins(Stack(depth=2), device=device, compile=False)
+    plain, fast = model_pair(Stack(depth=2), device=device, compile=False)
     for _ in range(2):
         assert_same_output(plain, fast)
     for at in range(call_interrupted(fast, -1)):
@@ -64,6 +64,24 @@ def test_an_interrupted_accelerate_leaves_a_plain_model(monkeypatch):
     assert_same_output(plain, hotplate.accelerate(model, device=DEVICE, compile=False))
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_an_interrupted_second_accelerate_keeps_the_options_and_the_budget(monkeypatch, quantize):
+    def interrupt_once(*_, **__):
+        patch.undo()
+        raise KeyboardInterrupt
+
+    plain, fast = model_pair(Stack(), device=DEVICE, compile=False, memory="8MiB")
+    assert_same_output(plain, fast)
+    runner = runner_of(fast)
+    options, held = runner.options, runner.manager.held_bytes()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Executor, "refresh", interrupt_once)
+        hotplate.accelerate(fast, compile=True, quantize=quantize)
+    assert_same_output(plain, fast)
+    assert (runner.options, runner.quantizer) == (options, None)
+    assert runner.manager.held_bytes() == held > 0
+
+
 def test_a_capture_reads_no_generator(monkeypatch):
     """CUDA refuses that, and the failed capture would disturb its allocator."""
 
@@ -78,7 +96,7 @@ def test_a_capture_reads_no_generator(monkeypatch):
 
     capture = Streaming.capture
     monkeypatch.setattr(Streaming, "capture", capturing)
-    plain, fast = twins(Dropping(), device=DEVICE, memory="8MiB")
+    plain, fast = model_pair(Dropping(), device=DEVICE, memory="8MiB")
     for _ in range(5):
         assert_same_output(plain, fast)
     assert hotplate.report(fast).cuda_graphs == 1

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import Layer, Stack, assert_same_output, distance, pipelines, rows, twins
+from helpers import Layer, Stack, assert_same_output, distance, model_pair, pipelines, rows
 from standin import DEVICE, model
 from torch import nn
 
@@ -44,7 +44,7 @@ def seeded(module):
 @pytest.mark.slow
 @pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "eager"])
 def test_hooks_fire_once(compiled):
-    plain, fast = twins(Stack(), device=DEVICE, compile=compiled)
+    plain, fast = model_pair(Stack(), device=DEVICE, compile=compiled)
     for each in (plain, fast):
         turns = itertools.count()
         each.register_forward_pre_hook(lambda _, args, turns=turns: args[0] + next(turns))
@@ -53,7 +53,7 @@ def test_hooks_fire_once(compiled):
 
 
 def test_a_pass_that_is_watched_shares_its_programs_with_one_that_is_not(tmp_path):
-    plain, fast = twins(Stack(), device=DEVICE, cache_dir=tmp_path)
+    plain, fast = model_pair(Stack(), device=DEVICE, cache_dir=tmp_path)
     for _ in range(2):
         assert_same_output(plain, fast)
     assert hotplate.report(fast).programs_built == 1
@@ -71,7 +71,7 @@ class Restless(Layer):
 
 @pytest.mark.slow
 def test_custom_code_counts_writes_and_draws_once():
-    plain, fast = twins(Stack(Restless, depth=2), device=DEVICE, memory="14KiB")
+    plain, fast = model_pair(Stack(Restless, depth=2), device=DEVICE, memory="14KiB")
     assert_survives_failures(plain, fast, seeded)
 
 
@@ -89,7 +89,7 @@ def test_a_stock_pass_that_is_repeated_draws_the_same_numbers(own):
         output = vae(rows(1, 3, 8, 8), True, generator=generator if own else None)
         return output.sample.cpu(), generator.get_state()
 
-    plain, fast = twins(small_vae(), device=DEVICE, compile=False)
+    plain, fast = model_pair(small_vae(), device=DEVICE, compile=False)
     assert_survives_failures(plain, fast, call, every=60)
 
 
@@ -113,7 +113,7 @@ def test_a_step_cache_advances_once():
 
 
 def test_a_pass_that_can_neither_go_on_nor_be_repeated_says_so():
-    plain, fast = twins(Stack(), device=DEVICE, compile=False)
+    plain, fast = model_pair(Stack(), device=DEVICE, compile=False)
     for _ in range(2):
         assert_same_output(plain, fast)
     model.fails_after = 3
@@ -138,7 +138,7 @@ def fail_in_blocks(monkeypatch, error, times):
 @pytest.mark.parametrize("hooked", [False, True], ids=["stock", "hooked"])
 @pytest.mark.parametrize("error", ["CUDNN_STATUS_INTERNAL_ERROR", "CUBLAS_STATUS_NOT_INITIALIZED"])
 def test_a_librarys_internal_error_may_be_a_shortage(error, hooked, monkeypatch):
-    plain, fast = twins(small_vae(), device=DEVICE, compile=False)
+    plain, fast = model_pair(small_vae(), device=DEVICE, compile=False)
     calls, latents = [], rows(1, 4, 8, 8)
     if hooked:
         fast.post_quant_conv.register_forward_hook(lambda *_: calls.append(1))
@@ -159,7 +159,7 @@ def test_build_workers_get_room_and_give_it_back(monkeypatch, tmp_path):
     offered, model.capacity = [], 900 << 10
     monkeypatch.setattr(program_cache, "CompilePool", CompilePool)
     model.cache_allocations(1024)
-    plain, fast = twins(Stack(width=64, depth=12), device=DEVICE, cache_dir=tmp_path)
+    plain, fast = model_pair(Stack(width=64, depth=12), device=DEVICE, cache_dir=tmp_path)
     for _ in range(2):
         assert_same_output(plain, fast, rows(2, 64))
     assert min(offered) >= 0.45 * model.capacity
@@ -181,7 +181,7 @@ def whole_and_tiled(plain):
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, "1MiB", "400KiB"])
 def test_only_the_budget_decides_on_tiles(memory):
-    plain, fast = twins(without_attention(), device=DEVICE, compile=False, memory=memory)
+    plain, fast = model_pair(without_attention(), device=DEVICE, compile=False, memory=memory)
     whole, tiled = whole_and_tiled(plain)
     outcomes = set()
     for free in (2000, 500, 300, 200, 20, 2000):
@@ -201,7 +201,7 @@ def without_attention():
 
 
 def test_the_users_other_tensors_do_not_turn_tiles_on():
-    _, fast = twins(without_attention(), device=DEVICE, compile=False, memory="1MiB")
+    _, fast = model_pair(without_attention(), device=DEVICE, compile=False, memory="1MiB")
     whole = decoded(fast)
     ballast = torch.empty(750 << 10, dtype=torch.uint8, device=DEVICE)
     with pytest.raises(hotplate.BudgetError) as error:
@@ -212,7 +212,7 @@ def test_the_users_other_tensors_do_not_turn_tiles_on():
 
 def test_a_card_that_is_too_small_gets_tiles():
     model.capacity = 350 << 10
-    plain, fast = twins(without_attention(), device=DEVICE, compile=False)
+    plain, fast = model_pair(without_attention(), device=DEVICE, compile=False)
     torch.testing.assert_close(decoded(fast), whole_and_tiled(plain)[1])
     assert "in tiles" in hotplate.report(fast).notes[0]
 
@@ -220,7 +220,7 @@ def test_a_card_that_is_too_small_gets_tiles():
 def test_a_card_that_others_have_filled_names_the_budget_that_allows_tiles():
     model.capacity = 1 << 20
     model.taken = model.capacity - (370 << 10)
-    plain, fast = twins(without_attention(), device=DEVICE, compile=False)
+    plain, fast = model_pair(without_attention(), device=DEVICE, compile=False)
     with pytest.raises(hotplate.BudgetError, match="may work in tiles") as error:
         decoded(fast)
     hotplate.accelerate(fast, memory=re.search("memory='(.*?)'", str(error.value))[1])

@@ -9,7 +9,7 @@ import interpreter
 import pytest
 import tiny
 import torch
-from helpers import Convolutional, Stack, assert_same_output, rows, twins
+from helpers import Convolutional, Stack, assert_same_output, model_pair, rows
 from standin import DEVICE
 
 import hotplate
@@ -73,7 +73,7 @@ def test_a_forward_that_failed_early_does_not_count_as_proven(device, monkeypatc
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    plain, fast = twins(Viewing(Convolutional), device=device)
+    plain, fast = model_pair(Viewing(Convolutional), device=device)
     inputs = rows(2, 4, 3, 16)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ForwardContext, "acquire", interrupt)
@@ -109,7 +109,7 @@ def sampled(vae):
 
 
 def test_a_repeat_for_a_fallback_rewinds_generators(monkeypatch):
-    plain, fast = twins(small_vae(), device="cpu")
+    plain, fast = model_pair(small_vae(), device="cpu")
     error = RuntimeError("view size is not compatible")
     pending = fail_after_the_first_forward(monkeypatch, ForwardContext, "_run_model", error)
     torch.testing.assert_close(sampled(fast), sampled(plain), atol=1e-4, rtol=1e-4)
@@ -120,7 +120,7 @@ def test_a_fallback_that_was_no_cure_is_withdrawn(monkeypatch):
     def failing(context, *args, **kwargs):
         raise RuntimeError("view size is not compatible")
 
-    _, fast = twins(small_vae(), device="cpu")
+    _, fast = model_pair(small_vae(), device="cpu")
     monkeypatch.setattr(ForwardContext, "_run_model", failing)
     with pytest.raises(RuntimeError, match="view size"):
         sampled(fast)
@@ -128,7 +128,7 @@ def test_a_fallback_that_was_no_cure_is_withdrawn(monkeypatch):
 
 
 def test_a_repeat_with_gradients_rewinds_generators(monkeypatch):
-    plain, fast = twins(small_vae().requires_grad_(), device=DEVICE, compile=False)
+    plain, fast = model_pair(small_vae().requires_grad_(), device=DEVICE, compile=False)
     error = torch.OutOfMemoryError("out of memory")
     pending = fail_after_the_first_forward(monkeypatch, PlainContext, "_run_model", error)
     torch.testing.assert_close(sampled(fast), sampled(plain))
@@ -143,7 +143,7 @@ def test_a_repeat_in_slices_rewinds_generators():
         torch.rand(1)
         raise BudgetError("too small", 1)
 
-    plain, fast = twins(small_vae(), device="cpu", compile=False)
+    plain, fast = model_pair(small_vae(), device="cpu", compile=False)
     latents, state = rows(2, 4, 8, 8), torch.get_rng_state()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ForwardContext, "_run_model", drawing_and_failing)

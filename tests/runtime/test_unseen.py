@@ -4,7 +4,7 @@ import pytest
 import standin
 import tiny
 import torch
-from helpers import Convolutional, Stack, assert_same_output, rows, twins
+from helpers import Convolutional, Stack, assert_same_output, model_pair, rows
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -21,7 +21,7 @@ class Noisy(Stack):
 
 @devices
 def test_the_call_that_builds_draws_what_the_next_does(device, tmp_path):
-    plain, model = twins(Noisy(), cache_dir=tmp_path, device=device)
+    plain, model = model_pair(Noisy(), cache_dir=tmp_path, device=device)
     for _ in range(2):
         expected, output = (m(rows(), torch.Generator().manual_seed(0)) for m in (plain, model))
         torch.testing.assert_close(output.cpu(), expected)
@@ -43,7 +43,7 @@ def test_a_fake_run_leaves_nothing_in_an_object_that_it_is_given(tmp_path):
 
 
 def test_global_hooks_stay_registered_and_fire_once():
-    _, model = twins(Stack(), device=standin.DEVICE, memory="1MiB")
+    _, model = model_pair(Stack(), device=standin.DEVICE, memory="1MiB")
     seen = []
     with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(type(m))):
         model(rows())
@@ -71,7 +71,7 @@ class ReachingIn(Stack):
     ],
 )
 def test_code_that_cannot_live_with_an_arrangement_fires_hooks_once(build, device, note):
-    plain, model = twins(build(), device=device)
+    plain, model = model_pair(build(), device=device)
     seen = []
     model.register_forward_pre_hook(lambda *_: seen.append(1))
     for count in (1, 2):
@@ -82,7 +82,7 @@ def test_code_that_cannot_live_with_an_arrangement_fires_hooks_once(build, devic
 
 @devices
 def test_a_hook_that_views_its_output_in_a_later_pass(device):
-    plain, model = twins(Stack(Convolutional), device=device)
+    plain, model = model_pair(Stack(Convolutional), device=device)
     sums = {plain: [], model: []}
     for each, seen in sums.items():
 
@@ -108,7 +108,7 @@ def center_a_copy(maps):
 @pytest.mark.parametrize("write", [zero_a_corner, center_a_copy])
 @pytest.mark.parametrize("name", ["layers.1", "layers.1.up"])
 def test_a_hooks_reshape_copies_when_it_would_without_us(name, write, device):
-    plain, model = twins(Stack(Convolutional), device=device)
+    plain, model = model_pair(Stack(Convolutional), device=device)
     for each in (plain, model):
         module = each.get_submodule(name)
         module.register_forward_pre_hook(lambda _, args: write(args[0]))
@@ -138,7 +138,7 @@ def test_writes_into_arguments_that_were_moved_to_the_device(mode):
 
 
 def test_a_parametrized_weight_stays_on_the_host():
-    plain, model = twins(Stack(), device=standin.DEVICE)
+    plain, model = model_pair(Stack(), device=standin.DEVICE)
     for each in (plain, model):
         parametrize.register_parametrization(each.layers[1].up, "weight", nn.Tanh())
     assert_same_output(plain, model)
@@ -150,7 +150,7 @@ def test_a_parametrized_weight_stays_on_the_host():
 @devices
 @pytest.mark.parametrize("wording", ["view size is not compatible", "to be on the same device"])
 def test_a_hooks_own_error_is_raised_once(wording, device):
-    _, model = twins(Stack(Convolutional), device=device)
+    _, model = model_pair(Stack(Convolutional), device=device)
     seen = []
 
     def hook(*_):
@@ -172,7 +172,7 @@ class Masking(Convolutional):
 
 @devices
 def test_a_write_through_a_reshaping_reaches_the_feature_map(device):
-    assert_same_output(*twins(Stack(Masking), device=device), rows(2, 4, 3, 16))
+    assert_same_output(*model_pair(Stack(Masking), device=device), rows(2, 4, 3, 16))
 
 
 class Counting(Stack):
@@ -189,7 +189,7 @@ class Counting(Stack):
 @devices
 @pytest.mark.parametrize("count", [lambda n: n.add_(1), lambda n: n.data.add_(1)])
 def test_a_buffer_that_counts_passes_counts_no_capture(count, device):
-    plain, model = twins(Counting(count), device=device)
+    plain, model = model_pair(Counting(count), device=device)
     for _ in range(8):
         assert_same_output(plain, model)
 
@@ -198,7 +198,7 @@ def test_a_buffer_that_counts_passes_counts_no_capture(count, device):
 def test_idle_models_make_room_while_gradients_are_recorded(is_hooked):
     idle = hotplate.accelerate(Stack(width=512), device=standin.DEVICE)
     idle(rows(1, 512))
-    plain, vae = twins(tiny.pipeline("sd15").vae, device=standin.DEVICE, compile=False)
+    plain, vae = model_pair(tiny.pipeline("sd15").vae, device=standin.DEVICE, compile=False)
     seen = []
     if is_hooked:
         vae.decoder.register_forward_pre_hook(lambda *_: seen.append(1))

@@ -17,9 +17,9 @@ from helpers import (
     assert_same_image,
     assert_same_output,
     assert_takes_effect,
+    model_pair,
     pipelines,
     rows,
-    twins,
 )
 from torch import nn
 from torch.utils import dlpack
@@ -105,7 +105,7 @@ def test_a_write_through_a_lasting_alias(place, taken):
 
 def test_weights_stay_the_same_objects_in_inference_mode():
     with torch.inference_mode():
-        plain, model = twins(Stack(), device=standin.DEVICE)
+        plain, model = model_pair(Stack(), device=standin.DEVICE)
         weights = {each: each.layers[0].up.weight for each in (plain, model)}
         assert_takes_effect(lambda m: weights[m].mul_(2), plain, model, assert_same_output)
     assert model.layers[0].up.weight is weights[model]
@@ -123,7 +123,7 @@ def test_a_weight_that_is_tied_to_anothers_transpose_stays_so():
 
 
 def test_an_alias_on_the_device_outlasts_eviction():
-    plain, model = twins(Stack(), device=standin.DEVICE, compile=False)
+    plain, model = model_pair(Stack(), device=standin.DEVICE, compile=False)
     nn.Module.to(model, standin.DEVICE)
     aliases = {each: each.layers[0].up.weight.data for each in (plain, model)}
     for _ in range(2):
@@ -162,7 +162,7 @@ def test_a_kept_cast_returns_under_another_default_device():
 
 
 def test_torchs_classes_and_autograd_are_left_alone():
-    _, model = twins(Stack().requires_grad_())
+    _, model = model_pair(Stack().requires_grad_())
     with torch.no_grad():
         model(rows())
     weight = model.layers[0].up.weight
@@ -234,13 +234,13 @@ def test_a_hook_sees_the_users_weights_and_may_keep_them(place):
 
 def test_a_patched_layer_still_computes_with_its_lora(monkeypatch):
     monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight.T)
-    assert_same_output(*twins(adapted(Stack()), device=standin.DEVICE, compile=False))
+    assert_same_output(*model_pair(adapted(Stack()), device=standin.DEVICE, compile=False))
 
 
 @pytest.mark.parametrize("device", ["cpu", standin.DEVICE], ids=str)
 def test_a_patched_layer_gets_the_weight_that_layerwise_casting_has_widened(monkeypatch, device):
     monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight.T)
-    plain, model = twins(Stack(), device=device, compile=False)
+    plain, model = model_pair(Stack(), device=device, compile=False)
     for each in (plain, model):
         apply_layerwise_casting(each, torch.float8_e5m2, torch.float32)
     for _ in range(2):
@@ -250,7 +250,7 @@ def test_a_patched_layer_gets_the_weight_that_layerwise_casting_has_widened(monk
 
 def test_reading_a_large_weight_in_every_step_soon_stops_costing_copies(monkeypatch):
     monkeypatch.setattr(edits, "_SMALL_BYTES", 0)
-    _, model = twins(Stack(), device=standin.DEVICE, compile=False)
+    _, model = model_pair(Stack(), device=standin.DEVICE, compile=False)
     for _ in range(5):
         uploads = standin.model.uploads
         assert next(model.parameters()).is_cpu
@@ -283,7 +283,7 @@ def test_a_forward_that_writes_through_data(place, layer):
 
 
 def test_a_write_back_does_not_undo_another_threads_load():
-    plain, model = twins(Stack(), device=standin.DEVICE, compile=False)
+    plain, model = model_pair(Stack(), device=standin.DEVICE, compile=False)
     other = Stack(seed=1).state_dict()
 
     def hook(block, args, output):

@@ -54,6 +54,8 @@ class _Block(nn.Module):
 
 
 class _Model(nn.Module):
+    """A stack of the smoke test's blocks."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(_Block(width) for _ in range(_DEPTH))

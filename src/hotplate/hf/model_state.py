@@ -29,6 +29,8 @@ class Pipeline(Protocol):
 
 @dataclass
 class ModelState:
+    """The pipelines that hold a model, and its pending casts."""
+
     pipelines: weakref.WeakSet[Pipeline] = field(default_factory=weakref.WeakSet)  # that hold it
     casts: Casts = field(default_factory=Casts)
 

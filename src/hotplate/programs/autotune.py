@@ -45,6 +45,8 @@ class _Checked(NamedTuple):
 
 
 class _Result(NamedTuple):
+    """The winner of one autotuning, and why others lost."""
+
     folder: str  # the winner's, in the entry that holds the candidates
     interface: Interface
     faults: Losses  # the rewrites that lost for a reason other than speed

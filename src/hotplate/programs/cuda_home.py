@@ -25,6 +25,8 @@ _HOST_ONLY_TARGET_HEADER = """\
 
 @dataclass(frozen=True)
 class Headers:
+    """The folders of CUDA's headers, which wheels spread over several packages."""
+
     runtime: Path  # holds cuda.h and cuda_runtime.h
     crt: Path
 

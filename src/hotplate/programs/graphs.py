@@ -62,6 +62,8 @@ class _Call(NamedTuple):
 
 @dataclass
 class _Graph:
+    """One captured forward, with the tensors that its replays read and write."""
+
     replay: Replay
     inputs: list[torch.Tensor]
     outputs: Any

@@ -36,6 +36,8 @@ class Argument:
 
 @dataclass(frozen=True)
 class Inputs:
+    """The dtypes, shapes and layouts of a program's weights and arguments."""
+
     device: torch.device
     weights: Sequence[Form]
     arguments: Sequence[Argument]
@@ -58,11 +60,15 @@ class Inputs:
 
 @dataclass(frozen=True)
 class _Reference:
+    """Stands for an earlier node among a node's arguments."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class CompileJob:
+    """One graph to compile, in a form that can be pickled and compared."""
+
     inputs: Inputs
     nodes: bytes
     backends: tuple[bool, bool, bool]  # these decide how libraries lay their outputs out
@@ -132,6 +138,8 @@ def _refer_to(node: fx.Node) -> Any:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles torch's operators and memory formats by name."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, HigherOrderOperator):
             return _in_torch, (f"ops.higher_order.{value.name()}",)

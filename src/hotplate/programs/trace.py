@@ -58,6 +58,8 @@ class TraceFailed(Exception):
 
 
 class _Stateful(Uncompilable):
+    """A block changed its own attributes or weights while it was traced."""
+
     def __init__(self) -> None:
         super().__init__("it keeps state between calls")
 

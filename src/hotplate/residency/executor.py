@@ -11,7 +11,7 @@ from hotplate.reports import Placement
 from hotplate.residency.backends.base import Backend, Loader
 from hotplate.residency.copies import DeviceCopy, Transfer
 from hotplate.residency.plan import Plan
-from hotplate.residency.planner import Footprint
+from hotplate.residency.planner import WeightSizes
 from hotplate.residency.prefetch import PREFETCH_GROUPS, PrefetchQueue
 from hotplate.residency.ring import Ring
 from hotplate.weights.group import Adaptation, WeightGroup
@@ -141,10 +141,10 @@ class Executor:
             return group.nbytes + sum(group.relaid_bytes(self.layout))
         return group.nbytes + group.branch_bytes
 
-    def footprint(self, order: Sequence[WeightGroup]) -> Footprint:
+    def weight_sizes(self, order: Sequence[WeightGroup]) -> WeightSizes:
         """Describe a pass over `order` to the planner."""
         blocks = list(map(self._cost_of, order))
-        return Footprint(self._cost_of(self.rest), blocks, self.history.reserve)
+        return WeightSizes(self._cost_of(self.rest), blocks, self.history.reserve)
 
     def missing_bytes(self, groups: Sequence[WeightGroup]) -> int:
         """Return what making all `groups` resident would allocate."""

@@ -13,7 +13,7 @@ import torch
 
 from hotplate import forks
 from hotplate.errors import BudgetError
-from hotplate.residency import budget, planner, shortages
+from hotplate.residency import budget, budget_errors, planner
 from hotplate.residency.backends import Backend, backend_class
 from hotplate.residency.budget import UNLIMITED, Activations, DeviceState, Memory
 from hotplate.residency.executor import Executor, Offload
@@ -202,7 +202,7 @@ class Manager:
         """Describe the device and its models to the planner."""
         state, history = self._state(memory), executor.history
         demand = Demand(
-            executor.footprint(order),
+            executor.weight_sizes(order),
             activations,
             lora_bytes=executor.lora_bytes() if state.counts_activations else 0,
             slots=self.loader.slots,
@@ -214,7 +214,7 @@ class Manager:
         occupants = Occupants(
             running,
             evictable=idle + executor.unused_bytes(order),
-            partners=[partner.footprint(partner.order) for partner in partners],
+            partners=[partner.weight_sizes(partner.order) for partner in partners],
         )
         current = None
         if executor.plan:
@@ -345,8 +345,8 @@ class Manager:
             self.backend.memory(),
             counts_activations=self.backend.counts_activations,
         )
-        return shortages.budget_error(state, str(self.backend.torch_device), needed)
+        return budget_errors.budget_error(state, str(self.backend.torch_device), needed)
 
     def advice_on_tiles(self) -> str:
         """Return a sentence for an error that free memory has caused, and not `fixed_limit`."""
-        return shortages.advice_on_tiles(self._state(self.backend.memory()))
+        return budget_errors.advice_on_tiles(self._state(self.backend.memory()))

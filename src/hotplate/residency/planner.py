@@ -10,7 +10,7 @@ from hotplate.residency.budget import UNLIMITED, Activations, DeviceState, room
 from hotplate.residency.plan import Plan, plan, smallest_budget
 
 
-class Footprint(NamedTuple):
+class WeightSizes(NamedTuple):
     """The device memory that one model's forward pass takes."""
 
     rest: int  # the weights outside all blocks, which stay for the whole pass
@@ -31,7 +31,7 @@ class Footprint(NamedTuple):
 class Demand(NamedTuple):
     """What the model that is about to run asks of the device."""
 
-    footprint: Footprint
+    weight_sizes: WeightSizes
     activations: Activations = Activations()
     lora_bytes: int = 0  # LoRA factors that pass through the device to be merged
     slots: int = 3  # the most that its ring can use
@@ -44,7 +44,7 @@ class Occupants(NamedTuple):
 
     running: int = 0  # bytes of models in the middle of a pass, which cannot leave
     evictable: int = 0  # bytes of idle models, and of this model's groups that the pass leaves out
-    partners: Sequence[Footprint] = ()  # models that take turns with this one in every step
+    partners: Sequence[WeightSizes] = ()  # models that take turns with this one in every step
 
 
 class CurrentPlan(NamedTuple):
@@ -74,7 +74,7 @@ def decide(
     state: DeviceState, demand: Demand, occupants: Occupants, current: CurrentPlan | None
 ) -> Decision | Shortfall:
     """Set memory aside for activations, and plan the blocks within what is left."""
-    own = demand.footprint
+    own = demand.weight_sizes
     min_weights = occupants.running + own.min_bytes
     needed = min_weights + demand.activations.needed
     if room(state, reusable=UNLIMITED) < needed:
@@ -98,13 +98,13 @@ def _reserve(state: DeviceState, demand: Demand, most: int) -> int:
     """Return the bytes for activations, of the `most` that streaming every block would leave."""
     activations = demand.activations
     wanted = max(activations.wanted, state.caller_bytes) + state.workspace_bytes + demand.lora_bytes
-    beside_slots = most - (activations.slots - 1) * smallest_budget(demand.footprint.blocks)
+    beside_slots = most - (activations.slots - 1) * smallest_budget(demand.weight_sizes.blocks)
     return min(wanted, beside_slots if beside_slots >= activations.needed else most)
 
 
-def _block_room(demand: Demand, partners: Sequence[Footprint], total: int, reserve: int) -> int:
+def _block_room(demand: Demand, partners: Sequence[WeightSizes], total: int, reserve: int) -> int:
     """Return the bytes for this model's resident blocks and ring."""
-    own = demand.footprint
+    own = demand.weight_sizes
     for_weights = total - reserve
     if partners and (share := _share(own._replace(reserve=reserve), partners, total)):
         for_weights = min(for_weights, share)
@@ -113,7 +113,7 @@ def _block_room(demand: Demand, partners: Sequence[Footprint], total: int, reser
     return for_weights - own.rest
 
 
-def _share(own: Footprint, partners: Sequence[Footprint], total: int) -> int | None:
+def _share(own: WeightSizes, partners: Sequence[WeightSizes], total: int) -> int | None:
     """Return this model's share of the room for weights, or None if sharing is of no use.
 
     Models that take turns each stream within a share, in proportion to their sizes. Evicting one

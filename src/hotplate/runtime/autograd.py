@@ -43,7 +43,7 @@ class AutogradContext(PlainContext):
         lora_groups: list[WeightGroup],
     ) -> None:
         super().__init__(slot, invocation, prepared.blocks, resources.eager_reason or _REASON)
-        may_repeat = resources.backend.counts_activations and not retries.shortages
+        may_repeat = resources.backend.counts_activations and not retries.oom_count
         is_last = not (may_repeat and retries.is_repeatable())
         self._resources, self.planner = resources, AutogradPlanner(resources, evicts_all=is_last)
         own = [*prepared.groups.values()]

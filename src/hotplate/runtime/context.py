@@ -105,7 +105,7 @@ class ForwardContext:
         self._user_holds_weights = user_holds_weights
         library, estimator = resources.library, Estimator(invocation, prepared, resources)
         self._variant = retries.begin(invocation, prepared, estimator.variants())
-        self.planner = ActivationPlanner(estimator, retries.shortages, call.stop_building)
+        self.planner = ActivationPlanner(estimator, retries.oom_count, call.stop_building)
         pipelines = [call.stats] if call.stats else library.pipeline_stats(invocation.model)
         self._stats = [resources.stats, *pipelines]
         self._turns_maps = Fallback.LAYOUT in prepared.possible_fallbacks

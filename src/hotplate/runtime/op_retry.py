@@ -23,7 +23,7 @@ _DRAWS = ("rand", "dropout", "normal", "bernoulli", "multinomial", "gumbel", "rr
 class OperationRetry(TorchFunctionMode):
     """Cures a failed operation, by making room or by doing what a fallback would, and repeats it.
 
-    With no `planner` it leaves shortages alone. `needed` collects the fallbacks that later
+    With no `planner` it lets memory run out. `needed` collects the fallbacks that later
     forwards should take.
     """
 
@@ -50,8 +50,8 @@ class OperationRetry(TorchFunctionMode):
         """Run torch's operation `name`, or a step of ours that is safe to run again."""
         if self._is_busy:  # a part of a step, which is repeated as a whole
             return operation(*args, **kwargs)
-        planner, shortages, is_short = self._planner, 0, False
-        # Only a shortage strikes after a draw, and a CUDA capture forbids reading a generator.
+        planner, oom_count, is_short = self._planner, 0, False
+        # Only an OOM strikes after a draw, and a CUDA capture forbids reading a generator.
         draws = planner and name and _may_draw(name)
         start = RewindPoint(args, kwargs, self._device) if draws else None
         fallback: Fallback | None = None
@@ -67,8 +67,8 @@ class OperationRetry(TorchFunctionMode):
                     result = operation(*given[0], **given[1])
                     break
                 except RuntimeError as error:
-                    if is_short := bool(planner and planner.note_failure(error, shortages)):
-                        shortages += 1
+                    if is_short := bool(planner and planner.note_failure(error, oom_count)):
+                        oom_count += 1
                     elif fallback or not (fallback := self._cure_for(error, name, args, kwargs)):
                         raise
         finally:

@@ -57,7 +57,7 @@ class Retries:
         self._too_small: list[BudgetError] = []  # one for each variant that has failed
         self._on_trial: frozenset[Fallback] = frozenset()
         self._is_short = False
-        self.shortages = 0  # how often memory has run out under the current variant
+        self.oom_count = 0  # how often memory has run out under the current variant
         # `begin` sets these. An attempt with gradients has neither variants nor fallbacks.
         self._variant_count = 1
         self._possible: frozenset[Fallback] = frozenset()
@@ -127,13 +127,13 @@ class Retries:
             if not self._rewind(planner):
                 return False
             self._give_up_variant(error)
-        elif planner.note_failure(error, self.shortages):
+        elif planner.note_failure(error, self.oom_count):
             if not self._rewind(planner):
                 if is_surely_out_of_memory(error):
                     raise BudgetError(_OUT_OF_MEMORY.format(self._device)) from error
                 return False
             self._is_short = True
-            self.shortages += 1
+            self.oom_count += 1
         # In an unproven forward, the operation itself has tried the fallbacks.
         elif not self.unproven and (cures := fallbacks_for(error) & self._possible):
             if not self._rewind(planner):
@@ -142,7 +142,7 @@ class Retries:
                 return False
             self._fallbacks.take(cures)
             self._on_trial |= cures
-            self._too_small, self.shortages = [], 0  # the model needs other amounts now
+            self._too_small, self.oom_count = [], 0  # the model needs other amounts now
         else:
             return False
         return True
@@ -162,7 +162,7 @@ class Retries:
 
     def _give_up_variant(self, error: BudgetError) -> None:
         self._too_small.append(error.with_traceback(None))
-        self.shortages = 0
+        self.oom_count = 0
 
     def _rewind(self, planner: _Planner) -> bool:
         if not planner.has_started:

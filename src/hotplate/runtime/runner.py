@@ -120,7 +120,7 @@ class ModelRunner(patches.Attachment):
         )
 
     def _calibrate(self, invocation: Invocation, call: CallScope) -> None:
-        """An accelerated pipeline has done this at the start of its call."""
+        """Calibrate a model that is called on its own. A pipeline does so as its call begins."""
         if self.quantizer and invocation.is_step and not call.is_pipeline_call:
             library = self.resources.library
             kwargs, _ = library.take_lora_scale(invocation.model, invocation.kwargs)
@@ -229,16 +229,29 @@ class ModelRunner(patches.Attachment):
 
     def configure(self, options: Options, name: str | None = None) -> None:
         """Apply `options`, whose device is resolved, and read the weights afresh."""
+        earlier, kept = self.resources, (self.name, self.quantizer)
+        try:
+            self.name = self.name if name is None else name
+            self._leave_device(options.device)
+            resources = prepare.resources_for(self.model, options, earlier.library, earlier)
+            self._set_up(resources, self.prepared.groups)
+            self.executor.set_offload(earlier.executor.offload)
+        except BaseException:  # the model goes on as it was, and under its budget
+            self.manager.remove(self.executor)
+            with earlier.manager.lock:
+                self.resources, (self.name, self.quantizer) = earlier, kept
+                self._prepare_again()
+                earlier.manager.add(earlier.executor)
+            raise
+
+    def _leave_device(self, destination: object) -> None:
+        """Drop the device copies, and take the model out of its device's budget."""
         earlier = self.resources
-        self.name = self.name if name is None else name
         with earlier.manager.lock:
-            if options.device != earlier.device:
+            if destination != earlier.device:
                 earlier.executor.park()
             earlier.executor.forget_copies()
             earlier.manager.remove(earlier.executor)
-        resources = prepare.resources_for(self.model, options, earlier.library, earlier)
-        self._set_up(resources, self.prepared.groups)
-        self.executor.set_offload(earlier.executor.offload)
 
     def move_to(self, device: torch.device) -> None:
         """Compute on `device` from now on. Nothing is copied yet."""
@@ -262,7 +275,7 @@ class ModelRunner(patches.Attachment):
         """Return the bytes of weights that must be on the device at once, LoRAs included."""
         self._sync_between_calls()
         blocks = [group for name, group in self.groups.items() if name != REST]
-        return self.executor.footprint(blocks).min_bytes
+        return self.executor.weight_sizes(blocks).min_bytes
 
     def _sync_between_calls(self) -> None:
         self.sync_structure()

@@ -56,6 +56,8 @@ class _Local:
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, with a shutdown that finishes open requests."""
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Finish all open requests, then give clients a limited time to read their answers."""
         closing = asyncio.create_task(super().shutdown(sockets))

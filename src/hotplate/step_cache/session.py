@@ -29,6 +29,8 @@ def start(
 
 @dataclass
 class _GuidanceBranch:
+    """The step cache of one branch of classifier-free guidance."""
+
     cache: StepCache
     sizes: list[torch.Size]  # of the inputs that the cache has seen
     calls: int = 0

@@ -55,7 +55,7 @@ def test_blocks_that_stay_are_laid_out_once_and_until_they_leave(packings, block
     (plan,) = hotplate.report(model).plan.values()
     assert plan.resident_blocks
     assert len(packings) == 2 * plan.resident_blocks
-    for side in 5 * [6] + 5 * [9]:  # each size gets a tape, which must not keep a layout alive
+    for side in 5 * [6] + 5 * [9]:  # each size gets a graph, which must not keep a layout alive
         model(rows(1, WIDTH, side, side))
     assert sum(each() is not None for each in packings) == 2 * plan.resident_blocks
     model.to("cpu")

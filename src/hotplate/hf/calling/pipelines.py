@@ -17,6 +17,8 @@ REQUIRED = inspect.Parameter.empty
 
 
 class Task(enum.StrEnum):
+    """What a pipeline makes an image from."""
+
     TEXT_TO_IMAGE = "text to image"
     IMAGE_TO_IMAGE = "image to image"
     INPAINTING = "inpainting"

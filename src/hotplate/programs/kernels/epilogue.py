@@ -15,6 +15,8 @@ _ROOMY_GENERATIONS = (9, 10)
 
 
 class LinearWeights(NamedTuple):
+    """The weight and bias of a linear layer."""
+
     weight: torch.Tensor
     bias: torch.Tensor | None
 

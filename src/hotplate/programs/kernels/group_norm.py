@@ -23,6 +23,8 @@ _PROGRAMS = 1024
 
 
 class GroupNorm(NamedTuple):
+    """A group norm's settings, with what is fused before and after it."""
+
     groups: int
     eps: float
     weight: torch.Tensor | None = None

@@ -43,6 +43,8 @@ def _with_tensors(leaves: Sequence[Any], tensors: Sequence[torch.Tensor]) -> lis
 
 
 class _Recomputed(torch.autograd.Function):
+    """Runs a block without a graph, and again with one in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, block: Any, holding: Holding, anchor: Any, *inputs: Any) -> Any:
         ctx.block, ctx.holding, ctx.anchor = block, holding, anchor

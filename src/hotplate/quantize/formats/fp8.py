@@ -8,6 +8,8 @@ from hotplate.weights.eight_bit import FLOAT8, FLOAT8_MAX
 
 
 class Fp8(W8A8Format):
+    """8-bit floats (e4m3) for weights and activations."""
+
     error_bound = 0.04
     largest_code = FLOAT8_MAX
     # A float keeps its precision under a scale that fits loosely, so a calibrated one can serve.

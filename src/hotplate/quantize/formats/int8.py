@@ -7,6 +7,8 @@ from hotplate.torch_private import has_int8_instructions
 
 
 class Int8(W8A8Format):
+    """8-bit integers for weights and activations."""
+
     error_bound = 0.01
     largest_code = 127
 

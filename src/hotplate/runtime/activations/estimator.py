@@ -98,7 +98,7 @@ class Estimator:
         for variant in self.variants():
             with variant.applied_to(self.invocation.module):
                 needed = self._afresh().exactly().needed
-            weights = executor.footprint(self.prepared.order.of(self.invocation)).min_bytes
+            weights = executor.weight_sizes(self.prepared.order.of(self.invocation)).min_bytes
             budgets.append(manager.too_small(weights + needed).needed)
         return min(budgets)
 

@@ -24,14 +24,14 @@ from hotplate.weights.group import WeightGroup
 class ActivationPlanner:
     """Call `plan`, then `acquire` for each weight group, and then `finish` or `note_failure`.
 
-    `shortages` says how many earlier attempts have run out of memory.
+    `oom_count` says how many earlier attempts have run out of memory.
     """
 
     def __init__(
-        self, estimator: Estimator, shortages: int, stop_building: Callable[[], None]
+        self, estimator: Estimator, oom_count: int, stop_building: Callable[[], None]
     ) -> None:
         resources = estimator.resources
-        self.estimator, self._shortages, self._stop_building = estimator, shortages, stop_building
+        self.estimator, self._oom_count, self._stop_building = estimator, oom_count, stop_building
         self._invocation, self._order = estimator.invocation, estimator.prepared.order
         self._manager, self._executor = resources.manager, resources.executor
         self._backend = resources.backend
@@ -58,7 +58,7 @@ class ActivationPlanner:
     def plan(self) -> None:
         """Make room for the forward. Activations are estimated only if the device is crowded."""
         self._memory = self._backend.memory()
-        self._is_crowded = bool(self._shortages) or self._manager.is_crowded(
+        self._is_crowded = bool(self._oom_count) or self._manager.is_crowded(
             self._executor, self._memory
         )
         if self._is_crowded:
@@ -76,8 +76,8 @@ class ActivationPlanner:
             executor.evict_sources()
             self._memory = self._backend.memory()
         harmless = manager.harmless_reserve(executor, self._memory)
-        # The first shortage may have come from another process, or from a missing estimate.
-        at_least = manager.larger_reserve(executor) if self._shortages > 1 else 0
+        # The first failure may have come from another process, or from a missing estimate.
+        at_least = manager.larger_reserve(executor) if self._oom_count > 1 else 0
         if cheap := self.estimator.cheaply(harmless):
             with contextlib.suppress(BudgetError):  # a bound must not cause an error
                 return self._plan_for(cheap, at_least)
@@ -128,7 +128,7 @@ class ActivationPlanner:
         if self._used:
             self._order.learn(self._invocation, list(self._used))
         peak_bytes = self._measure(result)
-        if self._shortages > 1 and self._activations != estimates.UNKNOWN:
+        if self._oom_count > 1 and self._activations != estimates.UNKNOWN:
             self.estimator.correct(self._activations.wanted)
         if self._was_replanned:  # around activations that are gone now
             self._executor.forget_plan()

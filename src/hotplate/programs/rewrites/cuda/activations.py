@@ -31,6 +31,8 @@ from hotplate.weights.eight_bit import round_rows
 
 
 class _Site(NamedTuple):
+    """An activation in the graph, with its gate and the concatenation after it."""
+
     kind: str
     source: fx.Node
     factor: Any

@@ -18,6 +18,8 @@ from hotplate.programs.rewrites.cuda.upsampling import fold_upsamplers
 
 
 class Rewrite(NamedTuple):
+    """A graph pass, with the name that the report gives it."""
+
     name: str
     tier: int  # a candidate has the passes of one tier and of those below
     apply: Callable[[Draft], bool]  # returns whether it changed the graph
@@ -38,6 +40,8 @@ REWRITES = (
 
 
 class Candidate(NamedTuple):
+    """A rewritten graph, ready to compile."""
+
     rewrites: list[str]
     stacks: list[list[int]]
     job: CompileJob

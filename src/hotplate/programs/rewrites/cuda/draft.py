@@ -10,6 +10,8 @@ from hotplate.torch_private import size_expression
 
 
 class Draft:
+    """The graph that passes edit, and the weights that they have stacked."""
+
     def __init__(self, module: fx.GraphModule, inputs: Inputs, actual: dict[Any, int]) -> None:
         """`actual` holds each symbol's size in the call that the program is built for."""
         self._module, self.inputs, self._actual = module, inputs, actual

@@ -57,6 +57,8 @@ class _Heads(NamedTuple):
 
 
 class _Tables(NamedTuple):
+    """The cosines and sines of a rotary embedding."""
+
     cos: fx.Node
     sin: fx.Node
     paired: bool
@@ -64,6 +66,8 @@ class _Tables(NamedTuple):
 
 
 class _Part(NamedTuple):
+    """One run of tokens on its way to attention, with its norm and rotation."""
+
     source: fx.Node
     over: str
     norm: Normalised | None

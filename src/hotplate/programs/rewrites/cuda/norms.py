@@ -33,6 +33,8 @@ _LAYER = (operator.getitem, (aten.native_layer_norm, "x", [...], "weight", "bias
 
 
 class Normalised(NamedTuple):
+    """The input and settings of a layer or RMS norm in the graph."""
+
     x: fx.Node
     centred: bool
     eps: float
