@@ -55,7 +55,7 @@ class Retries:
         # An object such as a key-value cache cannot be rewound.
         self._has_plain_arguments = self._start is not None and self._start.is_complete
         self._too_small: list[BudgetError] = []  # one for each variant that has failed
-        self._on_trial: frozenset[Fallback] = frozenset()
+        self._tentative: frozenset[Fallback] = frozenset()
         self._is_short = False
         self.oom_count = 0  # how often memory has run out under the current variant
         # `begin` sets these. An attempt with gradients has neither variants nor fallbacks.
@@ -68,7 +68,7 @@ class Retries:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure:  # so those fallbacks were no cure
-            self._fallbacks.withdraw(self._on_trial)
+            self._fallbacks.withdraw(self._tentative)
         elif self.unproven:
             self._fallbacks.prove(self.unproven)
 
@@ -141,7 +141,7 @@ class Retries:
                 error.add_note(_NEEDS_A_FALLBACK)
                 return False
             self._fallbacks.take(cures)
-            self._on_trial |= cures
+            self._tentative |= cures
             self._too_small, self.oom_count = [], 0  # the model needs other amounts now
         else:
             return False
