@@ -247,8 +247,8 @@ def test_a_child_that_cannot_have_its_own_is_told_so(monkeypatch):
 def test_a_child_builds_and_exits_while_its_parent_builds(tmp_path):
     script = """
         import os, sys, threading, time, psutil, torch, hotplate
-        from helpers import Stack, assert_same_output, twins
-        plain, fast = twins(Stack(), device="cpu", cache_dir=sys.argv[1])
+        from helpers import Stack, assert_same_output, model_pair
+        plain, fast = model_pair(Stack(), device="cpu", cache_dir=sys.argv[1])
         builder = threading.Thread(target=assert_same_output, args=(plain, fast))
         builder.start()
         while not psutil.Process().children():

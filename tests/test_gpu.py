@@ -190,8 +190,8 @@ def test_a_second_process_needs_no_compiler():
     hotplate.accelerate(Stack())(rows())
     script = """
         import hotplate
-        from helpers import Stack, assert_same_output, twins
-        plain, model = twins(Stack())
+        from helpers import Stack, assert_same_output, model_pair
+        plain, model = model_pair(Stack())
         assert_same_output(plain, model)
         print(hotplate.report(model).programs_loaded)
     """

@@ -20,8 +20,8 @@ from hotplate.programs.target import target
 
 STACK = """
     import sys, torch, hotplate
-    from helpers import Stack, assert_same_output, twins
-    plain, model = twins(Stack(), cache_dir=sys.argv[1], device="cpu")
+    from helpers import Stack, assert_same_output, model_pair
+    plain, model = model_pair(Stack(), cache_dir=sys.argv[1], device="cpu")
     assert_same_output(plain, model)
     report = hotplate.report(model)
     print(report.programs_built, report.programs_loaded, len(report.eager_blocks))
