@@ -16,10 +16,10 @@ from hotplate.programs.first_use import EagerReference
 from hotplate.programs.inputs import InputPlan, LazyWeights
 from hotplate.programs.interface import Interface, Rewrites
 from hotplate.programs.program import Native, NativeProgram, NoProgram, Program, Request, SampleCall
-from hotplate.programs.rewrites.cpu.onednn import forget_packed
 from hotplate.programs.shadow import shadow_of, weight_tables
 from hotplate.programs.state import State
 from hotplate.torch_private import is_observed, numerics, tensors_in
+from hotplate.weights.derived import forget_derived
 from hotplate.weights.flatten import flatten
 from hotplate.weights.layout import Prepacking, conform
 
@@ -202,7 +202,7 @@ class BlockRunner:
             if (
                 self.prepacking is Prepacking.SAME_SIZE
             ):  # packing them again lets go of the pages read here
-                forget_packed(leaves)
+                forget_derived(leaves)
             # A shadow has none of our hooks, and the lists and dicts that it may change are copies.
             shadow = shadow_of(self.block)
             args, kwargs = arguments.unflatten(call.structure, tensors)

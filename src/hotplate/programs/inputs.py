@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from hotplate.programs.call import BlockCall
-from hotplate.programs.guards import evaluated
 from hotplate.programs.interface import Interface
-from hotplate.programs.rewrites.cpu.onednn import packed
-from hotplate.programs.rewrites.upsampling import folded
+from hotplate.programs.rewrites.weight_forms import weight_forms
+from hotplate.weights.derived import derived
 from hotplate.weights.layout import Prepacking, conform, stacked
 
 # A weight that is derived may be left as a function, or each CPU graph would keep a copy of it.
@@ -22,28 +21,15 @@ class InputPlan:
 
     def __init__(self, interface: Interface, call: BlockCall) -> None:
         self._strides = call.strides()
-        self._foldings, self._stacks = interface.foldings, interface.stacks
-        # By the weight's position: the arguments with which oneDNN packs it.
-        self._packings: dict[int, list[Any]] = {
-            position: [*geometry, list(evaluated(image_shape, call.sizes))]
-            for position, *geometry, image_shape in interface.packings
-        }
+        self._forms, self._stacks = weight_forms(interface, call), interface.stacks
 
     def weights(self, leaves: list[torch.Tensor], prepacking: Prepacking) -> LazyWeights:
         """Return the block's plain weights, packed, folded and stacked as the program wants."""
-        if not (self._packings or self._foldings or self._stacks):
+        if not (self._forms or self._stacks):
             return leaves
         weights: dict[int, Any] = dict(enumerate(leaves))
-        to_fold = dict.fromkeys(self._foldings, folded)
-        for position, geometry in (
-            self._packings.items() if prepacking is not Prepacking.NOTHING else ()
-        ):
-            if prepacking is Prepacking.ALL or position not in to_fold:
-                fold = to_fold.pop(position, None)
-                weights[position] = functools.partial(packed, leaves[position], geometry, fold)
-        for position in to_fold:
-            fold = functools.partial(folded, leaves[position])
-            weights[position] = fold() if prepacking is Prepacking.ALL else fold
+        for position, forms in self._forms.items():
+            weights[position] = functools.partial(derived, leaves[position], forms, prepacking)
         for first, *others in self._stacks:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
         return list(weights.values())

@@ -13,13 +13,13 @@ from hotplate.programs.block import BlockRunner
 from hotplate.programs.call import BlockCall
 from hotplate.programs.failures import Uncompilable
 from hotplate.programs.graphs import Graphs
-from hotplate.programs.rewrites.cpu.onednn import forget_packed
 from hotplate.programs.shadow import weight_tables
 from hotplate.programs.state import State
 from hotplate.programs.watch import Watch
 from hotplate.runtime.blocks import conditioning, views
 from hotplate.runtime.library import ModelLibrary
 from hotplate.runtime.notices import Notices
+from hotplate.weights.derived import forget_derived
 from hotplate.weights.layout import Prepacking
 
 # A program that a fake run has found to be needed: its runner, and its call with that call's key.
@@ -88,7 +88,7 @@ class Block:
         if (
             context.prepacking(self.name) is Prepacking.SAME_SIZE
         ):  # its own code brings the file's pages back
-            forget_packed(self.module.parameters())
+            forget_derived(self.module.parameters())
         return self.run_eagerly(args, kwargs, reason)
 
     def run_eagerly(self, args: Any, kwargs: Any, reason: str) -> Any:

@@ -5,7 +5,6 @@ anew on every call, and gives float32 matmuls to MKL, which runs at half speed o
 """
 
 import platform
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,12 +13,10 @@ from torch import fx
 from hotplate.programs.guards import written
 from hotplate.programs.interface import Packing
 from hotplate.programs.rewrites.patterns import is_channels_last
-from hotplate.torch_private import Sizes, bound_arguments, onednn, size_expression, version
-from hotplate.weights.flat_buffer import forget_pages_of
+from hotplate.torch_private import Sizes, bound_arguments, onednn, size_expression
 
 aten = torch.ops.aten
 _NO_EPILOGUE: tuple[Any, ...] = ("none", [], "")
-_PACKED = "_hotplate_packed"
 
 
 def _supports(dtype: torch.dtype) -> bool:
@@ -90,27 +87,3 @@ def _replace_in_video(node: fx.Node, video: fx.Node, *rest: Any) -> None:
 
 def _replace(node: fx.Node, target: Any, *args: Any) -> None:
     node.target, node.args, node.kwargs = target, (*args, *_NO_EPILOGUE), {}
-
-
-def packed(weight: torch.Tensor, geometry: list[Any], prepare: Any = None) -> torch.Tensor:
-    """Return `weight` in oneDNN's layout. It gives the same bits, and lives as long as `weight`.
-
-    A layout that was chosen for another image, or for other threads, may be converted in every
-    call, by code that takes longer than many convolutions.
-    """
-    cache = vars(weight)
-    # A hook may edit it in mid-forward.
-    state = weight.data_ptr(), version(weight), prepare, geometry, torch.get_num_threads()
-    if _PACKED not in cache or cache[_PACKED][0] != state:
-        forget_packed([weight])  # before its successor is allocated
-        data = weight.detach()  # kept, so that its address is not used again
-        laid_out = onednn.pack_convolution(prepare(data) if prepare else data, *geometry)
-        cache[_PACKED] = state, data, laid_out
-        forget_pages_of(weight)
-    return cache[_PACKED][2]
-
-
-def forget_packed(weights: Iterable[torch.Tensor]) -> None:
-    """Free the packed forms of `weights`."""
-    for weight in weights:
-        vars(weight).pop(_PACKED, None)
