@@ -8,7 +8,7 @@ import standin
 import torch
 from hypothesis import settings
 
-from hotplate.programs import program_cache
+from hotplate.programs import program_cache, shared_kernel
 from hotplate.residency import backends, manager
 from hotplate.runtime.activations import estimates
 
@@ -65,6 +65,7 @@ def runtime(request, monkeypatch, caches):
     monkeypatch.setattr(manager, "_managers", {})
     monkeypatch.setattr(estimates, "_known", {})
     program_cache.program_cache_for.cache_clear()
+    shared_kernel.unload_all()
     standin.reset()
     yield
     if request.node.path.name != "test_standin.py":

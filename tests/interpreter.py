@@ -10,6 +10,7 @@ from concurrent.futures import Future
 import numpy as np
 import torch
 
+from hotplate.programs.shared_kernel import KernelJob
 from hotplate.torch_private import PROGRAM_FILES
 from hotplate.weights.layout import conform, dense_strides
 
@@ -41,6 +42,8 @@ def load_program(folder, device):
 @functools.cache  # by contents, since making the graph would take half of most tests' time
 def _program(pickled, device):
     job = pickle.loads(pickled)
+    if isinstance(job, KernelJob):  # the kernel itself checks its inputs
+        return torch.autocast("cpu", enabled=False)(lambda inputs: job.run_function(*inputs))
     graph, weights, arguments = job.graph(), job.inputs.weights, job.inputs.arguments
     for node in graph.graph.nodes:  # native code makes its tensors on the device it is loaded for
         if getattr(node.kwargs.get("device"), "type", None) == device.type:

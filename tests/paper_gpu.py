@@ -262,7 +262,7 @@ def generated(name, format, mode="default"):
             tempfile.TemporaryDirectory() as scratch,
             patch.object(compiler, "gpu_options", options),
         ):
-            compiler.compile_program(graph, inputs, Path(scratch))
+            compiler.compile_program(graph, inputs, Path(scratch), {})
     except Generated as done:
         guards = Guards({}, [*traced.guards.sizes, *size_guards(sizes)])
         accepted = [guards.accept_sizes(call.sizes) for call in calls]

@@ -18,7 +18,7 @@ def compile_within(monkeypatch, pixels):
     """Return the sides of each example that the compiler is given."""
     seen = []
 
-    def compile_program(graph, inputs, scratch):
+    def compile_program(graph, inputs, scratch, options):
         seen.append([size.node.hint for size in inputs[0].shape[2:]])
         if seen[-1][0] * seen[-1][1] > pixels:
             raise RuntimeError("Failed to run autotuning code block: CUDA out of memory.")

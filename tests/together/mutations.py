@@ -113,6 +113,18 @@ MUTATIONS = {
         "True",
         "programs/test_disk_cache.py::test_a_damaged_entry_is_rebuilt",
     ),
+    "checking a shared kernel": (
+        "programs/kernel_finder.py",
+        "if not has_passed and (",
+        "if False and (",
+        "programs/test_shared_kernel.py::test_a_wrong_kernel_is_never_used",
+    ),
+    "a shared kernel's strides": (
+        "programs/shared_kernel.py",
+        " or not same_order(shape, stride, dense)",
+        "",
+        "programs/test_shared_kernel.py::test_a_tensor_that_would_be_misread_is_refused",
+    ),
     "wait-before-the-host-is-written": Mutation(
         "residency/executor.py",
         "latest.synchronize()",

@@ -20,6 +20,7 @@ from hotplate import forks
 from hotplate.digests import digest
 from hotplate.errors import CacheError, HotplateError
 from hotplate.options import cache_limit
+from hotplate.programs.agreement import tolerance_for
 from hotplate.programs.compile_pool import CompilePool
 from hotplate.programs.disk_cache import PLAIN_FOLDER, DiskCache, Entry, EntryKind
 from hotplate.programs.failures import BuildFailed, reason_for
@@ -29,6 +30,7 @@ from hotplate.programs.interface import BuiltCandidate, Interface, Losses, add_l
 from hotplate.programs.job import CompileJob
 from hotplate.programs.program import BuildStats, Request, without_numbers
 from hotplate.programs.shadow import fake_mode_lock
+from hotplate.programs.shared_kernel import SharedKernel
 from hotplate.programs.target import compiles_on_device
 from hotplate.programs.trace import Traced, TraceFailed, trace
 
@@ -47,6 +49,19 @@ class _Compilation(NamedTuple):
 
 
 @dataclass(eq=False)
+class _KernelBuild:
+    """The build of one shared kernel."""
+
+    kernel: SharedKernel
+    stats: BuildStats
+    plain: _Compilation
+
+    @property
+    def futures(self) -> list[Future[list[str]]]:
+        return [self.plain.guards]
+
+
+@dataclass(eq=False)
 class _Build:
     """All that is compiled for one request: its plain graph, and each candidate's."""
 
@@ -57,10 +72,12 @@ class _Build:
     folder: Path  # where its entry is assembled
     plain: _Compilation
     candidates: list[_Compilation]  # in the order of `traced.candidates`
+    kernels: list[_KernelBuild]  # those that it needs, and that were missing
 
     @property
     def futures(self) -> list[Future[list[str]]]:
-        return [each.guards for each in (self.plain, *self.candidates)]
+        kernels = (each.plain for each in self.kernels)
+        return [each.guards for each in (self.plain, *self.candidates, *kernels)]
 
 
 class _StagedEntry(NamedTuple):
@@ -77,6 +94,7 @@ class _Round:
 
     def __init__(self, disk_cache: DiskCache) -> None:
         self.builds: list[_Build] = []
+        self.kernels: dict[str, _KernelBuild] = {}
         self._disk_cache = disk_cache
         self._staging: Path | None = None
         self._jobs: list[tuple[CompileJob, _Compilation]] = []
@@ -99,11 +117,13 @@ class _Round:
         self._jobs.append((job, compilation := _Compilation(pool.submit(job, folder), folder)))
         return compilation
 
-    def as_finished(self) -> Iterator[_Build]:
-        """Yield each build as soon as all of its graphs have compiled or failed."""
-        waiting = list(self.builds)
-        for _ in as_completed({future for build in waiting for future in build.futures}):
-            for build in [each for each in waiting if all(f.done() for f in each.futures)]:
+    def as_finished(self) -> Iterator[_Build | _KernelBuild]:
+        """Yield each build once its graphs have compiled or failed, and after its kernels."""
+        waiting: list[_Build | _KernelBuild] = [*self.kernels.values(), *self.builds]
+        futures = {future for build in waiting for future in build.futures}
+        for _ in as_completed(futures):
+            done = {future for future in futures if future.done()}
+            for build in [each for each in waiting if done.issuperset(each.futures)]:
                 waiting.remove(build)
                 yield build
 
@@ -127,16 +147,29 @@ class Builder:
     @contextlib.contextmanager
     def round(self, stats: BuildStats) -> Iterator[Submit]:
         """Trace what is submitted at once, and wait for all the builds on leaving."""
+        with self._round(stats) as current:
+            yield functools.partial(self._submit, current)
+
+    def build_kernels(self, names: Sequence[str], stats: BuildStats) -> None:
+        """Build those of these shared kernels that are missing, in a round of their own."""
+        with self._round(stats) as current:
+            self._submit_kernels(current, names, stats)
+
+    @contextlib.contextmanager
+    def _round(self, stats: BuildStats) -> Iterator[_Round]:
         current, began = _Round(self._disk_cache), time.perf_counter()
         try:
             with (
                 contextlib.closing(current),
                 tqdm(desc="compiling", unit="program", leave=False) as bar,
             ):
-                yield functools.partial(self._submit, current)
-                bar.total = len(current.builds)
+                yield current
+                bar.total = len(current.builds) + len(current.kernels)
                 for build in current.as_finished():
-                    self._finish(build)
+                    if isinstance(build, _KernelBuild):
+                        self._finish_kernel(build)
+                    else:
+                        self._finish(build)
                     bar.update()
         except BaseException:
             self.stop_workers()
@@ -158,14 +191,30 @@ class Builder:
             for request in filter(is_missing, requests):  # each build may cover later requests
                 autotunes = self._finder.autotunes(request)
                 if traced := self._trace(request, autotunes):
+                    # First, since they take longest.
+                    kernels = self._submit_kernels(current, traced.interface.kernels, stats)
                     folder = current.new_folder("entry")
                     plain = current.compile(pool, traced.job, PLAIN_FOLDER)
                     others = [current.compile(pool, c.job, "candidate") for c in traced.candidates]
-                    build = _Build(request, stats, traced, autotunes, folder, plain, others)
+                    build = _Build(
+                        request, stats, traced, autotunes, folder, plain, others, kernels
+                    )
                     current.builds.append(build)
         except HotplateError as error:
             for request in filter(is_missing, requests):
                 self._finder.add_failure(request, str(error))
+
+    def _submit_kernels(
+        self, current: _Round, names: Sequence[str], stats: BuildStats
+    ) -> list[_KernelBuild]:
+        """Start the builds that these kernels need, and return all that are under way for them."""
+        finder, before = self._finder.kernels, self._finder.kernels.loaded
+        for kernel in finder.missing(name for name in names if name not in current.kernels):
+            pool = self._pool_for(len(current.builds) + len(current.kernels) + 1)
+            compilation = current.compile(pool, kernel.job(), kernel.key)
+            current.kernels[kernel.name] = _KernelBuild(kernel, stats, compilation)
+        stats.loaded += finder.loaded - before
+        return [current.kernels[name] for name in names if name in current.kernels]
 
     def _trace(self, request: Request, autotunes: bool) -> Traced | None:
         """Return what to compile, or None after telling the finder why there is nothing."""
@@ -188,25 +237,46 @@ class Builder:
         request, traced = build.request, build.traced
         try:
             staged, faults = _assemble(build)
-            entry = self._publish(request, staged)
+            entry = self._publish(request.key, staged)
         except Exception as error:
-            is_ours = isinstance(error, HotplateError)
-            reason = str(error) if is_ours else reason_for(error, "compiling")
-            if isinstance(error, BuildFailed) and error.is_lasting:
-                interface = dataclasses.replace(traced.interface, failure=reason)
-                failed = _StagedEntry(build.folder, traced.guards, interface, EntryKind.FAILED)
-                with contextlib.suppress(CacheError, OSError):
-                    build.folder.mkdir(parents=True)
-                    self._publish(request, failed)
+            failed = _StagedEntry(build.folder, traced.guards, traced.interface, EntryKind.FAILED)
+            reason = self._record_failure(request.key, failed, error)
             self._finder.add_failure(request, reason, traced.guards)
         else:
             build.stats.built += 1
             self._finder.add_built(request, entry, faults)
 
-    def _publish(self, request: Request, staged: _StagedEntry) -> Entry:
+    def _finish_kernel(self, build: _KernelBuild) -> None:
+        kernel, (guards, built) = build.kernel, build.plain
+        # A folder of its own, since kernels with equal jobs share a compilation.
+        folder = built.with_name(f"entry-{kernel.key}")
+        interface = Interface((), tolerance_for(()))
+        staged = _StagedEntry(folder, Guards({}, []), interface, EntryKind.FAILED)
+        try:
+            finished = staged._replace(guards=Guards({}, guards.result()), kind=EntryKind.PLAIN)
+            shutil.copytree(built, folder)
+            entry = self._publish(kernel.key, finished)
+        except Exception as error:
+            reason = self._record_failure(kernel.key, staged, error)
+            self._finder.kernels.add_failure(kernel, reason)
+        else:
+            build.stats.built += 1
+            self._finder.kernels.add_built(kernel, entry)
+
+    def _record_failure(self, key: str, failed: _StagedEntry, error: Exception) -> str:
+        """Return the reason for `error`, and publish `failed` with it if it would happen again."""
+        reason = str(error) if isinstance(error, HotplateError) else reason_for(error, "compiling")
+        if isinstance(error, BuildFailed) and error.is_lasting:
+            interface = dataclasses.replace(failed.interface, failure=reason)
+            with contextlib.suppress(CacheError, OSError):
+                failed.folder.mkdir(parents=True)
+                self._publish(key, failed._replace(interface=interface))
+        return reason
+
+    def _publish(self, key: str, staged: _StagedEntry) -> Entry:
         interface = dataclasses.replace(staged.interface, toolchain=self._finder.toolchain())
         return self._disk_cache.publish(
-            staged.folder, self._finder.target, request.key, staged.guards, interface, staged.kind
+            staged.folder, self._finder.target, key, staged.guards, interface, staged.kind
         )
 
     # The build processes

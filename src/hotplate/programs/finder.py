@@ -19,6 +19,7 @@ from hotplate.programs.failures import reason_for
 from hotplate.programs.first_use import CodeFiles, EagerReference, FirstUseChecker, Inconclusive
 from hotplate.programs.guards import Guards
 from hotplate.programs.interface import ALL_REWRITES, Losses, add_loss
+from hotplate.programs.kernel_finder import KernelFinder
 from hotplate.programs.program import (
     BuildStats,
     NativeProgram,
@@ -49,6 +50,7 @@ class Finder:
         self.disk_cache, self.target, self.toolchain = disk_cache, target, toolchain
         self.opened: set[Path] = set()  # the entries that trimming the disk cache must keep
         self._caches = [bundled_cache, disk_cache] if bundled_cache else [disk_cache]
+        self.kernels = KernelFinder(self._caches, target, toolchain, checker, self.opened)
         self._checker, self._autotuner = checker, autotuner
         self._programs: dict[str, list[Program]] = defaultdict(list)  # by key
         self._untuned: dict[str, Losses] = {}  # the keys that make do with their plain program
@@ -61,10 +63,12 @@ class Finder:
         programs = self._programs[request.key]
         program = next((each for each in programs if request.fits(each.guards)), None)
         if program is None:
+            kernels_before = self.kernels.loaded
             try:
                 program = self._load(request)
             except CacheError as error:
                 program = NoProgram(Guards({}, []), str(error))
+            stats.loaded += self.kernels.loaded - kernels_before
             if program is None:
                 return _TOO_MANY_VARIANTS if request.family in self._closed_families else None
             programs.append(program)
@@ -156,6 +160,10 @@ class Finder:
         if entry.kind is EntryKind.FAILED:
             reason = f"{entry.interface.failure}; delete {entry.folder} to build it again"
             return NoProgram(entry.guards, reason)
+        if self.kernels.missing(entry.interface.kernels):
+            return None
+        if obstacle := self.kernels.obstacle(entry.interface.kernels):
+            return NoProgram(entry.guards, obstacle)
         code, records = CodeFiles.of(entry), self._checker.records
         if ban := records.ban(code.name):
             return self._reject(entry, request, ban.reason)

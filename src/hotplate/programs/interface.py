@@ -56,6 +56,8 @@ class Interface:
     packings: Sequence[Packing] = ()
     stacks: Stacks = ()
 
+    kernels: Sequence[str] = ()  # the shared kernels that its operators call
+
     # Autotuning.
     rewrites: Sequence[str] = ()  # those that the program has
     lost: Losses = field(default_factory=dict)

@@ -1,10 +1,11 @@
 """A traced graph as plain data, which a worker process can compile without the block's code."""
 
 import dataclasses
+import importlib
 import io
 import pickle
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -31,7 +32,7 @@ class Argument:
 
     dtype: torch.dtype
     shape: tuple[int | str, ...]
-    channels_last: bool
+    channels_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,20 +73,20 @@ class CompileJob:
     inputs: Inputs
     nodes: bytes
     backends: tuple[bool, bool, bool]  # these decide how libraries lay their outputs out
+    options: Mapping[str, Any] = field(default_factory=dict)  # Inductor's, beyond the usual ones
+    modules: tuple[str, ...] = ()  # those that define operators of ours in the graph
 
     @staticmethod
-    def of(module: fx.GraphModule, inputs: Inputs) -> "CompileJob":
+    def of(module: fx.GraphModule, inputs: Inputs, modules: tuple[str, ...] = ()) -> "CompileJob":
         nodes, constants = [], {}
         for node in module.graph.nodes:
             arguments = fx.node.map_arg((node.args, node.kwargs), _refer_to)
             nodes.append((node.name, node.op, node.target, *arguments))
             if node.op == "get_attr":
                 constants[node.target] = attrgetter(node.target)(module)
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        backends = torch.backends.cudnn.enabled, bool(torch.backends.mkldnn.enabled), deterministic
         buffer = io.BytesIO()
         _Pickler(buffer).dump((nodes, constants))
-        return CompileJob(inputs, buffer.getvalue(), backends)
+        return CompileJob(inputs, buffer.getvalue(), current_backends(), modules=modules)
 
     @property
     def formats(self) -> frozenset[torch.dtype]:
@@ -112,6 +113,8 @@ class CompileJob:
         return dataclasses.replace(self, inputs=inputs) if halves else None
 
     def graph(self) -> fx.GraphModule:
+        for module in self.modules:
+            importlib.import_module(module)
         nodes, constants = pickle.loads(self.nodes)
         graph = fx.Graph()
         made: dict[str, fx.Node] = {}
@@ -131,6 +134,12 @@ class CompileJob:
             with mode, torch.no_grad():
                 module = trace_operations(module, inputs, {})
         return module, sizes, inputs
+
+
+def current_backends() -> tuple[bool, bool, bool]:
+    """Return whether cuDNN, oneDNN and deterministic algorithms are on."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return torch.backends.cudnn.enabled, bool(torch.backends.mkldnn.enabled), deterministic
 
 
 def _refer_to(node: fx.Node) -> Any:

@@ -20,6 +20,7 @@ from hotplate.programs.finder import Finder
 from hotplate.programs.first_use import FirstUseChecker
 from hotplate.programs.program import BuildStats, Program, Request, usage_of
 from hotplate.programs.rewrites import autotunes
+from hotplate.programs.shared_kernel import SharedKernel, key_of
 from hotplate.programs.target import machine, target
 from hotplate.programs.toolchain import build_environment, fingerprint
 from hotplate.torch_private import load_program
@@ -91,6 +92,12 @@ class ProgramCache:
             with self.building(stats) as submit:
                 submit(missing, stats)
 
+    def build_kernels(self, kernels: Sequence[SharedKernel], stats: BuildStats) -> str:
+        """Build and load shared kernels apart from any program. Say why one fails, or return ""."""
+        names = [kernel.name for kernel in kernels]
+        self._builder.build_kernels(names, stats)
+        return self._finder.kernels.obstacle(names)
+
     def building(self, stats: BuildStats) -> contextlib.AbstractContextManager[Submit]:
         """Open a round of builds, whose time goes to `stats`. Leaving it waits for all of them."""
         return self._builder.round(stats)
@@ -123,14 +130,19 @@ class ProgramCache:
     def entries_for(self, stats: BuildStats) -> list[Entry]:
         """Return what to put in a bundle: the programs that `stats` used, and the bundled ones."""
         found: list[Entry] = []
-        if bundled := self._bundled_cache:
-            found += filter(bundled.verify, bundled.every_entry())
         for key in sorted({key for key, _ in stats.used}):
             for entry in self._disk_cache.entries(self._target, key):
                 is_used = usage_of(key, entry.guards) in stats.used
-                if is_used and entry.kind is not EntryKind.FAILED:
-                    found += [entry] if self._disk_cache.verify(entry) else []
+                found += [entry] if is_used and self._can_be_bundled(entry) else []
+        kernels = {name for entry in found for name in entry.interface.kernels}
+        for key in sorted(map(key_of, kernels)):
+            found += filter(self._can_be_bundled, self._disk_cache.entries(self._target, key))
+        if bundled := self._bundled_cache:
+            return [*filter(bundled.verify, bundled.every_entry()), *found]
         return found
+
+    def _can_be_bundled(self, entry: Entry) -> bool:
+        return entry.kind is not EntryKind.FAILED and self._disk_cache.verify(entry)
 
     def capturer(self, backend: GraphBackend, model: str, warn: Callable[[str], None]) -> Capturer:
         """Return a capturer that refuses a kind of `model` whose graph has crashed here before."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx, nn
 
-from hotplate.programs import arguments
+from hotplate.programs import arguments, operators
 from hotplate.programs.agreement import tolerance_for
 from hotplate.programs.call import BlockCall
 from hotplate.programs.failures import Uncompilable, reason_for
@@ -128,7 +128,9 @@ def _trace(block: nn.Module, call: BlockCall, autotune: bool, open_ones: bool) -
         guards = fixed + size_guards(symbols, list(_length_assumptions(graph)))
         inputs, foldings, packings = rewrite(graph, _narrowed(inputs, fakes, symbols), symbols)
         interface = Interface(run.outputs, _tolerance_of(graph), foldings, packings)
-        traced = Traced(CompileJob.of(graph, inputs), Guards(run.reads, guards), interface)
+        interface = dataclasses.replace(interface, kernels=operators.kernels_in(graph.graph))
+        job = CompileJob.of(graph, inputs, operators.modules_for(graph.graph))
+        traced = Traced(job, Guards(run.reads, guards), interface)
         if autotune and has_candidates and traced.guards.accept_sizes(call.sizes):
             return _with_candidates(traced, graph, symbols, call)
         return traced

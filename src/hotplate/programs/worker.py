@@ -43,7 +43,7 @@ def _compile(job: CompileJob, folder: Path) -> list[str]:
     graph, sizes, inputs = job.lowered()
     (folder / PROGRAM_FILES).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        for file in compile_program(graph, inputs, Path(scratch)):
+        for file in compile_program(graph, inputs, Path(scratch), job.options):
             shutil.copy(file, folder / PROGRAM_FILES)
     return size_guards(sizes)
 

@@ -3,7 +3,7 @@
 import importlib
 import tempfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,9 @@ class onednn:
 
 
 def compile_program(
-    graph: torch.fx.GraphModule, inputs: Sequence[Any], scratch: Path
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], scratch: Path, more: Mapping[str, Any]
 ) -> list[Path]:
-    """Return the files that `load_program` needs."""
+    """Return the files that `load_program` needs. `more` are further options of Inductor."""
     options = {
         "aot_inductor.package": True,
         "aot_inductor.output_path": str(scratch),
@@ -66,7 +66,7 @@ def compile_program(
     # From 2.13 on, a GPU kernel that Inductor remembers from an earlier build in this process is
     # not written again, and the program would name a file in that build's `scratch`.
     importlib.import_module("torch._inductor.utils").clear_caches()
-    files = torch._inductor.aot_compile(graph, tuple(inputs), options=options)
+    files = torch._inductor.aot_compile(graph, tuple(inputs), options={**options, **more})
     return [Path(str(name)) for name in files if not str(name).endswith(".cpp")]  # type: ignore[union-attr]
 
 
