@@ -113,13 +113,13 @@ MUTATIONS = {
         "True",
         "programs/test_disk_cache.py::test_a_damaged_entry_is_rebuilt",
     ),
-    "checking a shared kernel": (
+    "check-of-a-shared-kernel": Mutation(
         "programs/kernel_finder.py",
         "if not has_passed and (",
         "if False and (",
         "programs/test_shared_kernel.py::test_a_wrong_kernel_is_never_used",
     ),
-    "a shared kernel's strides": (
+    "strides-of-a-shared-kernel": Mutation(
         "programs/shared_kernel.py",
         " or not same_order(shape, stride, dense)",
         "",

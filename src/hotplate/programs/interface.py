@@ -76,6 +76,7 @@ class Interface:
         """Read what `to_json` of this very build of hotplate wrote."""
         return dataclasses.replace(
             Interface(**data),
+            kernels=tuple(data["kernels"]),
             packings=[Packing(*each) for each in data["packings"]],
             candidates=[BuiltCandidate(*each) for each in data["candidates"]],
         )

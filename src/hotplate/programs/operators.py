@@ -49,10 +49,10 @@ def implementation_of(operator: Any) -> Callable[..., Any] | None:
     return _operators[operator].implementation if operator in _operators else None
 
 
-def kernels_in(graph: fx.Graph) -> list[str]:
+def kernels_in(graph: fx.Graph) -> tuple[str, ...]:
     """Name the shared kernels that `graph` needs."""
     needs = (operator.kernels(bound_arguments(node)) for node, operator in _uses(graph))
-    return sorted({kernel.name for kernels in needs for kernel in kernels})
+    return tuple(sorted({kernel.name for kernels in needs for kernel in kernels}))
 
 
 def modules_for(graph: fx.Graph) -> tuple[str, ...]:
