@@ -21,7 +21,7 @@ class CompilePool:
     def __init__(self, device, cache):
         pass
 
-    def expect(self, jobs):
+    def expect(self, jobs, max_workers=None):
         pass
 
     def submit(self, job, folder):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hotplate
-from hotplate.programs.builder import MAX_VARIANTS
+from hotplate.programs.variants import MAX_VARIANTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
 

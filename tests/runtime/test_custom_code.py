@@ -37,9 +37,9 @@ from torch import nn
 
 import hotplate
 from hotplate.programs import program_cache
-from hotplate.programs.builder import MAX_VARIANTS
 from hotplate.programs.scan import Scan, is_opaque
 from hotplate.programs.state import State
+from hotplate.programs.variants import MAX_VARIANTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
 

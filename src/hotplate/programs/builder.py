@@ -6,7 +6,6 @@ import functools
 import shutil
 import time
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ import torch
 from tqdm.auto import tqdm
 
 from hotplate import forks
-from hotplate.digests import digest
 from hotplate.errors import CacheError, HotplateError
 from hotplate.options import cache_limit
 from hotplate.programs.agreement import tolerance_for
@@ -28,17 +26,23 @@ from hotplate.programs.finder import Finder
 from hotplate.programs.guards import Guards
 from hotplate.programs.interface import BuiltCandidate, Interface, Losses, add_loss
 from hotplate.programs.job import CompileJob
-from hotplate.programs.program import BuildStats, Request, without_numbers
+from hotplate.programs.program import BuildStats, Request
 from hotplate.programs.shadow import fake_mode_lock
 from hotplate.programs.shared_kernel import SharedKernel
 from hotplate.programs.target import compiles_on_device
 from hotplate.programs.trace import Traced, TraceFailed, trace
-
-# The most builds in one process for calls that differ in nothing but Python numbers.
-MAX_VARIANTS = 4
+from hotplate.programs.variants import Variants
 
 # Traces the requests that lack a program, and starts their builds.
 Submit = Callable[[Sequence[Request], BuildStats], None]
+# Given a request and whether to add candidates, it returns what to compile or raises `TraceFailed`.
+Tracer = Callable[[Request, bool], Traced]
+
+
+def trace_request(request: Request, autotunes: bool) -> Traced:
+    """The usual `Tracer`, for a request that holds its block."""
+    with fake_mode_lock():
+        return trace(request.block, request.call, autotunes)
 
 
 class _Compilation(NamedTuple):
@@ -92,10 +96,12 @@ class _StagedEntry(NamedTuple):
 class _Round:
     """The builds that run together, and the staging folder that they write to."""
 
-    def __init__(self, disk_cache: DiskCache) -> None:
+    def __init__(self, disk_cache: DiskCache, on_progress: Callable[[], None]) -> None:
+        self.on_progress = on_progress  # called whenever the finder may have new answers
         self.builds: list[_Build] = []
         self.kernels: dict[str, _KernelBuild] = {}
         self._disk_cache = disk_cache
+        self._taken: set[_Build | _KernelBuild] = set()
         self._staging: Path | None = None
         self._jobs: list[tuple[CompileJob, _Compilation]] = []
 
@@ -117,15 +123,27 @@ class _Round:
         self._jobs.append((job, compilation := _Compilation(pool.submit(job, folder), folder)))
         return compilation
 
-    def as_finished(self) -> Iterator[_Build | _KernelBuild]:
-        """Yield each build once its graphs have compiled or failed, and after its kernels."""
-        waiting: list[_Build | _KernelBuild] = [*self.kernels.values(), *self.builds]
-        futures = {future for build in waiting for future in build.futures}
-        for _ in as_completed(futures):
-            done = {future for future in futures if future.done()}
-            for build in [each for each in waiting if done.issuperset(each.futures)]:
-                waiting.remove(build)
+    def take_finished(self) -> Iterator[_Build | _KernelBuild]:
+        """Yield, once, each build whose graphs have compiled or failed, after its kernels."""
+        done = {future for future in self._futures() if future.done()}
+        for build in self._builds():
+            if build not in self._taken and done.issuperset(build.futures):
+                self._taken.add(build)
                 yield build
+
+    def as_finished(self) -> Iterator[_Build | _KernelBuild]:
+        """Wait for the remaining builds, and take each as it finishes."""
+        for _ in as_completed(self._futures()):
+            yield from self.take_finished()
+
+    def remaining(self) -> int:
+        return len(self._builds()) - len(self._taken)
+
+    def _builds(self) -> list[_Build | _KernelBuild]:
+        return [*self.kernels.values(), *self.builds]
+
+    def _futures(self) -> set[Future[list[str]]]:
+        return {future for build in self._builds() for future in build.futures}
 
     def close(self) -> None:
         if self._staging:
@@ -136,40 +154,42 @@ class Builder:
     """Owns the build processes, and tells `finder` what becomes of each request."""
 
     def __init__(
-        self, finder: Finder, device: torch.device, new_pool: Callable[[], CompilePool]
+        self,
+        finder: Finder,
+        device: torch.device,
+        new_pool: Callable[[], CompilePool],
+        tracer: Tracer,
+        max_workers: int | None,
     ) -> None:
         self._finder, self._disk_cache = finder, finder.disk_cache
         self._device, self._new_pool = device, new_pool
         self._pool: CompilePool | None = None
-        self._variants: dict[str, set[str]] = defaultdict(set)
+        self._tracer, self._max_workers, self._variants = tracer, max_workers, Variants()
         forks.in_child(self, Builder._disown_workers)
 
     @contextlib.contextmanager
-    def round(self, stats: BuildStats) -> Iterator[Submit]:
+    def round(self, stats: BuildStats, on_progress: Callable[[], None]) -> Iterator[Submit]:
         """Trace what is submitted at once, and wait for all the builds on leaving."""
-        with self._round(stats) as current:
+        with self._round(stats, on_progress) as current:
             yield functools.partial(self._submit, current)
 
     def build_kernels(self, names: Sequence[str], stats: BuildStats) -> None:
         """Build those of these shared kernels that are missing, in a round of their own."""
-        with self._round(stats) as current:
+        with self._round(stats, lambda: None) as current:
             self._submit_kernels(current, names, stats)
 
     @contextlib.contextmanager
-    def _round(self, stats: BuildStats) -> Iterator[_Round]:
-        current, began = _Round(self._disk_cache), time.perf_counter()
+    def _round(self, stats: BuildStats, on_progress: Callable[[], None]) -> Iterator[_Round]:
+        current, began = _Round(self._disk_cache, on_progress), time.perf_counter()
         try:
             with (
                 contextlib.closing(current),
                 tqdm(desc="compiling", unit="program", leave=False) as bar,
             ):
                 yield current
-                bar.total = len(current.builds) + len(current.kernels)
+                bar.total = current.remaining()
                 for build in current.as_finished():
-                    if isinstance(build, _KernelBuild):
-                        self._finish_kernel(build)
-                    else:
-                        self._finish(build)
+                    self._finish(current, build)
                     bar.update()
         except BaseException:
             self.stop_workers()
@@ -200,6 +220,9 @@ class Builder:
                         request, stats, traced, autotunes, folder, plain, others, kernels
                     )
                     current.builds.append(build)
+                # Not only once all are traced: a process that is stopped would lose them.
+                for finished in current.take_finished():
+                    self._finish(current, finished)
         except HotplateError as error:
             for request in filter(is_missing, requests):
                 self._finder.add_failure(request, str(error))
@@ -219,20 +242,23 @@ class Builder:
     def _trace(self, request: Request, autotunes: bool) -> Traced | None:
         """Return what to compile, or None after telling the finder why there is nothing."""
         try:
-            with fake_mode_lock():
-                traced = trace(request.block, request.call, autotunes)
+            traced = self._tracer(request, autotunes)
         except TraceFailed as error:
             self._finder.add_failure(request, str(error), error.guards)
             return None
-        reads = repr(sorted(traced.guards.reads.items()))
-        variants = self._variants[request.family + without_numbers(reads)]
-        variants.add(digest(request.call.structure, reads))
-        if len(variants) > MAX_VARIANTS:
+        if not self._variants.admit(request, traced.guards):
             self._finder.close_family(request)
             return None
         return traced
 
-    def _finish(self, build: _Build) -> None:
+    def _finish(self, current: _Round, build: _Build | _KernelBuild) -> None:
+        if isinstance(build, _KernelBuild):
+            self._finish_kernel(build)
+        else:
+            self._finish_program(build)
+        current.on_progress()
+
+    def _finish_program(self, build: _Build) -> None:
         """Publish a build, or its failure if that would happen again."""
         request, traced = build.request, build.traced
         try:
@@ -297,7 +323,7 @@ class Builder:
             raise CacheError(reason)
         if self._pool is None:
             self._pool = self._new_pool()
-        self._pool.expect(jobs)
+        self._pool.expect(jobs, self._max_workers)
         return self._pool
 
     def _disown_workers(self) -> None:

@@ -130,11 +130,11 @@ class CompilePool:
         # By a job's formats: the failure that every such job would meet, or None if there is none.
         self._general: dict[frozenset[torch.dtype], BuildFailed | None] = {}
 
-    def expect(self, jobs: int) -> None:
+    def expect(self, jobs: int, max_workers: int | None = None) -> None:
         """Start processes now, so that they import the compiler while the jobs are traced."""
         if all(future.done() for future in self._futures):
             # Weights that have reached the device since the last round have taken memory.
-            self._size = _capacity(self._device)
+            self._size = min(_capacity(self._device), max_workers or sys.maxsize)
             self._threads.shutdown()
             self._threads = ThreadPoolExecutor(self._size, "hotplate-build")
         while len(self._processes) < min(jobs, self._size):

@@ -29,6 +29,7 @@ from hotplate.programs.interface import Interface
 from hotplate.torch_private import loading_folder
 
 PLAIN_FOLDER = "plain"  # holds the plain program, in an entry that has candidates beside it
+STAGING_FOLDER = "staging"
 
 _ELSEWHERE = "choose another folder with cache_dir, --cache-dir or HOTPLATE_CACHE"
 _MANIFEST = "manifest.json"
@@ -72,9 +73,12 @@ class Entry:
 class DiskCache:
     """The entries under one folder: the user's cache, or the programs of a bundle."""
 
-    def __init__(self, folder: Path, *, is_read_only: bool = False) -> None:
+    def __init__(
+        self, folder: Path, *, is_read_only: bool = False, staging: Path | None = None
+    ) -> None:
+        """`staging`, on the same file system, takes unfinished entries in place of the usual."""
         self.folder, self._is_read_only = folder, is_read_only
-        self._programs, self._staging = folder / "programs", folder / "staging"
+        self._programs, self._staging = folder / "programs", staging or folder / STAGING_FOLDER
 
     def has_programs(self, target: str) -> bool:
         manifests = (self._programs / target).glob(f"*/*/{_MANIFEST}")

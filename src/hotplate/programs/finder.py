@@ -29,10 +29,7 @@ from hotplate.programs.program import (
     SampleCall,
     usage_of,
 )
-
-_TOO_MANY_VARIANTS = NoProgram(
-    Guards({}, []), "a Python number that it reads keeps changing, and each needs a build"
-)
+from hotplate.programs.variants import TOO_MANY_VARIANTS
 
 
 class Finder:
@@ -70,7 +67,7 @@ class Finder:
                 program = NoProgram(Guards({}, []), str(error))
             stats.loaded += self.kernels.loaded - kernels_before
             if program is None:
-                return _TOO_MANY_VARIANTS if request.family in self._closed_families else None
+                return TOO_MANY_VARIANTS if request.family in self._closed_families else None
             programs.append(program)
             stats.loaded += isinstance(program, NativeProgram)
         if isinstance(program, NativeProgram):

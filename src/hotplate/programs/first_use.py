@@ -52,14 +52,24 @@ class CodeFiles(NamedTuple):
 
 
 class FirstUseChecker:
-    """Loads and runs unchecked code, and records what happens, even if that is a crash."""
+    """Loads and runs unchecked code, and records what happens, even if that is a crash.
+
+    A process that only builds passes no `load`. It may be killed at any moment, which a crash
+    marker would blame on a program.
+    """
 
     def __init__(
-        self, records: CheckRecords, device: torch.device, load: Callable[[Path], Native]
+        self, records: CheckRecords, device: torch.device, load: Callable[[Path], Native] | None
     ) -> None:
         self.records, self._device, self._load = records, device, load
 
+    @property
+    def loads(self) -> bool:
+        return self._load is not None
+
     def load(self, code: CodeFiles) -> Native:
+        if self._load is None:
+            return _not_loaded
         has_passed = self.records.has_passed(code.name)
         with contextlib.nullcontext() if has_passed else self.records.crash_marker(code.name):
             return self._load(code.folder)
@@ -104,6 +114,10 @@ class FirstUseChecker:
         if not timing.is_accelerator(self._device):
             return 0
         return torch.accelerator.memory_stats(self._device).get("num_ooms", 0)
+
+
+def _not_loaded(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    raise RuntimeError("this process only builds programs")
 
 
 def _responds(device: torch.device) -> bool:

@@ -93,7 +93,7 @@ class KernelFinder:
         code = CodeFiles.of(entry)
         if ban := self._checker.records.ban(code.name):
             return ban.reason
-        if not kernel.is_loaded:
+        if self._checker.loads and not kernel.is_loaded:
             native = self._checker.load(code)
             has_passed = self._checker.records.has_passed(code.name)
             if not has_passed and (fault := self._check(kernel, entry, native)):

@@ -11,7 +11,7 @@ from hotplate.digests import digest
 from hotplate.errors import CacheError
 from hotplate.options import build_timeout, cache_limit, records_folder
 from hotplate.programs.autotune import Autotuner
-from hotplate.programs.builder import Builder, Submit
+from hotplate.programs.builder import Builder, Submit, Tracer, trace_request
 from hotplate.programs.capturers import Capturer, GraphBackend, WatchedCapturer
 from hotplate.programs.check_records import CheckRecords
 from hotplate.programs.compile_pool import CompilePool
@@ -47,6 +47,9 @@ class ProgramCache:
         autotune: Whether to build and time rewritten programs, on a device that has them. Without
             it, only the winners of earlier autotuning are used.
         graph_backend: Lets autotuning time candidates as captured graphs.
+        tracer: Turns a request into a graph.
+        loads: False in a process that builds for another, and runs no program.
+        max_workers: The most build processes, if fewer than the machine has room for.
     """
 
     def __init__(
@@ -56,6 +59,10 @@ class ProgramCache:
         bundled_cache: DiskCache | None,
         autotune: bool,
         graph_backend: GraphBackend | None,
+        *,
+        tracer: Tracer = trace_request,
+        loads: bool = True,
+        max_workers: int | None = None,
     ) -> None:
         self.device, self._target = device, target(device)
         self._disk_cache, self._bundled_cache = disk_cache, bundled_cache
@@ -63,7 +70,8 @@ class ProgramCache:
         self._precompiled: set[str] = set()
 
         records = CheckRecords(records_folder(disk_cache.folder) / "checks" / machine(device))
-        self._checker = FirstUseChecker(records, device, lambda at: load_program(at, device))
+        load = (lambda at: load_program(at, device)) if loads else None
+        self._checker = FirstUseChecker(records, device, load)
         autotuner = Autotuner(self._checker, device, graph_backend) if self._autotunes else None
         # Asked for only when it matters, since a warm start must not look for compilers.
         toolchain = functools.cache(lambda: fingerprint(device.type))
@@ -71,7 +79,11 @@ class ProgramCache:
             disk_cache, bundled_cache, self._target, toolchain, self._checker, autotuner
         )
         self._builder = Builder(
-            self._finder, device, lambda: CompilePool(device, disk_cache.folder)
+            self._finder,
+            device,
+            lambda: CompilePool(device, disk_cache.folder),
+            tracer,
+            max_workers,
         )
 
     def check(self) -> None:
@@ -85,11 +97,19 @@ class ProgramCache:
         """Return the answer that this process or the disk has. None means that it needs a build."""
         return self._finder.find(request, stats)
 
-    def build(self, requests: Sequence[Request], stats: BuildStats) -> None:
-        """Build, in parallel, what `requests` lack. Afterwards `find` has an answer for each."""
+    def build(
+        self,
+        requests: Sequence[Request],
+        stats: BuildStats,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Build, in parallel, what `requests` lack. Afterwards `find` has an answer for each.
+
+        `on_progress` is called after each build, whether it has succeeded or not.
+        """
         # Compiling may add a guard that shuts out a request, which then needs another round.
         while missing := [request for request in requests if not self.find(request, stats)]:
-            with self.building(stats) as submit:
+            with self._builder.round(stats, on_progress) as submit:
                 submit(missing, stats)
 
     def build_kernels(self, kernels: Sequence[SharedKernel], stats: BuildStats) -> str:
@@ -100,7 +120,7 @@ class ProgramCache:
 
     def building(self, stats: BuildStats) -> contextlib.AbstractContextManager[Submit]:
         """Open a round of builds, whose time goes to `stats`. Leaving it waits for all of them."""
-        return self._builder.round(stats)
+        return self._builder.round(stats, lambda: None)
 
     def start_worker(self) -> None:
         """Start a build process, which imports the compiler while requests are being gathered."""
