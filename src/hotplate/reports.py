@@ -17,6 +17,7 @@ class Placement:
     streamed_bytes: int
     activation_bytes: int
     host: str  # "memory", "pinned memory", "file", or "device" while there is no host copy
+    derived_bytes: int = 0  # of `device_bytes`: what a CPU takes for derived weights and LoRAs
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,10 @@ class Report:
 
 
 def _describe(placement: Placement) -> str:
-    held = f"{format_bytes(placement.device_bytes)} of {format_bytes(placement.weight_bytes)}"
-    parts = [f"{held} on the device"]
+    held = placement.device_bytes - placement.derived_bytes
+    parts = [f"{format_bytes(held)} of {format_bytes(placement.weight_bytes)} on the device"]
+    if placement.derived_bytes:
+        parts.append(f"{format_bytes(placement.derived_bytes)} more for derived weights")
     if placement.streamed_blocks:
         blocks = placement.streamed_blocks + placement.resident_blocks
         parts.append(f"{placement.streamed_blocks} of {blocks} blocks streamed")

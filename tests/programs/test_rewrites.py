@@ -27,7 +27,7 @@ from hotplate.programs.rewrites import attention
 from hotplate.programs.rewrites.cuda import attention_choice, integers
 from hotplate.programs.rewrites.patterns import calls
 from hotplate.programs.trace import trace
-from hotplate.weights.layout import Prepacking, conform, same_order
+from hotplate.weights.layout import conform, same_order
 
 pytest.importorskip("triton")
 CPU = torch.device("cpu")
@@ -59,7 +59,7 @@ class Rewritten:
         assert self.traced.guards.accept_sizes(call.sizes)
         interface = dataclasses.replace(self.traced.interface, stacks=candidate.stacks)
         plan = InputPlan(interface, call)
-        inputs = plan.inputs(plan.weights(leaves, Prepacking.NOTHING), tensors)
+        inputs = plan.inputs(plan.weights(leaves, None), tensors)
         expected = self.block(**copy.copy(arguments))
         expected = expected if isinstance(expected, tuple) else [expected]
         results = candidate.job.graph()(*inputs)

@@ -14,7 +14,6 @@ import hotplate
 from hotplate.programs import block, rewrites
 from hotplate.programs.inputs import InputPlan
 from hotplate.programs.trace import trace
-from hotplate.weights.layout import Prepacking
 
 
 def test_samplers_and_projections_are_compiled_and_nothing_is_laid_out_anew(monkeypatch):
@@ -94,7 +93,7 @@ def test_an_upsampler_convolves_the_small_image(autotuned, monkeypatch):
         graph = job.lowered()[0] if autotuned else job.graph()
         assert not any("index" in str(node.target) for node in graph.graph.nodes)
         plan = InputPlan(traced.interface, runner.call(key))
-        (output,) = graph(*plan.inputs(plan.weights(leaves, Prepacking.NOTHING), tensors))
+        (output,) = graph(*plan.inputs(plan.weights(leaves, None), tensors))
         torch.testing.assert_close(output, upsampler(x))
         assert output.is_contiguous(memory_format=torch.channels_last)
 

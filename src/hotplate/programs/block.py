@@ -19,9 +19,9 @@ from hotplate.programs.program import Native, NativeProgram, NoProgram, Program,
 from hotplate.programs.shadow import shadow_of, weight_tables
 from hotplate.programs.state import State
 from hotplate.torch_private import is_observed, numerics, tensors_in
-from hotplate.weights.derived import forget_derived
+from hotplate.weights.derived import DerivedWeights
 from hotplate.weights.flatten import flatten
-from hotplate.weights.layout import Prepacking, conform
+from hotplate.weights.layout import conform
 
 _REMEMBERED_CALLS = 64
 
@@ -47,7 +47,7 @@ class BlockRunner:
 
     def __init__(self, block: nn.Module, device: torch.device, channels_last: bool) -> None:
         self.block, self.device = block, device
-        self.prepacking = Prepacking.NOTHING
+        self.derived: DerivedWeights | None = None  # keeps the forms that programs take
         convolutional = any(isinstance(m, nn.Conv2d | nn.GroupNorm) for m in block.modules())
         self._channels_last = channels_last and convolutional
         self._state: State | None = None
@@ -111,7 +111,7 @@ class BlockRunner:
             raise Uncompilable(choice.reason)
 
         self._latest = program = choice.program
-        weights = choice.plan.weights(leaves, self.prepacking)
+        weights = choice.plan.weights(leaves, self.derived)
         try:
             outputs = choice.launch(weights, tensors)
         except RuntimeError as error:  # it has changed nothing, so the block's code can take over
@@ -199,10 +199,8 @@ class BlockRunner:
         given = list(map(conform, tensors, call.strides()))
 
         def run_eager(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-            if (
-                self.prepacking is Prepacking.SAME_SIZE
-            ):  # packing them again lets go of the pages read here
-                forget_derived(leaves)
+            if self.derived:
+                self.derived.yield_to_weights()
             # A shadow has none of our hooks, and the lists and dicts that it may change are copies.
             shadow = shadow_of(self.block)
             args, kwargs = arguments.unflatten(call.structure, tensors)
@@ -214,7 +212,7 @@ class BlockRunner:
 
         def run_native(native: Native, interface: Interface) -> list[torch.Tensor]:
             plan = InputPlan(interface, call)
-            outputs = native(plan.inputs(plan.weights(leaves, self.prepacking), given))
+            outputs = native(plan.inputs(plan.weights(leaves, self.derived), given))
             return tensors_in(arguments.unflatten(interface.outputs, given + outputs))
 
         return SampleCall(given, run_eager, run_native)

@@ -114,6 +114,10 @@ class Recording(TorchDispatchMode):
         """Record that `launch(tensors)` has just given `outputs`."""
         self._add(operator.call, (self._constant(launch), tensors), {}, outputs)
 
+    def add_step(self, function: Callable[..., Any], *args: Any) -> None:
+        """Record a call that computes nothing, to be made at this point of every replay."""
+        self._graph.call_function(operator.call, tuple(map(self._constant, (function, *args))))
+
     def _constant(self, value: Any) -> fx.Node:
         self._constants.append(value)
         return self._graph.call_function(operator.getitem, (self._first, len(self._constants) - 1))

@@ -9,8 +9,8 @@ import torch
 from hotplate.programs.call import BlockCall
 from hotplate.programs.interface import Interface
 from hotplate.programs.rewrites.weight_forms import weight_forms
-from hotplate.weights.derived import derived
-from hotplate.weights.layout import Prepacking, conform, stacked
+from hotplate.weights.derived import DerivedWeights, unkept
+from hotplate.weights.layout import conform, stacked
 
 # A weight that is derived may be left as a function, or each CPU graph would keep a copy of it.
 LazyWeights = Sequence[torch.Tensor | Callable[[], torch.Tensor]]
@@ -23,13 +23,14 @@ class InputPlan:
         self._strides = call.strides()
         self._forms, self._stacks = weight_forms(interface, call), interface.stacks
 
-    def weights(self, leaves: list[torch.Tensor], prepacking: Prepacking) -> LazyWeights:
+    def weights(self, leaves: list[torch.Tensor], derived: DerivedWeights | None) -> LazyWeights:
         """Return the block's plain weights, packed, folded and stacked as the program wants."""
         if not (self._forms or self._stacks):
             return leaves
         weights: dict[int, Any] = dict(enumerate(leaves))
+        get = derived.get if derived else unkept
         for position, forms in self._forms.items():
-            weights[position] = functools.partial(derived, leaves[position], forms, prepacking)
+            weights[position] = functools.partial(get, leaves[position], forms)
         for first, *others in self._stacks:
             weights[first] = stacked([leaves[first], *map(weights.pop, others)])
         return list(weights.values())

@@ -2,20 +2,26 @@
 
 import contextlib
 import enum
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+
+import torch
 
 from hotplate import forks
 from hotplate.errors import HotplateError
 from hotplate.reports import Placement
 from hotplate.residency.backends.base import Backend, Loader
 from hotplate.residency.copies import DeviceCopy, Transfer
+from hotplate.residency.derived_notes import derived_notes
 from hotplate.residency.plan import Plan
 from hotplate.residency.planner import WeightSizes
 from hotplate.residency.prefetch import PREFETCH_GROUPS, PrefetchQueue
 from hotplate.residency.ring import Ring
+from hotplate.weights import derived_ram
+from hotplate.weights.derived import DerivedWeights
 from hotplate.weights.group import Adaptation, WeightGroup
-from hotplate.weights.layout import Prepacking, WeightLayout
+from hotplate.weights.layout import WeightLayout
 
 
 class Offload(enum.Enum):
@@ -65,12 +71,19 @@ class Executor:
         self._exposure = (True, False)  # see `running_a_pass`
         self._adaptations: Mapping[WeightGroup, Adaptation] | None = None
         self._to_refill: set[WeightGroup] = set()  # their buffers still hold the previous LoRAs
+        self._revisions: list[int] = []  # of the groups, as of the latest `refresh`
+        self._budget: int | None = None
+        self._make_room: Callable[[int], None] = lambda nbytes: None
+        self._derives: bool | None = None  # None until the groups have their allowances
+        self._pass = self._planned_growth = 0
 
     # Following changes
 
     def adopt(self, groups: Sequence[WeightGroup], rest: WeightGroup, layout: WeightLayout) -> None:
         """Take over the model's weight groups, keeping the copies that are still right."""
         self.forget_plan()
+        self._on_change()
+        self._revisions = [group.revision for group in groups]
         keep = set(groups) if layout == self.layout else set()
         self._resident = {group: copy for group, copy in self._resident.items() if group in keep}
         self._adaptations = None
@@ -80,22 +93,46 @@ class Executor:
         """Follow one of diffusers' offloading modes from the next pass on."""
         self.offload = offload
 
-    def use(self, loader: Loader) -> None:
-        """Make copies with `loader` from now on. Those made in another way are dropped."""
+    def use(self, loader: Loader, budget: int | None, make_room: Callable[[int], None]) -> None:
+        """Make copies with `loader` from now on. Those made in another way are dropped.
+
+        `make_room` evicts other models for derived weights, whose size a plan cannot foresee.
+        """
         if type(loader) is not type(self._loader):
             self.park()
-        self._loader = loader
+            self.forget_copies()
+        self._loader, self._budget, self._make_room = loader, budget, make_room
+        self._derives = None
+        self.allow_derived()
+
+    def allow_derived(self) -> None:
+        """Tell the groups how large their derived weights may be, unless they know."""
+        if self._derives is None:
+            allowances = self._loader.derived_allowances(self.groups, self._budget)
+            if allowances is not None:
+                for group in self.groups:
+                    group.derived.allow(allowances, self._make_room)
+                self._follow_growth()
+            self._derives = allowances is not None
 
     def refresh(self, *, thoroughly: bool) -> None:
         """Drop the copies of weights that were edited. `thoroughly` also hashes aliased ones."""
         self._held_bytes = None
-        for group in self.groups:
-            revision, nbytes = group.revision, group.nbytes
+        for position, group in enumerate(self.groups):
+            nbytes = group.nbytes
             group.refresh(thoroughly=thoroughly)
-            if group.revision != revision:
-                self._drop(group)
+            if group.revision != self._revisions[position]:
+                self._on_change()
+                if self._lacks(group):
+                    self._drop(group)
                 if group.nbytes != nbytes or self._loader.holds_sources(group):
                     self.forget_plan()
+                self._revisions[position] = group.revision
+
+    def _on_change(self) -> None:
+        """Follow weights that are other tensors now, and may have other sizes."""
+        self._derives = None
+        self._on_move()
 
     def adapt(self, adaptations: Mapping[WeightGroup, Adaptation]) -> None:
         """Switch to other LoRAs. Where it can, a copy keeps its address, so graphs stay valid."""
@@ -115,6 +152,7 @@ class Executor:
             if refills and copy and copy.buffer is not None and not has_branches:
                 self._to_refill.add(group)
             else:
+                self._on_move()
                 self.evict(group)
                 self._drop(group)
         self._adaptations = adaptations
@@ -125,7 +163,7 @@ class Executor:
     def held_bytes(self) -> int:
         """The device memory that this model's weights and ring take now."""
         # Cached, or each step would count the blocks of every other checkpoint.
-        if self._held_bytes is None:
+        if self._held_bytes is None or self.running:
             ring = self._ring.nbytes if self._ring else 0
             self._held_bytes = sum(map(self._held_by, self.groups)) + ring
         return self._held_bytes
@@ -133,22 +171,44 @@ class Executor:
     def _held_by(self, group: WeightGroup) -> int:
         copy = self._resident.get(group)
         sources = group.nbytes if self._loader.holds_sources(group) else 0
-        return copy.nbytes + sources if copy else sources
+        return copy.nbytes + group.derived.growth + sources if copy else sources
 
     def _cost_of(self, group: WeightGroup) -> int:
-        """Return the device memory that `group` takes while it is resident."""
+        """Return the device memory that `group` needs while it is resident."""
         if self._loader.holds_sources(group):
             return group.nbytes + sum(group.relaid_bytes(self.layout))
         return group.nbytes + group.branch_bytes
 
-    def weight_sizes(self, order: Sequence[WeightGroup]) -> WeightSizes:
+    def _grown_cost_of(self, group: WeightGroup) -> int:
+        return self._cost_of(group) + group.derived.growth
+
+    def weight_sizes(self, order: Sequence[WeightGroup], with_derived: bool = False) -> WeightSizes:
         """Describe a pass over `order` to the planner."""
-        blocks = list(map(self._cost_of, order))
-        return WeightSizes(self._cost_of(self.rest), blocks, self.history.reserve)
+        cost = self._grown_cost_of if with_derived else self._cost_of
+        return WeightSizes(cost(self.rest), list(map(cost, order)), self.history.reserve)
 
     def missing_bytes(self, groups: Sequence[WeightGroup]) -> int:
         """Return what making all `groups` resident would allocate."""
-        return sum(map(self._cost_of, groups)) - sum(map(self._held_by, groups))
+        return sum(map(self._grown_cost_of, groups)) - sum(map(self._held_by, groups))
+
+    def _growth(self) -> int:
+        return sum([group.derived.growth for group in self.groups])
+
+    def _follow_growth(self) -> None:
+        """Have the next pass planned afresh if derived weights have changed the groups' sizes."""
+        if (growth := self._growth()) != self._planned_growth:
+            self._planned_growth = growth
+            self.forget_plan()
+
+    def stop_counting_derived(self) -> bool:
+        """Let larger derived weights have pages only while they run. Return whether any had."""
+        growth = self._growth()
+        for group in self.groups:
+            group.derived.stop_counting()
+        self._held_bytes = None
+        if not self.running:
+            self._follow_growth()
+        return growth > 0
 
     def unused_bytes(self, order: Iterable[WeightGroup]) -> int:
         """Return what the groups hold that a pass over `order` leaves out."""
@@ -165,7 +225,8 @@ class Executor:
 
     def _before_moving(self) -> None:
         self._held_bytes = None
-        self._on_move()
+        if not self._loader.keeps_addresses:
+            self._on_move()
 
     def _drop(self, group: WeightGroup) -> None:
         self._before_moving()
@@ -211,10 +272,13 @@ class Executor:
     def forget_copies(self) -> None:
         """Drop every copy, but leave the user's own tensors where they are."""
         self.forget_plan()
+        self._on_move()
         self._resident.clear()
+        for group in self.groups:
+            group.forget_mapping()
 
     def forget_plan(self) -> None:
-        """Drop the ring and the graphs, so that the next pass is planned afresh."""
+        """Drop the ring, and the graphs that need it, so that the next pass is planned afresh."""
         self._before_moving()
         self.plan, self._ring = None, None
         self._prefetch.clear()
@@ -226,6 +290,9 @@ class Executor:
         self.plan, self.latest_plan, self.order = plan, plan, list(order)
         self._held_bytes = None
         if streamed := [order[position] for position in plan.streamed]:
+            for group in streamed:  # a borrowed copy, which takes no memory, is not evicted
+                if not group.is_bound:
+                    self._resident.pop(group, None)
             self._ring = Ring(self._loader, self.layout, streamed, plan.slots, plan.slot_bytes)
 
     def begin(self, skipped: Set[WeightGroup] = frozenset()) -> None:
@@ -235,6 +302,11 @@ class Executor:
         if self._ring:
             self._ring.skip(skipped)
         self.streamed_bytes = 0
+        if self._derives and not self.running:
+            previous, self._pass = self._pass, derived_ram.next_pass()
+            derived_ram.relieve(idle_before=previous)
+            for group in self.groups:
+                group.derived.begin_pass(self._pass, previous)
 
     def preload(self, groups: Sequence[WeightGroup]) -> None:
         """Start copying `groups`, to stay."""
@@ -247,13 +319,19 @@ class Executor:
         return not self._to_refill
 
     @property
-    def is_settled(self) -> bool:
-        """Whether a pass would copy nothing."""
-        return self.plan is not None and not self._ring and not self._prefetch.is_active
+    def is_replayable(self) -> bool:
+        """Whether a graph may stand for a pass: it would copy nothing, or only move pages."""
+        is_settled = not self._ring and not self._prefetch.is_active
+        return self.plan is not None and (is_settled or self.moves_pages)
 
-    def prepacking(self, group: WeightGroup) -> Prepacking:
-        """Tell which forms of its weights that a program makes for itself `group` has room for."""
-        return self._loader.prepacking(self._resident.get(group))
+    @property
+    def moves_pages(self) -> bool:
+        """Whether graphs outlive eviction. A replay must then call `fetch` and `put_back`."""
+        return self._loader.keeps_addresses
+
+    def derived(self, group: WeightGroup) -> DerivedWeights | None:
+        """Return what keeps the derived forms of `group`'s weights, if this device has any."""
+        return group.derived if self._derives else None
 
     @forks.contextmanager
     def running_a_pass(
@@ -277,8 +355,15 @@ class Executor:
     def acquire(self, group: WeightGroup) -> None:
         """Put the device copy of `group` into its modules, and prefetch the groups after it."""
         forks.checkpoint()
-        self._held_bytes = None
         group.refresh()
+        group.bind(self.fetch(group), *self._exposure)
+        self._to_refill.discard(group)
+
+    def fetch(self, group: WeightGroup) -> list[torch.Tensor]:
+        """Return the device copy of `group`, and prefetch the groups after it."""
+        self._held_bytes = None
+        if group is self.rest:  # a pass that checks a graph runs the model twice
+            self.streamed_bytes = 0
         ring = self._ring
         if ring and group in ring.positions:
             copy = ring.take(group)
@@ -290,12 +375,16 @@ class Executor:
         if ring:
             ring.fill()
         self._latest_transfer = copy.transfer or self._latest_transfer
-        group.bind(copy.weights(), *self._exposure)
-        self._to_refill.discard(group)
+        return copy.weights()
 
     def release(self, group: WeightGroup) -> None:
         """Put the user's tensors back, and reuse the ring slot of `group` if it has one."""
         group.unbind()
+        self.put_back(group)
+
+    def put_back(self, group: WeightGroup) -> None:
+        """Undo `fetch`."""
+        group.derived.end_block()
         if self._ring and group in self._ring.positions:
             self._held_bytes = None
             self._ring.give_back(group)
@@ -328,6 +417,7 @@ class Executor:
                 group.unbind()
         self._backend.synchronize()
         self.forget_plan()
+        self._on_move()
 
     def _finish(self) -> None:
         """Wait until the copies that this pass used have read the host, where users may write."""
@@ -335,6 +425,9 @@ class Executor:
         if latest:
             latest.synchronize()
         self._prefetch.end_pass()
+        if self.moves_pages:
+            self._held_bytes = None
+            self._follow_growth()
         if self._to_refill:  # this pass did not use them, but one that a graph holds might
             self._before_moving()
             self._to_refill.clear()
@@ -353,11 +446,13 @@ class Executor:
             streamed_bytes=plan.streamed_bytes if plan else 0,
             activation_bytes=self.history.reserve,
             host=self._loader.host_location(self.groups),
+            derived_bytes=self._loader.derived_bytes(self._resident),
         )
 
     def notes(self) -> list[str]:
         """Return the report's remarks on how this model's weights move."""
-        notes = self._loader.notes(self.groups)
+        setbacks = sum((group.derived.setbacks() for group in self.groups), Counter())
+        notes = self._loader.notes(self.groups) + derived_notes(setbacks, self._budget is not None)
         if self.offload and self._loader.can_evict:
             return [f"is offloaded: {self.offload.value}", *notes]
         return notes

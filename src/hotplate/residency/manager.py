@@ -56,7 +56,7 @@ class Manager:
 
     def add(self, executor: Executor) -> None:
         """Put a model under this device's budget, until it is removed or collected."""
-        executor.use(self.loader)
+        executor.use(self.loader, self.budget, self._make_room_for_derived)
         self._executors.add(executor)
 
     def remove(self, executor: Executor) -> None:
@@ -79,7 +79,7 @@ class Manager:
             self.budget, self._ceiling = nbytes, UNLIMITED
             self.loader = self.backend.loader(has_budget=nbytes is not None)
             for executor in self._executors:
-                executor.use(self.loader)
+                executor.use(self.loader, nbytes, self._make_room_for_derived)
             self._evict(-self.spare_bytes(self.backend.memory()))
             self.backend.release()
 
@@ -164,6 +164,7 @@ class Manager:
 
         `seldom` are the groups that only some steps use, and `skipped` those that this one skips.
         """
+        executor.allow_derived()
         history, partners = executor.history, self._partners(executor)
         history.last_used = next(self._clock)
         if seldom != history.seldom and executor.plan and executor.plan.streamed:
@@ -202,7 +203,7 @@ class Manager:
         """Describe the device and its models to the planner."""
         state, history = self._state(memory), executor.history
         demand = Demand(
-            executor.weight_sizes(order),
+            executor.weight_sizes(order, with_derived=True),
             activations,
             lora_bytes=executor.lora_bytes() if state.counts_activations else 0,
             slots=self.loader.slots,
@@ -214,13 +215,16 @@ class Manager:
         occupants = Occupants(
             running,
             evictable=idle + executor.unused_bytes(order),
-            partners=[partner.weight_sizes(partner.order) for partner in partners],
+            partners=[each.weight_sizes(each.order, with_derived=True) for each in partners],
         )
         current = None
         if executor.plan:
             current = CurrentPlan(executor.plan, history.block_room, executor.order == order)
         decision = planner.decide(state, demand, occupants, current)
         if isinstance(decision, Shortfall):
+            needing = [each for each in self._executors if each.running or each is executor]
+            if any([each.stop_counting_derived() for each in needing]):  # noqa: C419
+                return self._decide(executor, order, activations, memory, partners)
             raise self.too_small(decision.needed)
         return decision
 
@@ -288,6 +292,10 @@ class Manager:
             return nbytes
         self._evict(nbytes - self.spare_bytes(self.backend.memory()), but)
         return min(nbytes, self.spare_bytes(self.backend.memory()))
+
+    def _make_room_for_derived(self, nbytes: int) -> None:
+        if self.budget is not None:
+            self._evict(nbytes - self.spare_bytes(None))
 
     def evict_idle(self) -> None:
         """Make all the room there is, for work whose needs are unknown."""

@@ -26,7 +26,7 @@ class Ring:
         self.nbytes = slots * slot_bytes
         self._order, self._layout = list(order), layout
         self._slots, self._slot_bytes = slots, slot_bytes
-        self._copy = loader.streamer(order)
+        self._copy = loader.copy
         self._free = loader.allocate_slots(slots, slot_bytes)
         self._prefetched: dict[WeightGroup, DeviceCopy] = {}  # oldest first
         self._in_use: dict[WeightGroup, DeviceCopy] = {}

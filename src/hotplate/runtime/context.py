@@ -15,6 +15,7 @@ from hotplate.programs.graphs import Graphs
 from hotplate.programs.program import BuildStats, Program, Request
 from hotplate.programs.shadow import refuse_in_fake_mode
 from hotplate.programs.state import State
+from hotplate.residency.executor import Executor
 from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.activations.planner import ActivationPlanner
 from hotplate.runtime.blocks.between import HARMLESS_REASONS
@@ -30,10 +31,11 @@ from hotplate.runtime.values import contiguous, lent_to, restore_layout
 from hotplate.step_cache import skips
 from hotplate.step_cache.skips import Skips
 from hotplate.torch_private import FORWARD_HOOKS
+from hotplate.weights.derived import DerivedWeights
 from hotplate.weights.group import WeightGroup
-from hotplate.weights.layout import Prepacking
 
 _PRE_HOOKS, _HOOKS = FORWARD_HOOKS
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class ContextSlot:
@@ -203,7 +205,7 @@ class ForwardContext:
     def _may_capture(self) -> bool:
         resources = self.resources
         reasons = {block.reason for block in self.blocks.values()}
-        if not resources.executor.is_settled or reasons - {None, "", *HARMLESS_REASONS}:
+        if not resources.executor.is_replayable or reasons - {None, "", *HARMLESS_REASONS}:
             return False
         if self._retries.unproven:  # not in this forward; if in none, `Graphs` goes on to say why
             return resources.inspector.current().is_unpredictable
@@ -215,14 +217,23 @@ class ForwardContext:
 
     def acquire(self, group: WeightGroup) -> None:
         """Bind the device copies of `group`'s weights, and prefetch the next ones."""
-        if self._op_retry:
-            return self._op_retry.run(self.planner.acquire, (group,), {})
-        return self.planner.acquire(group)
+        self._move(self.planner.acquire, Executor.fetch, group)
 
     def release(self, group: WeightGroup) -> None:
-        if self._op_retry:
-            return self._op_retry.run(self.resources.executor.release, (group,), {})
-        return self.resources.executor.release(group)
+        self._move(self.resources.executor.release, Executor.put_back, group)
+
+    def _move(
+        self, move: Callable[[WeightGroup], None], replayed: Callable[..., Any], group: WeightGroup
+    ) -> None:
+        """Call `move`. A CPU graph records `replayed` for it, so that pages still come and go."""
+        executor, recording = self.resources.executor, cpu_graph.current_recording()
+        if recording and executor.moves_pages:
+            recording.add_step(replayed, weakref.proxy(executor), group)  # which holds the graphs
+        with cpu_graph.paused() if recording and executor.moves_pages else _AS_IT_IS:
+            if self._op_retry:
+                self._op_retry.run(move, (group,), {})
+            else:
+                move(group)
 
     def show_to_hooks(self, module: nn.Module, value: Any) -> bool:
         """Give the feature maps in `value` their plain layout, and return True, if hooks see them.
@@ -240,7 +251,7 @@ class ForwardContext:
         self, name: str, runner: BlockRunner, args: Any, kwargs: Any, state: State | None = None
     ) -> Any:
         """Run the program that `runner`'s guards choose for the block `name`."""
-        runner.prepacking = self.prepacking(name)
+        runner.derived = self.derived(name)
         with cpu_graph.paused():
             state = state or runner.state(self.library.is_inert)
             given = (state, args, kwargs, self.library.switches(), self._obtain)
@@ -248,10 +259,10 @@ class ForwardContext:
                 return self._op_retry.run(runner.run, given, {})
             return runner.run(*given)
 
-    def prepacking(self, name: str) -> Prepacking:
-        """Return which prepacked forms of a block's weights may outlast its call."""
+    def derived(self, name: str) -> DerivedWeights | None:
+        """Return what keeps the derived forms of a block's weights, if the device has any."""
         executor = self.resources.executor
-        return executor.prepacking(self.group_of.get(name, executor.rest))
+        return executor.derived(self.group_of.get(name, executor.rest))
 
     def _obtain(self, request: Request) -> Program:
         """Find or build a program. The first miss builds all that the forward lacks at once."""

@@ -1,6 +1,5 @@
 """A weight group's tensors in one host buffer, so that a single copy moves them to a device."""
 
-import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,9 +11,6 @@ from hotplate.weights.region import Region
 
 # Pins a buffer and returns what unpins it, or None if the driver refuses.
 Pinner = Callable[[torch.Tensor], Callable[[], None] | None]
-
-# By the address of each convolution's weight in them.
-_by_convolution: weakref.WeakValueDictionary[int, "FlatBuffer"] = weakref.WeakValueDictionary()
 
 
 class FlatBuffer:
@@ -28,19 +24,11 @@ class FlatBuffer:
         self._wants_pinning = self._was_refused = False
         self.buffer = region.tensor(0, region.nbytes)
         self.tensors = [place.shaped(region.tensor(place.offset, place.nbytes)) for place in places]
-        convolutions = {tensor.data_ptr(): self for tensor in self.tensors if tensor.ndim > 3}
-        self._has_convolutions = bool(convolutions)
-        _by_convolution.update(convolutions)
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         for target, tensor in zip(self.tensors, tensors, strict=True):
             target.copy_(tensor.detach())
         self.region.forget_pages()
-
-    def forget_convolutions(self) -> None:
-        """Drop the pages if there are convolutions, since a CPU's programs prepack those."""
-        if self._has_convolutions:
-            self.region.forget_pages()
 
     @property
     def in_file(self) -> bool:
@@ -63,12 +51,6 @@ class FlatBuffer:
                 if unpin:
                     region.unpin = forks.finalize(self, _unpin, unpin, self.buffer)
                     region.unpin.atexit = False
-
-
-def forget_pages_of(convolution: torch.Tensor) -> None:
-    """Drop the pages of the flat buffer that holds a weight which has just been prepacked."""
-    if buffer := _by_convolution.get(convolution.data_ptr()):
-        buffer.forget_convolutions()
 
 
 def _unpin(unpin: Callable[[], None], buffer: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from hotplate.weights.aliases import memory_of, private_views
 from hotplate.weights.binding import ORIGINAL, Binding, MergedLayers
+from hotplate.weights.derived import DerivedWeights
 from hotplate.weights.flat_buffer import FlatBuffer
 from hotplate.weights.flatten import flatten, leaves_of, rebuild
 from hotplate.weights.host import HostAllocator, make_room, spare_ram
@@ -67,6 +68,11 @@ class WeightGroup(TrackedWeights):
         self.adaptation: Adaptation | None = None
         self.branch_bytes = 0  # what the adaptation adds to a device copy
         self.use = Use(host.in_every_step)
+        self.derived = DerivedWeights(host)
+        # A mapped copy's tensors, one for each slot. They outlast its pages, and so do graphs and
+        # derived forms.
+        self.mapped_weights: list[torch.Tensor] | None = None
+        self._merged: FlatBuffer | None = None  # those of them that have a LoRA
         self._host = host
         self._redirect = Redirect()
         self._binding: Binding | None = None
@@ -108,7 +114,8 @@ class WeightGroup(TrackedWeights):
         if self.monitor.has_read_bytes and self.flat_buffer:
             self.monitor.has_read_bytes = False
             self.forget_pages()
-            self.flat_buffer.forget_convolutions()
+            if self.derived.nbytes:  # which programs read in place of the weights
+                self.flat_buffer.region.forget_pages()
 
     def _is_untouched(self) -> bool:
         return self.monitor.is_untouched() and not self.mirrors and not self.is_replaced()
@@ -122,6 +129,7 @@ class WeightGroup(TrackedWeights):
         self.mirrors = {i: mirror for i, mirror in self.mirrors.items() if kept[i]}
         self._read({})
         self.revision += 1
+        self.forget_mapping()
         if self.flat_buffer and not self._lives_in(self.flat_buffer):
             self.flat_buffer, self._left_out = None, 0
         for position, mirror in self.mirrors.items():
@@ -141,6 +149,7 @@ class WeightGroup(TrackedWeights):
                 buffer = FlatBuffer(region, self.places)
                 buffer.fill(self._data)
             self.forget_pages()
+            self.forget_mapping()
             # A checkpoint's pages are not the heap's, and a trim makes later allocations slower.
             freed = 0 if self._lies_in_checkpoints() else self.nbytes
             self._move_into(buffer)
@@ -183,7 +192,19 @@ class WeightGroup(TrackedWeights):
     def adapt(self, adaptation: Adaptation | None) -> None:
         """Set the LoRAs that device copies get from now on."""
         self.adaptation = adaptation
+        self.forget_mapping()
         self.branch_bytes = adaptation.branch_bytes(self.payloads) if adaptation else 0
+
+    @property
+    def merged_bytes(self) -> int:
+        """The memory that the LoRAs take where the user's own tensors are not copied."""
+        changed = (
+            self.payloads[i]
+            for i in (self.adaptation.slots if self.adaptation else ())
+            if i is not None
+        )
+        copied = (each for each in changed if not hasattr(each, "__tensor_flatten__"))
+        return self.branch_bytes + sum(each.nbytes for each in copied)
 
     def stand_ins(self) -> list[torch.Tensor]:
         """Return for each slot a tensor with the type and shape of its device copy."""
@@ -212,25 +233,20 @@ class WeightGroup(TrackedWeights):
 
     def in_place(self, device: torch.device, layout: WeightLayout) -> list[torch.Tensor]:
         """Return the payloads' own memory, and copy only those that `layout` rearranges."""
+        self.forget_mapping()
         self._is_in_place = True
         data, buffer = self._data, self.flat_buffer
+        self.derived.sources = [buffer.region] if buffer else []
         if buffer and self._left_out and buffer.buffer.device.type == device.type:
             data = buffer.tensors  # those that were left out may be unaligned, or elsewhere
         pairs = zip(data, self.places, strict=True)
         return [conform(leaf, layout.stride(place)) for leaf, place in pairs]
 
     def mapped(self) -> list[torch.Tensor]:
-        """Return the flat buffer's tensors, whose pages then stay until `unmap`.
-
-        They are new objects, so that what a program caches on them is freed with them.
-        """
+        """Return the flat buffer's tensors, as new objects on which nothing is cached."""
         assert self.flat_buffer is not None
         self._is_in_place = True
         return [tensor.data for tensor in self.flat_buffer.tensors]
-
-    def unmap(self) -> None:
-        self._is_in_place = False
-        self.forget_pages()
 
     def copied_to(self, device: torch.device, layout: WeightLayout) -> list[torch.Tensor]:
         """Copy the tensors one by one, with no flat buffer."""
@@ -264,6 +280,53 @@ class WeightGroup(TrackedWeights):
                     vars(weight)[ORIGINAL] = data
                 weights[position] = weight
         return weights
+
+    # A mapped copy, whose pages stand for device memory
+
+    def keep_mapped(self, weights: list[torch.Tensor]) -> None:
+        """Keep what was made of `mapped` until an edit or another LoRA. Merges go to a file."""
+        assert self.flat_buffer is not None
+        own = {tensor.data_ptr() for tensor in self.flat_buffer.tensors}
+        leaves = (leaf for weight in weights for leaf in leaves_of(weight) if leaf.numel())
+        merged = list({id(leaf): leaf for leaf in leaves if leaf.data_ptr() not in own}.values())
+        self.derived.clear()
+        if merged:
+            places, nbytes = lay_out(merged)
+            with torch.inference_mode(False), torch.no_grad():
+                self._merged = FlatBuffer(self._host.allocate(nbytes, True, self.use), places)
+                self._merged.fill(merged)
+                for leaf, stored in zip(merged, self._merged.tensors, strict=True):
+                    leaf.data = stored
+            self.flat_buffer.region.forget_pages()
+        self.derived.sources = [each.region for each in (self.flat_buffer, self._merged) if each]
+        self.mapped_weights, self.derived.in_file = weights, True
+
+    def forget_mapping(self) -> None:
+        """Free the merged and the derived weights of a mapped copy."""
+        if self.mapped_weights is not None:
+            self.mapped_weights = self._merged = None
+            self.derived.clear()
+            self.derived.in_file = False
+        self.derived.sources = ()
+
+    def bytes_to_map(self) -> list[torch.Tensor]:
+        """Return the bytes that the block is likely to read from files."""
+        assert self.flat_buffer is not None
+        if self.mapped_weights is None:
+            return [self.flat_buffer.buffer[: self.nbytes]]
+        leaves = (leaf for weight in self.mapped_weights for leaf in leaves_of(weight))
+        return [self.derived.bytes_read_for(leaf) for leaf in leaves if leaf.numel()]
+
+    def map(self) -> None:
+        """Let the pages of `mapped_weights` stay until `unmap`."""
+        self._is_in_place = True
+
+    def unmap(self) -> None:
+        self._is_in_place = False
+        self.forget_pages()
+        self.derived.forget_pages()
+        if self._merged:
+            self._merged.region.forget_pages()
 
     # Binding
 

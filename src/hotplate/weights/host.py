@@ -70,6 +70,11 @@ class HostAllocator:
                 ) from error
         return region
 
+    def allocate_derived(self, nbytes: int, in_file: bool) -> Region:
+        """Allocate for what can be made again, and so is dropped where weights would be moved."""
+        with ACCOUNT:
+            return OwnRegion(self._spill, _in_pages(nbytes), in_file, Use())
+
     def spare_disk(self) -> int:
         """Return the free disk space for weights. A tmpfs has none, since it is RAM itself."""
         folder = self._spill.folder()
@@ -132,7 +137,11 @@ def usable_cores() -> int:
 def spare_ram() -> int:
     """Return the RAM that weights may still take, less a reserve for activations and builds."""
     available, total = ram()
-    return available - min(total // 6, _MOST_RESERVED_BYTES)
+    return available - reserve_of(total)
+
+
+def reserve_of(total: int) -> int:
+    return min(total // 6, _MOST_RESERVED_BYTES)
 
 
 def ram() -> tuple[int, int]:

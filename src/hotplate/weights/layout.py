@@ -1,6 +1,5 @@
 """How tensors lie in memory: strides, alignment, and places in a flat buffer."""
 
-import enum
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,14 +41,6 @@ class WeightLayout:
         if self.channels_last and len(place.shape) == 4:
             return dense_strides(place.shape, channels_last=True)
         return place.stride
-
-
-class Prepacking(enum.Enum):
-    """Which forms of a weight that a program makes, such as oneDNN's, may outlast a call."""
-
-    NOTHING = enum.auto()
-    SAME_SIZE = enum.auto()  # they take the place of the weights themselves in a budget
-    ALL = enum.auto()
 
 
 def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[Place], int]:

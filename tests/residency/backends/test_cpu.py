@@ -4,7 +4,6 @@ import copy
 import mmap
 import re
 import sys
-import weakref
 
 import numpy as np
 import pytest
@@ -14,9 +13,12 @@ from helpers import Mixed, Stack, assert_same_output, rows
 from torch import nn
 
 import hotplate
+from hotplate.runtime.runner import runner_of
 from hotplate.torch_private import onednn
 from hotplate.weights import pages
+from hotplate.weights.derived import DerivedWeights
 
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads the page table")
 SMALL = {"height": 32, "width": 32}
 WIDTH, DEPTH = 128, 12
 BLOCK_BYTES = sum(weight.nbytes for weight in Mixed(WIDTH).parameters())
@@ -28,38 +30,65 @@ def convolutional(memory, depth=DEPTH, width=WIDTH):
     return hotplate.accelerate(model, memory=memory), rows(1, width, 4, 4)
 
 
+def matrices(model):
+    return [weight for weight in model.parameters() if weight.ndim == 2]
+
+
 def present_bytes(weights):
     """By the page in the middle of each, since the kernel maps some around any that is read."""
-    middles = {(w.data_ptr() + w.nbytes // 2) // mmap.PAGESIZE: w for w in weights if w.ndim == 2}
+    middles = {(w.data_ptr() + w.nbytes // 2) // mmap.PAGESIZE: w for w in weights}
     return sum(w.nbytes for page, w in middles.items() if pages.page_table(page, 1)[0] >> 63)
 
 
 @pytest.fixture
 def packings(monkeypatch):
-    """A weak reference to each weight that has been put in oneDNN's layout."""
+    """The shape of each weight that has been put in oneDNN's layout."""
     made, pack = [], onednn.pack_convolution
 
     def counted(*args):
-        made.append(weakref.ref(result := pack(*args)))
-        return result
+        made.append(args[0].shape)
+        return pack(*args)
 
     monkeypatch.setattr(onednn, "pack_convolution", counted)
     return made
 
 
+def layouts(model):
+    """The bytes of the form that a program took last of each convolution's weight."""
+    groups = runner_of(model).groups.values()
+    weights = [w for group in groups for w in group.mapped_weights or () if w.ndim == 4]
+    forms = [(w, DerivedWeights.bytes_read_for(w)) for w in weights]
+    return [data for weight, data in forms if data.data_ptr() != weight.data_ptr()]
+
+
+@linux_only
 @pytest.mark.parametrize("blocks", [8, 2 * DEPTH])
-def test_blocks_that_stay_are_laid_out_once_and_until_they_leave(packings, blocks):
+def test_blocks_are_laid_out_once_and_their_pages_come_and_go(packings, blocks):
     model, x = convolutional(blocks * BLOCK_BYTES)
-    for _ in range(5):
-        model(x)
-    (plan,) = hotplate.report(model).plan.values()
-    assert plan.resident_blocks
-    assert len(packings) == 2 * plan.resident_blocks
-    for side in 5 * [6] + 5 * [9]:  # each size gets a graph, which must not keep a layout alive
-        model(rows(1, WIDTH, side, side))
-    assert sum(each() is not None for each in packings) == 2 * plan.resident_blocks
+    expected = model(x)
+    for _ in range(6):  # a graph takes over, and must move the same pages
+        assert torch.equal(model(x), expected)
+        assert 0 < present_bytes(layouts(model)) <= blocks * BLOCK_BYTES
+        report = hotplate.report(model)
+        assert report.streamed_bytes_per_step == report.plan["Stack"].streamed_bytes
+    assert len(runner_of(model).resources.graphs) == 1
     model.to("cpu")
-    assert all(each() is None for each in packings)
+    assert len(layouts(model)) == 2 * DEPTH and present_bytes(layouts(model)) == 0
+    assert torch.equal(model(x), expected)
+    assert len(packings) == 2 * DEPTH and len(runner_of(model).resources.graphs) == 1
+
+
+def test_a_graph_of_streamed_blocks_follows_edits():
+    model, x = convolutional(4 * BLOCK_BYTES, depth=6)
+    plain = copy.deepcopy(model)
+    for index in range(2):
+        for _ in range(8):
+            assert_same_output(plain, model, x)
+        assert len(runner_of(model).resources.graphs) == 1
+        for each in (plain, model):
+            for layer in each.layers[index::2]:
+                layer.wide.weight.data.neg_()
+    assert_same_output(plain, model, x)
 
 
 @pytest.mark.slow
@@ -77,20 +106,18 @@ def test_onednn_converts_no_kept_weight_at_any_size(memory, capfd):
         assert ",convolution," in ran and not re.search(",reorder,.*,96x96x[13]x[13],", ran)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the page table")
+@linux_only
 def test_pages_leave_with_their_blocks():
     model = hotplate.accelerate(Stack(depth=16, width=1024), memory="100MiB")
     for _ in range(3):
         model(rows(2, 1024))
-        assert 50 << 20 < present_bytes(model.parameters()) <= 100 << 20
+        assert 50 << 20 < present_bytes(matrices(model)) <= 100 << 20
     model.to("cpu")
-    assert present_bytes(model.parameters()) == 0
+    assert present_bytes(matrices(model)) == 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cores", [1, 2], ids=["no spare core", "a spare core"])
-def test_a_lora_is_merged_into_copies_and_never_into_the_file(cores, tmp_path, monkeypatch):
-    monkeypatch.setattr("hotplate.residency.backends.cpu.usable_cores", lambda: cores)
+def test_a_lora_is_merged_into_copies_and_never_into_the_file(tmp_path):
     pipe = hotplate.accelerate(tiny.pipeline("sdxl"))
     file = tiny.write_lora(pipe, tmp_path / "lora.safetensors")
     without = tiny.generate(pipe, **SMALL)
@@ -116,13 +143,14 @@ def test_a_write_around_torch_may_be_undone_after_a_block_has_returned():
 
 
 @pytest.mark.filterwarnings("ignore::hotplate.HotplateWarning")
-def test_a_block_that_turns_eager_does_not_hold_its_weights_twice(packings):
+@linux_only
+def test_a_block_that_turns_eager_does_not_hold_its_weights_twice():
     model, x = convolutional("100MiB")
     for _ in range(4):
         model(x)
     model.layers[1].wide.register_forward_hook(lambda *_: None)
     model(x)
-    assert sum(each() is not None for each in packings) == 2 * (DEPTH - 1)
+    assert not any(present_bytes([each]) for each in layouts(model)[2:4])
 
 
 def test_streamed_weights_leave_ram_once_their_aliases_are_gone():

@@ -14,11 +14,9 @@ from torch import nn
 
 from hotplate.residency.budget import Memory
 from hotplate.residency.copies import DeviceCopy
+from hotplate.weights.allowance import Allowances
 from hotplate.weights.group import WeightGroup
-from hotplate.weights.layout import Prepacking, WeightLayout
-
-# Makes a group's copy, in the given buffer if there is one.
-Copier = Callable[[WeightGroup, WeightLayout, torch.Tensor | None], DeviceCopy]
+from hotplate.weights.layout import WeightLayout
 
 
 class GraphKind(enum.Enum):
@@ -36,6 +34,7 @@ class Loader(ABC):
     prefetches = False  # whether starting the copy of a resident group early gains anything
     refills = False  # whether a copy's buffer can take other LoRAs and keep its address
     can_evict = True  # whether dropping a copy frees memory
+    keeps_addresses = False  # whether a group comes back as the same tensors, which graphs survive
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -73,10 +72,6 @@ class Loader(ABC):
         """Return a ring's buffers. With none, a block is copied when needed and freed after."""
         return []
 
-    def streamer(self, groups: Sequence[WeightGroup]) -> Copier:
-        """Return what makes the copies for a ring that streams `groups`."""
-        return self.copy
-
     def pack(self, group: WeightGroup) -> None:
         """Move `group` into the kind of flat buffer that it will be loaded from."""
         group.ensure_flat_buffer()
@@ -85,9 +80,15 @@ class Loader(ABC):
         """Tell whether the user's own tensors of `group` count against the budget."""
         return self.device in group.devices
 
-    def prepacking(self, resident: DeviceCopy | None) -> Prepacking:
-        """Tell what a program may keep for a group, given its copy if it is resident."""
-        return Prepacking.NOTHING
+    def derived_allowances(
+        self, groups: Sequence[WeightGroup], budget: int | None
+    ) -> Allowances | None:
+        """Return how large the derived weights of a model may be, or None if none are kept."""
+        return None
+
+    def derived_bytes(self, groups: Iterable[WeightGroup]) -> int:
+        """Return the device memory that the resident `groups` take beyond their weights' size."""
+        return 0
 
     def device_bytes(self, groups: Iterable[WeightGroup], held: int) -> int:
         """Return the device memory to report for `groups`, of which the budget counts `held`."""

@@ -12,19 +12,19 @@ import torch
 from torch import nn
 
 from hotplate import forks
-from hotplate.residency.backends.base import Copier, GraphKind, Loader
-from hotplate.residency.backends.streaming import StreamingBackend, UploadLoader
+from hotplate.residency.backends.base import Backend, GraphKind, Loader
 from hotplate.residency.copies import DeviceCopy, Transfer
-from hotplate.weights.flat_buffer import FlatBuffer
+from hotplate.weights import derived_ram
+from hotplate.weights.allowance import Allowances, allowances
 from hotplate.weights.group import WeightGroup
-from hotplate.weights.host import ram, usable_cores
-from hotplate.weights.layout import Prepacking, WeightLayout
+from hotplate.weights.host import ram
+from hotplate.weights.layout import WeightLayout
 
 _WORTH_A_THREAD = 16 << 20
 
 
-class CpuBackend(StreamingBackend):
-    """Drives the CPU, with one helper thread in place of a copy stream."""
+class CpuBackend(Backend):
+    """Drives the CPU, with one helper thread that reads files ahead."""
 
     compiles = True
     graph_kind = GraphKind.OPS
@@ -35,7 +35,7 @@ class CpuBackend(StreamingBackend):
 
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
-        self._copier = forks.Worker("hotplate-copy")
+        self._reader = forks.Worker("hotplate-copy")
 
     def loader(self, has_budget: bool) -> Loader:
         return MappingLoader(self) if has_budget else BorrowingLoader(self)
@@ -50,83 +50,87 @@ class CpuBackend(StreamingBackend):
     def total_bytes(self) -> int:
         return ram()[1]
 
-    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer | None:
-        if torch.get_num_threads() >= usable_cores():  # a thread would only get in compute's way
-            destination.copy_(source)
-            return None
-        # numpy copies on this thread alone; torch would start a second team of OpenMP threads.
-        into, data = destination.numpy(), source.numpy()
-        return _ThreadTransfer(self._copier, lambda: into.__setitem__(..., data))
-
-    def read_ahead(self, buffer: torch.Tensor) -> Transfer | None:
-        """Start reading the pages of a mapped file."""
+    def read_ahead(self, buffers: Sequence[torch.Tensor]) -> Transfer:
+        """Start reading the pages of mapped files."""
         # One byte of each page, since MADV_WILLNEED reads only the start of a long range.
-        return _ThreadTransfer(self._copier, buffer.numpy()[:: mmap.PAGESIZE].max)
+        samples = [buffer.numpy()[:: mmap.PAGESIZE] for buffer in buffers]
+        return _ThreadTransfer(self._reader, lambda: [each.max() for each in samples])
 
     def synchronize(self) -> None:
-        self._copier.submit(int)()
+        self._reader.submit(int)()
 
 
 class _ThreadTransfer:
-    """A copy on the helper thread. The CPU has no queue, so to order work after it is to block."""
+    """Work on the helper thread. The CPU has no queue, so to order work after it is to block."""
 
-    def __init__(self, worker: forks.Worker, copy: Callable[[], Any]) -> None:
-        self.wait = self.synchronize = worker.submit(copy)
+    def __init__(self, worker: forks.Worker, work: Callable[[], Any]) -> None:
+        self.wait = self.synchronize = worker.submit(work)
 
 
 class _MappedCopy(DeviceCopy):
-    """The pages of a group's file, which are dropped with this object."""
+    """The pages of a group's files, which are dropped with this object."""
+
+    def weights(self) -> list[torch.Tensor]:
+        if self._weights is None:
+            if self.group.mapped_weights is None:
+                self.group.keep_mapped(super().weights())
+            self.settle()
+            self.group.map()
+            self._weights, self.transfer = self.group.mapped_weights, None
+        return super().weights()
 
     def __del__(self) -> None:
         super().__del__()
         self.group.unmap()
 
 
-class MappingLoader(UploadLoader):
-    """Computes with the pages of a group's file. Only merging a LoRA takes a real copy."""
+class MappingLoader(Loader):
+    """Computes with the pages of files: a group's own, its merged LoRAs and its derived weights."""
 
-    _backend: CpuBackend
-    refills = False  # whether a group is mapped or copied depends on its LoRAs
+    slots = 3
+    prefetches = keeps_addresses = True
 
-    def load(self, group: WeightGroup, layout: WeightLayout) -> DeviceCopy:
-        return self.copy(group, layout) if group.adaptation else self._map(group, layout, None)
+    def __init__(self, backend: CpuBackend) -> None:
+        super().__init__(backend.torch_device)
+        self._backend = backend
 
-    def streamer(self, groups: Sequence[WeightGroup]) -> Copier:
-        # LoRAs are merged into a slot, whose pages would then count on top of any mapped ones.
-        return self.copy if any(group.adaptation for group in groups) else self._map
-
-    def _map(
-        self, group: WeightGroup, layout: WeightLayout, slot: torch.Tensor | None
+    def copy(
+        self, group: WeightGroup, layout: WeightLayout, buffer: torch.Tensor | None = None
     ) -> DeviceCopy:
-        """Map `group`. A `slot` only holds its place, and takes no pages while it is unwritten."""
-        copy = _MappedCopy(group, group.nbytes, group.mapped, buffer=slot)
-        source = self._stage(group)
+        """Map `group`. A ring's `buffer` only holds its place, and takes no pages."""
+        group.ensure_flat_buffer(in_file=True)
         group.monitor.watch()
+        copy = _MappedCopy(group, group.nbytes, group.mapped, buffer=buffer)
         if group.nbytes >= _WORTH_A_THREAD:
-            copy.transfer = self._backend.read_ahead(source.buffer[: group.nbytes])
+            copy.transfer = self._backend.read_ahead(group.bytes_to_map())
         return copy
 
-    def _stage(self, group: WeightGroup) -> FlatBuffer:
-        return group.ensure_flat_buffer(in_file=True)
+    def load(self, group: WeightGroup, layout: WeightLayout) -> DeviceCopy:
+        return self.copy(group, layout)
+
+    def allocate_slots(self, count: int, nbytes: int) -> list[torch.Tensor]:
+        return [torch.empty(nbytes, dtype=torch.uint8, device="meta")] * count
 
     def pack(self, group: WeightGroup) -> None:
-        self._stage(group)
+        group.ensure_flat_buffer(in_file=True)
 
     def holds_sources(self, group: WeightGroup) -> bool:
         return False
 
-    def prepacking(self, resident: DeviceCopy | None) -> Prepacking:
-        # The file's pages are dropped once a program has its own form, which takes their place.
-        return Prepacking.SAME_SIZE if isinstance(resident, _MappedCopy) else Prepacking.NOTHING
+    def derived_allowances(self, groups: Sequence[WeightGroup], budget: int | None) -> Allowances:
+        limit = derived_ram.most() if budget is None else budget
+        spare = limit - sum(group.nbytes for group in groups)
+        places = (place for group in groups for place in group.places)
+        return allowances(places, spare, replace_weights=budget is not None)
 
-    def notes(self, groups: Sequence[WeightGroup]) -> list[str]:
-        return []
+    def derived_bytes(self, groups: Iterable[WeightGroup]) -> int:
+        return sum(group.derived.growth for group in groups)
 
 
 class BorrowingLoader(MappingLoader):
     """Computes with the user's own tensors. Only blocks that the user has offloaded are mapped."""
 
-    prefetches = can_evict = False
+    prefetches = can_evict = keeps_addresses = False
 
     def load(self, group: WeightGroup, layout: WeightLayout) -> DeviceCopy:
         if not (group.devices <= {self.device} and group.is_usable_in_place()):
@@ -136,11 +140,13 @@ class BorrowingLoader(MappingLoader):
     def pack(self, group: WeightGroup) -> None:
         group.ensure_flat_buffer()
 
-    def prepacking(self, resident: DeviceCopy | None) -> Prepacking:
-        return Prepacking.ALL
+    def derived_bytes(self, groups: Iterable[WeightGroup]) -> int:
+        in_ram = [group for group in groups if not group.derived.in_file]
+        return sum(group.derived.nbytes + group.merged_bytes for group in in_ram)
 
     def device_bytes(self, groups: Iterable[WeightGroup], held: int) -> int:
-        return sum(group.nbytes for group in groups)
+        groups = list(groups)
+        return sum(group.nbytes for group in groups) + self.derived_bytes(groups)
 
     def host_location(self, groups: Sequence[WeightGroup]) -> str:
         return "file" if super().host_location(groups) == "file" else "device"

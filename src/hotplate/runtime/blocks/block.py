@@ -19,8 +19,7 @@ from hotplate.programs.watch import Watch
 from hotplate.runtime.blocks import conditioning, views
 from hotplate.runtime.library import ModelLibrary
 from hotplate.runtime.notices import Notices
-from hotplate.weights.derived import forget_derived
-from hotplate.weights.layout import Prepacking
+from hotplate.weights.derived import DerivedWeights
 
 # A program that a fake run has found to be needed: its runner, and its call with that call's key.
 FakeCall = tuple[BlockRunner, Any, BlockCall]
@@ -47,7 +46,7 @@ class BlockContext(Protocol):
         self, name: str, runner: BlockRunner, args: Any, kwargs: Any, state: State | None = None
     ) -> Any: ...
 
-    def prepacking(self, name: str) -> Prepacking: ...
+    def derived(self, name: str) -> DerivedWeights | None: ...
 
 
 class Block:
@@ -85,10 +84,8 @@ class Block:
         else:
             self.reason = ""
             return result
-        if (
-            context.prepacking(self.name) is Prepacking.SAME_SIZE
-        ):  # its own code brings the file's pages back
-            forget_derived(self.module.parameters())
+        if derived := context.derived(self.name):
+            derived.yield_to_weights()
         return self.run_eagerly(args, kwargs, reason)
 
     def run_eagerly(self, args: Any, kwargs: Any, reason: str) -> Any:
