@@ -10,6 +10,7 @@ from concurrent.futures import Future
 import numpy as np
 import torch
 
+from hotplate.programs import script
 from hotplate.programs.shared_kernel import KernelJob
 from hotplate.torch_private import PROGRAM_FILES
 from hotplate.weights.layout import conform, dense_strides
@@ -49,6 +50,7 @@ def _program(pickled, device):
         if getattr(node.kwargs.get("device"), "type", None) == device.type:
             node.update_kwarg("device", device)
     graph.recompile()
+    graph_program = job.script and script.function_of(job.script)
 
     def run(inputs):
         inputs = [
@@ -66,6 +68,8 @@ def _program(pickled, device):
                 assert size == (
                     sizes.setdefault(expected, size) if isinstance(expected, str) else expected
                 )
+        if graph_program:
+            return graph_program(inputs)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             return list(graph(*inputs))
 

@@ -17,6 +17,7 @@ from hotplate.programs.failures import BuildFailed, Cause
 from hotplate.programs.guards import Guards
 from hotplate.programs.job import Argument, CompileJob, Inputs
 from hotplate.programs.program import BuildStats
+from hotplate.torch_private import trace_operations
 
 CPU = torch.device("cpu")
 
@@ -131,12 +132,17 @@ def test_native_code_calls_an_operator_with_an_opaque_weight(tmp_path):
     cache = program_cache.program_cache_for(tmp_path / "cache", CPU)
     assert cache.build_kernels([DOUBLE, SCATTER], BuildStats()) == ""
     cache.stop_workers()
-    module = torch.fx.symbolic_trace(lambda w, x: [RELU(x + 1, w) * 3])
     arguments = [Argument(torch.float32, (4, 4)), Argument(torch.float32, ("n[0]", "n[1]"))]
     inputs = Inputs(CPU, [], arguments, {"n[0]": 8, "n[1]": 16})
+    _, mode, fakes = inputs.fakes()
+    with mode:  # a script holds no constants, so AOTInductor takes over
+        module = trace_operations(
+            lambda w, x: [RELU(x + 1, w) * 3, torch.tensor(range(99)) + 1], fakes, {}
+        )
     job = CompileJob.of(module, inputs, operators.modules_for(module.graph))
     with contextlib.closing(compile_pool.CompilePool(CPU, tmp_path)) as pool:
         pool.submit(job, tmp_path / "program").result()
+    assert list(tmp_path.glob("program/data/*/*/*.wrapper.so"))
     run = program_cache.load_program(tmp_path / "program", CPU)
     for x in (rows(7, 21), rows(1, 1)):
-        torch.testing.assert_close(*run([rows(4, 4).to_mkldnn(), x]), 3 * (x + 1).relu())
+        torch.testing.assert_close(run([rows(4, 4).to_mkldnn(), x])[0], 3 * (x + 1).relu())

@@ -25,6 +25,7 @@ def compile_within(monkeypatch, pixels):
         return []
 
     monkeypatch.setattr(worker, "compile_program", compile_program)
+    monkeypatch.setattr(worker, "python_wrapper", lambda *_: "")  # as on a GPU, there is no script
     return seen
 
 

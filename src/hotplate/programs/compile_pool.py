@@ -18,6 +18,7 @@ import torch
 
 from hotplate import forks
 from hotplate.options import build_timeout
+from hotplate.programs import script
 from hotplate.programs.failures import BuildFailed, Cause, cause_in
 from hotplate.programs.job import CompileJob
 from hotplate.programs.toolchain import build_environment
@@ -146,6 +147,8 @@ class CompilePool:
         return process
 
     def submit(self, job: CompileJob, folder: Path) -> Future[list[str]]:
+        if job.script:
+            return _written(job, folder)
         self._futures.append(future := self._threads.submit(self._build, job, folder))
         return future
 
@@ -208,6 +211,17 @@ class CompilePool:
         for process in self._processes:
             process.close()
         self._scratch.cleanup()
+
+
+def _written(job: CompileJob, folder: Path) -> Future[list[str]]:
+    """Finish a graph program at once, so that it waits for no worker."""
+    done: Future[list[str]] = Future()
+    try:
+        script.write(folder, job.script)
+        done.set_result([])
+    except OSError as error:
+        done.set_exception(error)
+    return done
 
 
 def bytes_for_workers() -> int:

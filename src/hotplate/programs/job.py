@@ -75,6 +75,7 @@ class CompileJob:
     backends: tuple[bool, bool, bool]  # these decide how libraries lay their outputs out
     options: Mapping[str, Any] = field(default_factory=dict)  # Inductor's, beyond the usual ones
     modules: tuple[str, ...] = ()  # those that define operators of ours in the graph
+    script: str = ""  # the whole program, if the graph needs no compiling
 
     @staticmethod
     def of(module: fx.GraphModule, inputs: Inputs, modules: tuple[str, ...] = ()) -> "CompileJob":

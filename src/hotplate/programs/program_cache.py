@@ -20,10 +20,10 @@ from hotplate.programs.finder import Finder
 from hotplate.programs.first_use import FirstUseChecker
 from hotplate.programs.program import BuildStats, Program, Request, usage_of
 from hotplate.programs.rewrites import autotunes
+from hotplate.programs.script import load_program
 from hotplate.programs.shared_kernel import SharedKernel, key_of
 from hotplate.programs.target import machine, target
 from hotplate.programs.toolchain import build_environment, fingerprint
-from hotplate.torch_private import load_program
 
 
 @functools.cache

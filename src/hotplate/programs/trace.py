@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx, nn
 
-from hotplate.programs import arguments, operators
+from hotplate.programs import arguments, graph_program, operators
 from hotplate.programs.agreement import tolerance_for
 from hotplate.programs.call import BlockCall
 from hotplate.programs.failures import Uncompilable, reason_for
@@ -130,6 +130,8 @@ def _trace(block: nn.Module, call: BlockCall, autotune: bool, open_ones: bool) -
         interface = Interface(run.outputs, _tolerance_of(graph), foldings, packings)
         interface = dataclasses.replace(interface, kernels=operators.kernels_in(graph.graph))
         job = CompileJob.of(graph, inputs, operators.modules_for(graph.graph))
+        if call.device.type == "cpu" and not has_candidates:
+            job = dataclasses.replace(job, script=graph_program.script_for(graph.graph))
         traced = Traced(job, Guards(run.reads, guards), interface)
         if autotune and has_candidates and traced.guards.accept_sizes(call.sizes):
             return _with_candidates(traced, graph, symbols, call)

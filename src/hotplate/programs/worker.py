@@ -13,10 +13,17 @@ from typing import Any
 
 import torch
 
+from hotplate.programs import loops, script
 from hotplate.programs.failures import is_out_of_memory, reason_for
 from hotplate.programs.guards import size_guards
 from hotplate.programs.job import CompileJob
-from hotplate.torch_private import PROGRAM_FILES, compile_program, import_compiler
+from hotplate.torch_private import (
+    PROGRAM_FILES,
+    compile_library,
+    compile_program,
+    import_compiler,
+    python_wrapper,
+)
 
 
 def build(job: CompileJob, folder: Path) -> list[str]:
@@ -40,11 +47,30 @@ def _compile(job: CompileJob, folder: Path) -> list[str]:
     libraries: Any = torch.backends
     libraries.cudnn.enabled, libraries.mkldnn.enabled, deterministic = job.backends
     torch.use_deterministic_algorithms(deterministic)
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        if job.inputs.device.type == "cpu":
+            try:
+                return _compile_script(job, folder, Path(scratch))
+            except script.NotAScript as error:
+                print(f"compiling with AOTInductor, since {error}", file=sys.stderr)
+        return _compile_natively(job, folder, Path(scratch))
+
+
+def _compile_script(job: CompileJob, folder: Path, scratch: Path) -> list[str]:
+    graph, sizes, inputs = job.lowered()
+    if graph.graph.find_nodes(op="get_attr"):  # they would become further inputs
+        raise script.NotAScript("its graph has constants")
+    text, source = loops.split(python_wrapper(graph, inputs, job.options))
+    (file := scratch / "loops.cpp").write_text(source, "utf-8")
+    script.write(folder, text, compile_library(file, job.options) if source else None)
+    return size_guards(sizes)
+
+
+def _compile_natively(job: CompileJob, folder: Path, scratch: Path) -> list[str]:
     graph, sizes, inputs = job.lowered()
     (folder / PROGRAM_FILES).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        for file in compile_program(graph, inputs, Path(scratch), job.options):
-            shutil.copy(file, folder / PROGRAM_FILES)
+    for file in compile_program(graph, inputs, scratch, job.options):
+        shutil.copy(file, folder / PROGRAM_FILES)
     return size_guards(sizes)
 
 

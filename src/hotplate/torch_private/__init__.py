@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -12,7 +12,7 @@ from hotplate.torch_private.compiler import (
     PROGRAM_FILES,
     compile_program,
     import_compiler,
-    load_program,
+    load_native,
     loading_folder,
     onednn,
 )
@@ -43,6 +43,13 @@ from hotplate.torch_private.modules import (
     without_transparent_mode,
 )
 from hotplate.torch_private.owners import is_borrowed
+from hotplate.torch_private.scripts import (
+    WRAPPER_FUNCTIONS,
+    bare_operator,
+    compile_library,
+    python_wrapper,
+    run_as_native,
+)
 from hotplate.torch_private.tensors import (
     CAST,
     FUSED_ATTENTION,

@@ -15,6 +15,18 @@ _IS_BEFORE_2_13 = torch.__version__ < "2.13.dev0"
 # Whether their host code runs on any CPU. Older releases always compile it with -march=native.
 GPU_PROGRAMS_ARE_PORTABLE = not _IS_BEFORE_2_13
 
+INDUCTOR_OPTIONS: dict[str, Any] = {
+    "cpp.vec_isa_ok": True,
+    # Otherwise the example's size and this process's thread count decide what is parallel.
+    "cpp.dynamic_threads": True,
+    # Loops are merged until they could feed this many, so a batch of 1 is shared out too.
+    "cpp.threads": 23,
+    "cpp.min_chunk_size": 1,
+    "compile_threads": 1,
+    # Padded or reordered outputs would not match what eager code returns.
+    "comprehensive_padding": False,
+}
+
 
 class onednn:
     """The operations that Inductor's own CPU passes use. They exist only in builds with oneDNN."""
@@ -38,8 +50,8 @@ class onednn:
 def compile_program(
     graph: torch.fx.GraphModule, inputs: Sequence[Any], scratch: Path, more: Mapping[str, Any]
 ) -> list[Path]:
-    """Return the files that `load_program` needs. `more` are further options of Inductor."""
-    options = {
+    """Return the files that `load_native` needs. `more` are further options of Inductor."""
+    options = INDUCTOR_OPTIONS | {
         "aot_inductor.package": True,
         "aot_inductor.output_path": str(scratch),
         # The wrapper only calls kernels, and optimising it takes longer than all else.
@@ -47,15 +59,6 @@ def compile_program(
         "aot_inductor.enable_line_tables": False,
         # They take 8 s and 282 MB to make, while every worker waits, and save a build 1.5 s.
         "aot_inductor.precompile_headers": False,
-        "cpp.vec_isa_ok": True,
-        # Otherwise the example's size and this process's thread count decide what is parallel.
-        "cpp.dynamic_threads": True,
-        # Loops are merged until they could feed this many, so a batch of 1 is shared out too.
-        "cpp.threads": 23,
-        "cpp.min_chunk_size": 1,
-        "compile_threads": 1,
-        # Padded or reordered outputs would not match what eager code returns.
-        "comprehensive_padding": False,
     }
     if any(tensor.is_cuda for tensor in inputs):
         options |= gpu_options(inputs)
@@ -98,7 +101,7 @@ def loading_folder(folder: Path) -> Path:
     return Path(tempfile.gettempdir()) if _IS_BEFORE_2_13 else folder
 
 
-def load_program(folder: Path, device: torch.device) -> Callable[[list[Any]], list[Any]]:
+def load_native(folder: Path, device: torch.device) -> Callable[[list[Any]], list[Any]]:
     """Load native code. The function that is returned empties the list that it is given."""
     # The public loader takes a second, imports the compiler, and unpacks into the temp folder.
     index = -1 if device.index is None else device.index
