@@ -11,6 +11,8 @@ from hotplate.bench.settings import (
     AUTOTUNED,
     CACHE_DIT,
     CACHED,
+    NCNN,
+    OPENVINO,
     QUANTIZED,
     TORCH_COMPILE,
     TORCHAO,
@@ -21,7 +23,17 @@ from hotplate.bench.settings import (
 _H100_STEP = {"flux": 118 / 129.5, "sdxl": 28 / 33.9, "vae": 28 / 38.2}
 _H100_FP8_STEP = {"flux": 78 / 103.1, "sdxl": 24 / 33.9}
 _H100_CALIBRATION_SECONDS = {"sdxl": 30, "flux": 60}
-_CPU_SPEEDUP = 1.15
+
+# On a CPU: how many times as fast as each peer's best row a step is to be.
+_PEERS = {"torch.compile": TORCH_COMPILE, "OpenVINO": OPENVINO, "ncnn": NCNN}
+_CPU_SPEEDUPS: dict[str, dict[str, float]] = {
+    "vae": {"torch.compile": 1, "OpenVINO": 3, "ncnn": 1.25},
+    "ddpm": {"torch.compile": 2, "OpenVINO": 2},
+    "sd15": {"torch.compile": 1.6, "OpenVINO": 1.6, "ncnn": 1},
+    "flux": {"torch.compile": 1.15, "OpenVINO": 1.15},
+    "pipeline": {"torch.compile": 1.15},
+}
+_DDPM, _DDPM_BATCH = "google/ddpm-cifar10-32", 4
 
 SCALE_FACTOR = 10  # of the counts in the scale suite
 _SCALE_NOISE = 1.25  # a time may grow this much more than its job
@@ -68,19 +80,27 @@ class JudgedResults(Results):
 
 
 def speed(rows: Rows, settings: Settings) -> Iterator[Target]:
-    limit = 1.0
     if _is_cpu(settings):
-        limit = 1 / _CPU_SPEEDUP if settings.is_pipeline else limit
-    elif _is_full_size(settings):
-        limit = _H100_STEP.get(settings.model, limit)
-    step = ratio(
-        _best(rows, "step_s", "hotplate", AUTOTUNED), _best(rows, "step_s", *TORCH_COMPILE)
-    )
-    yield Target("step / best torch.compile", step, limit)
+        for peer, least in _cpu_speedups(settings).items():
+            speedup = _best(rows, "step_to_hotplate_ratio", *_PEERS[peer])
+            yield Target(f"speed-up over the best {peer}", speedup, least, at_least=True)
+    else:
+        ours = _best(rows, "step_s", "hotplate", AUTOTUNED)
+        limit = _H100_STEP.get(settings.model, 1) if _is_full_size(settings) else 1
+        step = ratio(ours, _best(rows, "step_s", *TORCH_COMPILE))
+        yield Target("step / best torch.compile", step, limit)
     yield Target("first step / compile-whole", _against(rows, "first_step_s", "compile-whole"), 0.1)
-    # compile-whole does not autotune, so a build that does is no match for it.
-    cold = None if settings.compile == "max" else _against(rows, "cold_build_s", "compile-whole")
-    yield Target("cold build / compile-whole", cold, 0.5)
+    for peer, limit in (("compile-whole", 0.5), ("compile-regional", 1)):
+        # These do not autotune, so a build that does is no match for them.
+        cold = None if settings.compile == "max" else _against(rows, "cold_build_s", peer)
+        yield Target(f"cold build / {peer}", cold, limit)
+
+
+def _cpu_speedups(settings: Settings) -> dict[str, float]:
+    kind = "vae" if settings.is_lone_vae else settings.model_kind
+    if settings.model == _DDPM and (settings.batch or 1) >= _DDPM_BATCH:
+        kind = "ddpm"
+    return _CPU_SPEEDUPS.get(kind, {"torch.compile": 1})
 
 
 def image(rows: Rows, settings: Settings) -> Iterator[Target]:
@@ -94,7 +114,7 @@ def reuse(rows: Rows, settings: Settings) -> Iterator[Target]:
 
 
 def quantize(rows: Rows, settings: Settings) -> Iterator[Target]:
-    from hotplate.quantize.formats import has_fast_matmul
+    from hotplate.torch_private import has_int8_instructions
 
     ours = partial(_figure, rows, QUANTIZED)
     if settings.is_pipeline:
@@ -112,7 +132,7 @@ def quantize(rows: Rows, settings: Settings) -> Iterator[Target]:
     yield Target("step / best torchao", ratio(ours("step_s"), _best(rows, "step_s", *TORCHAO)), 1)
     limit = _H100_FP8_STEP.get(settings.model) if _is_full_size(settings) else None
     if _is_cpu(settings):
-        limit = 0.5 if settings.is_pipeline and has_fast_matmul("int8", settings.device) else None
+        limit = 0.5 if settings.is_pipeline and has_int8_instructions() else None
     if limit:
         peer = _best(rows, "step_s", *TORCHAO, *TORCH_COMPILE)
         yield Target("step / best peer", ratio(ours("step_s"), peer), limit)

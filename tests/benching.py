@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.settings import ProjectSettings
 from hotplate.bench import worker
-from hotplate.bench.harness import Harness
 from hotplate.bench.results import Row
 from hotplate.cli import main
 
@@ -22,6 +21,20 @@ def settings(**given):
 
 def hotplate_bench(arguments):
     return main(["bench", *arguments])
+
+
+class InProcessWorker:
+    """Stands in for a `WorkerProcess`. An exception of the measurement reaches the test."""
+
+    def __init__(self, pickled, job, title):
+        job.cache_folder.mkdir(parents=True, exist_ok=True)
+        self._running = worker.start(pickled)
+
+    def resume(self, again):
+        return worker.until_pause(self._running, again)
+
+    def stop(self):
+        self._running.close()
 
 
 @dataclass
@@ -47,7 +60,7 @@ def bench(tmp_path, capsys, monkeypatch):
 
     def run(model, *flags, command=hotplate_bench, real_workers=False):
         if not real_workers:
-            monkeypatch.setattr(Harness, "_run_worker", lambda _, job, title, *f: worker.main(*f))
+            monkeypatch.setattr("hotplate.bench.harness.WorkerProcess", InProcessWorker)
             monkeypatch.setattr("hotplate.bench.meters.link_speed", lambda device: 1e9)
             monkeypatch.setattr("hotplate.bench.meters.WARM_UP_STEPS", 1)
         file = tmp_path / "bench.json"

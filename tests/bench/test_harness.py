@@ -1,6 +1,8 @@
 """Runs with real worker processes."""
 
+import importlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -11,6 +13,12 @@ import torch
 from benching import hotplate_bench, settings
 
 from hotplate.bench.harness import Harness
+
+SLEEPER = """
+from hotplate.bench import turns
+def measure(job):
+    return turns.take(step_s=lambda: 2)
+"""
 
 
 def test_hotplates_rows_share_programs_but_for_autotuned_ones(tmp_path):
@@ -36,6 +44,21 @@ def test_workers_report_their_figures_and_outputs(bench, saved_ddpm):
     assert run.results["complete"]
     assert run.results["versions"]["torch"] in torch.__version__
     assert run.figures("speed")["hotplate"]["error"] < 1e-5
+    assert {"step_to_hotplate_ratio", "image_s"} <= run.figures("speed")["plain"].keys()
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_in_its_sleep_fails_its_row(tmp_path, monkeypatch):
+    (tmp_path / "sleeper.py").write_text(SLEEPER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    job = Harness(settings(), tmp_path).start(importlib.import_module("sleeper").measure, "plain")
+    assert job.is_paused
+    assert job.take_turn() == {"step_s": 2}
+    (worker,) = (x for x in psutil.Process().children() if "hotplate.bench.worker" in x.cmdline())
+    worker.kill()
+    assert job.take_turn() == {} and not job.is_paused
+    assert job.row.reason == "ended by a signal: Killed"
 
 
 @pytest.mark.slow

@@ -5,7 +5,9 @@ from benching import settings
 from hotplate.bench import random_models
 
 
-@pytest.mark.parametrize(("name", "count"), [("flux", 11_901_408_320), ("sdxl", 2_567_463_684)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("flux", 11_901_408_320), ("sdxl", 2_567_463_684), ("sd15", 859_520_964)]
+)
 def test_random_models_have_the_real_size_and_accept_their_inputs(name, count):
     chosen = {"model": name, "dtype": torch.bfloat16, "height": 64, "width": 128, "batch": 3}
     assert random_models.skeleton(settings(**chosen)).num_parameters() == count
@@ -13,7 +15,7 @@ def test_random_models_have_the_real_size_and_accept_their_inputs(name, count):
     with torch.device("meta"), torch.no_grad():
         inputs = random_models.inputs(shallow)
         (output,) = random_models.skeleton(shallow)(**inputs)
-    assert output.shape == {"flux": (3, 32, 64), "sdxl": (3, 4, 8, 16)}[name]
+    assert output.shape == ((3, 32, 64) if name == "flux" else (3, 4, 8, 16))
 
 
 def test_the_random_sdxl_has_the_real_ones_parameters():

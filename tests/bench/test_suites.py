@@ -4,12 +4,11 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from benching import settings
+from benching import InProcessWorker, settings
 
 import hotplate
-from hotplate.bench import random_models, workload
+from hotplate.bench import autoencoders, random_models, turns, workload
 from hotplate.bench.harness import Harness
-from hotplate.bench.results import Row
 from hotplate.bench.suites import profile, speed
 
 EAGER = ("--no-compile", "--contenders", "plain", "hotplate")
@@ -66,7 +65,7 @@ def test_speed_swap_and_stream(bench, saved_ddpm):
     size, link = sum(weight.nbytes for weight in unet.parameters()), 1e9
 
     plain, ours = run.figures("speed").values()
-    assert ours["step_to_plain_ratio"] == ours["step_s"] / plain["step_s"]
+    assert plain["step_to_hotplate_ratio"] == plain["step_s"] / ours["step_s"]
     assert ours["error"] < 1e-5
     assert {"first_step_s", "image_s"} <= ours.keys() & plain.keys()
     assert "cold_build_s" not in ours
@@ -86,6 +85,39 @@ def test_speed_swap_and_stream(bench, saved_ddpm):
         assert absent["reason"].startswith("needs an accelerator")
         assert f"({absent['reason']})" in run.printed
     assert "at most" not in run.printed and "targets" not in run.results["suites"]["speed"]
+
+
+@pytest.mark.parametrize("spoil", [lambda output: 1.001 * output, lambda output: output[0]])
+def test_a_wrong_output_fails_its_row_and_leaves_it_no_time(spoil, bench, saved_ddpm, monkeypatch):
+    def spoil_output(model, contender, device):
+        model.register_forward_hook(lambda module, args, output: (spoil(output[0]),))
+
+    monkeypatch.setattr("hotplate.bench.peers.torch_compile", spoil_output)
+    run = bench(saved_ddpm, "--contenders", "plain", "compile-whole")
+    plain, wrong = run.rows("speed").values()
+    assert plain["figures"]["step_to_plain_ratio"] == 1
+    assert wrong["reason"].startswith("wrong output") and wrong["figures"] == {}
+
+
+def test_a_lone_vae_decodes_at_any_size(bench, saved_pipeline, tmp_path):
+    flags = ("--height", 16, "--width", 24, "--batch", 3, "--work-dir", tmp_path)
+    run = bench(folder := saved_pipeline("sd15") / "vae", *flags, *EAGER)
+    assert run.figures("speed")["hotplate"]["error"] < 1e-5
+    latents, _ = torch.load(tmp_path / "hotplate-bench" / "inputs.pt")
+    assert diffusers.AutoencoderKL.from_pretrained(folder).decode(*latents)[0].shape == (
+        3,
+        3,
+        16,
+        24,
+    )
+
+
+def test_a_video_vae_decodes_several_frames(saved_pipeline):
+    given = settings(model=str(saved_pipeline("wan") / "vae"), height=16, width=32)
+    assert autoencoders.is_autoencoder(given.model)
+    assert not autoencoders.is_autoencoder(str(saved_pipeline("wan")))
+    vae = autoencoders.load(given)
+    assert vae.decode(autoencoders.latents(vae, given))[0].shape == (1, 3, 9, 16, 32)
 
 
 def test_a_whole_image_is_timed_in_bf16_without_a_vae(bench, saved_ddpm):
@@ -136,41 +168,55 @@ def test_serve(bench, saved_pipeline):
     assert ours["overhead_s"] > 0 and plain["mixed_image_s"] > 0
 
 
-class InstantHarness(Harness):
-    """Its jobs take 9 s with an empty cache and 1 s after that."""
-
-    def __init__(self, folder, **given):
-        super().__init__(settings(**given), folder)
-        self.facts = {"versions": {}}
-
-    def measure(self, measurement, contender, options=None, title=None):
-        job = self.job(contender, options=options)
-        first = 1 if job.cache_folder.exists() else 9
-        job.cache_folder.mkdir(parents=True, exist_ok=True)
-        if measurement is speed.measure_cold:
-            return Row(contender, figures={"cold_build_s": first})
-        return Row(
-            contender,
-            figures={"first_step_s": first, "step_s": 0.5},
-            notes=[job.options["compile"]],
-        )
+def instant_cold(job):
+    yield {"cold_build_s": instant_start(job), turns.PEAK: 1}
 
 
-def test_a_cold_start_is_never_shown_as_a_warm_one_nor_the_reverse(tmp_path):
+def instant_warm(job):
+    yield {"first_step_s": instant_start(job), "note": job.options["compile"]}
+    yield from turns.take(step_s=lambda: 0.5)
+
+
+def instant_start(job):
+    """It takes 9 s with an empty cache, and 1 s after that."""
+    seconds = 1 if (code := job.cache_folder / "code").exists() else 9
+    code.touch()
+    return seconds
+
+
+@pytest.fixture
+def instant_speed(tmp_path, monkeypatch):
+    """Run the speed suite with jobs that load no model."""
+    monkeypatch.setattr("hotplate.bench.harness.WorkerProcess", InProcessWorker)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda device: None)
+    monkeypatch.setattr(speed, "measure_cold", instant_cold)
+    monkeypatch.setattr(speed, "measure", instant_warm)
+
+    def run(*contenders, **given):
+        harness = Harness(settings(**given), tmp_path)
+        harness.facts = {"versions": {}, "hardware": {"threads": 2}, "denoiser": {"parameters": 1}}
+        return list(speed.run(harness, contenders))
+
+    return run
+
+
+def test_a_cold_start_is_never_shown_as_a_warm_one_nor_the_reverse(instant_speed):
     def starts(**given):
-        (row,) = speed.run(InstantHarness(tmp_path, **given), ["compile-whole"])
+        (row,) = instant_speed("compile-whole", **given)
         return row.figures.get("cold_build_s"), row.figures.get("first_step_s")
 
     assert starts(skip_cold=True) == (None, None)
     assert starts(skip_cold=True) == (None, 1)
     assert starts(skip_cold=True, model="another") == (None, None)
     assert starts(skip_cold=False) == (9, 1)
+    assert starts(skip_cold=("compile-whole",)) == (None, 1)
+    assert starts(skip_cold=("hotplate",)) == (9, 1)
 
 
-def test_the_autotuned_row_runs_only_where_it_differs(tmp_path):
+def test_the_autotuned_row_runs_only_where_it_differs(instant_speed):
     def modes(device, compile):
-        harness = InstantHarness(tmp_path, device=torch.device(device), compile=compile)
-        return [row.notes[0] for row in speed.run(harness, ["hotplate", "hotplate-max"])]
+        given = {"device": torch.device(device), "compile": compile}
+        return [row.notes[0] for row in instant_speed("hotplate", "hotplate-max", **given)]
 
     assert modes("cuda", True) == [True, "max"]
     assert modes("cuda", "max") == ["max"]

@@ -17,14 +17,33 @@ def test_speed_is_compared_with_the_right_peer():
         Row("compile-regional", figures={"cold_build_s": 10, "first_step_s": 4, "step_s": 0.02}),
         Row("compile-whole", figures={"first_step_s": 10, "step_s": 0.04}, reason="crashed"),
     ]
-    assert verdicts(targets.speed, rows) == [(1.5, False), (0.05, True), (None, None)]
-    results = targets.JudgedResults(settings(), {}, None)
+    expected = [(1.5, False), (0.05, True), (None, None), (6, False)]
+    assert verdicts(targets.speed, rows, device=CUDA) == expected
+    results = targets.JudgedResults(settings(device=CUDA), {}, None)
     for row in rows:
         results.add("speed", row)
     lines = results.as_text("speed").splitlines()
     assert lines[3].split() == ["compile-whole", "-", "10.00", "s", "40.0", "ms", "(crashed)"]
-    assert [line.split()[0] for line in lines[4:]] == ["MISSED", "met", "not"]
+    assert [line.split()[0] for line in lines[4:]] == ["MISSED", "met", "not", "MISSED"]
     assert not results.has_failed
+
+
+def test_on_a_cpu_each_model_is_judged_against_the_best_row_of_each_peer():
+    ratios = {"compile-whole": 3, "compile-tuned": 1.8, "openvino": 2.5, "openvino-streams": 2.1}
+    rows = [Row(name, figures={"step_to_hotplate_ratio": each}) for name, each in ratios.items()]
+    rows.append(Row("ncnn", figures={"step_to_hotplate_ratio": 1.1}))
+
+    def judged(**given):
+        return [
+            (t.value, t.limit, t.met) for t in targets.speed(rows, settings(**given)) if t.value
+        ]
+
+    ddpm = "google/ddpm-cifar10-32"
+    assert judged(model=ddpm, batch=5) == [(1.8, 2, False), (2.1, 2, True)]
+    assert judged(model=ddpm) == [(1.8, 1.15, True)]
+    assert judged(is_lone_vae=True) == [(1.8, 1, True), (2.1, 3, False), (1.1, 1.25, False)]
+    assert judged(model="sd15") == [(1.8, 1.6, True), (2.1, 1.6, True), (1.1, 1, True)]
+    assert judged(model="flux", depth=1) == [(1.8, 1.15, True), (2.1, 1.15, True)]
 
 
 def test_on_cuda_a_step_is_judged_with_autotuning_and_a_cold_build_without():
@@ -33,7 +52,8 @@ def test_on_cuda_a_step_is_judged_with_autotuning_and_a_cold_build_without():
         Row("hotplate-max", figures={"cold_build_s": 90, "step_s": 1}),
         Row("compile-whole", figures={"cold_build_s": 60, "step_s": 4}),
     ]
-    assert verdicts(targets.speed, rows, device=CUDA) == [(0.25, True), (None, None), (0.5, True)]
+    expected = [(0.25, True), (None, None), (0.5, True), (None, None)]
+    assert verdicts(targets.speed, rows, device=CUDA) == expected
     assert verdicts(targets.speed, rows, device=CUDA, compile="max")[2] == (None, None)
 
 

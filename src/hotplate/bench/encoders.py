@@ -1,7 +1,6 @@
 """Trained text and image encoders as lone modules, and inputs for them that need no data set."""
 
 import random
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def load(settings: Settings) -> torch.nn.Module:
     """Load the model, or only its encoder if it has a decoder too."""
-    source = _source(settings)
+    source = settings.source
     config = transformers.AutoConfig.from_pretrained(source)
     is_text = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     kind = transformers.AutoModelForTextEncoding if is_text else transformers.AutoModel
@@ -53,17 +52,13 @@ def inputs(model: Any, settings: Settings, count: int) -> list[dict[str, torch.T
         return [{"pixel_values": _picture(seed).to(settings.dtype)} for seed in range(count)]
     if model.main_input_name != "input_ids":
         raise HotplateError(f"{settings.model} takes neither text nor images; give another --model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(_source(settings))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings.source)
     rows = tokenizer(list(_SENTENCES[:count]), truncation=True, max_length=_TOKENS).input_ids
     return [{"input_ids": torch.tensor([row])} for row in rows]
 
 
 def input_kind(model: Any) -> str:
     return "drawn pictures" if model.main_input_name == "pixel_values" else "sentences"
-
-
-def _source(settings: Settings) -> str:
-    return str(folder) if (folder := Path(settings.model).expanduser()).is_dir() else settings.model
 
 
 def _picture(seed: int) -> torch.Tensor:

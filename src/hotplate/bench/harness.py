@@ -1,12 +1,8 @@
 """Runs each measurement in a new process, so that no contender warms up or slows down another."""
 
 import contextlib
-import json
-import os
 import pickle
 import shutil
-import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from hotplate.bench.process import WorkerProcess
 from hotplate.bench.results import Figures, Row
 from hotplate.bench.settings import BenchJob, Settings
+from hotplate.bench.worker import PAUSE
 from hotplate.errors import HotplateError
 from hotplate.sizes import Share
 
@@ -23,8 +21,54 @@ from hotplate.sizes import Share
 # figures it may yield {"note": text}, and save an array in the job's `output_file`.
 Measurement = Callable[[BenchJob], Iterable[Figures]]
 
-# Inductor keeps its precompiled headers in the temp folder, whatever its cache folder is.
-_CACHE_VARIABLES = ("HOTPLATE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR")
+
+class LiveJob:
+    """A job whose worker may be asleep between turns, and the row that it fills in."""
+
+    def __init__(self, measurement: Measurement, job: BenchJob, row: Row, title: str) -> None:
+        """Start the worker, and wait for its first pause or its end."""
+        self.row, self.is_paused, self._output_file = row, False, job.output_file
+        self._output_file.unlink(missing_ok=True)
+        self._worker = WorkerProcess(pickle.dumps((measurement, job)), job, title)
+        row.figures |= self._resume(None)
+
+    def take_turn(self) -> Figures:
+        """Return the figures of one turn, which are not added to the row."""
+        return self._resume(True) if self.is_paused else {}
+
+    def finish(self) -> None:
+        """Let the measurement run to its end, with no more turns."""
+        while self.is_paused:
+            self.row.figures |= self._resume(False)
+
+    def fail(self, reason: str) -> None:
+        """Stop the job, and drop the figures that it has."""
+        self.stop()
+        self.row.figures, self.row.reason = {}, reason
+
+    def stop(self) -> None:
+        self.is_paused = False
+        self._worker.stop()
+
+    def _resume(self, again: bool | None) -> Figures:
+        row, figures, last = self.row, dict[str, Any](), None
+        try:
+            for last in self._worker.resume(again):
+                figures |= {} if last == PAUSE else last
+                if "note" in figures:
+                    row.notes.append(figures.pop("note"))
+                reason = figures.pop("reason", None)
+                row.reason = row.reason or reason  # the first is the cause
+            self.is_paused = last == PAUSE
+        except BaseException:
+            self.stop()
+            raise
+        if not self.is_paused:
+            self.stop()
+        with contextlib.suppress(OSError, ValueError, EOFError):  # none, or cut short by a timeout
+            row.output = np.load(self._output_file)
+        self._output_file.unlink(missing_ok=True)
+        return figures
 
 
 class Harness:
@@ -46,10 +90,15 @@ class Harness:
         """Bytes per second from the host to the device."""
         return self.facts["hardware"]["link_bytes_per_s"]
 
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the denoiser's weights."""
+        width = self.settings.dtype.itemsize if self.settings.weights == "float" else 1
+        return self.facts["denoiser"]["parameters"] * width
+
     def budgets(self, weight_bytes: int | None = None) -> list[int]:
         """Those of `--memory`; else half of `weight_bytes`, which are the denoiser's by default."""
-        width = self.settings.dtype.itemsize if self.settings.weights == "float" else 1
-        half = (weight_bytes or self.facts["denoiser"]["parameters"] * width) // 2
+        half = (weight_bytes or self.weight_bytes) // 2
         total, given = self.facts["hardware"]["device_bytes"], self.settings.memory or [half]
         return [int(size.fraction * total) if isinstance(size, Share) else size for size in given]
 
@@ -59,6 +108,14 @@ class Harness:
         return BenchJob(self.settings, self.folder, contender, memory, options or {})
 
     def measure(
+        self, measurement: Measurement, contender: str, memory: int | None = None, **how: Any
+    ) -> Row:
+        """Run `measurement` to its end, and return its row. The arguments are those of `start`."""
+        job = self.start(measurement, contender, memory, **how)
+        job.finish()
+        return job.row
+
+    def start(
         self,
         measurement: Measurement,
         contender: str,
@@ -67,8 +124,8 @@ class Harness:
         options: dict[str, Any] | None = None,
         case: str | None = None,
         title: str | None = None,
-    ) -> Row:
-        """Run `measurement` in a worker. A failure becomes the row's reason.
+    ) -> LiveJob:
+        """Run `measurement` in a worker until it pauses. A failure becomes the row's reason.
 
         `options` override those that the settings give to `accelerate`. `title` names the job in
         the progress lines and the log, where the default is the measurement's module.
@@ -77,53 +134,7 @@ class Harness:
         module = getattr(measurement, "func", measurement).__module__
         title = f"{title or module.rpartition('.')[2]}: {row.label}"
         print(title, file=sys.stderr, flush=True)
-        job_file, figures_file = self.folder / "job.pickle", self.folder / "figures.jsonl"
-        job_file.write_bytes(pickle.dumps((measurement, job)))
-        figures_file.write_text("")
-        job.output_file.unlink(missing_ok=True)
-
-        fault = self._run_worker(job, title, job_file, figures_file)
-        for line in figures_file.read_text().splitlines():
-            row.figures |= json.loads(line)
-            if "note" in row.figures:
-                row.notes.append(row.figures.pop("note"))
-        row.reason = row.figures.pop("reason", fault)
-        with contextlib.suppress(OSError, ValueError, EOFError):  # none, or cut short by a timeout
-            row.output = np.load(job.output_file)
-        return row
-
-    def _run_worker(self, job: BenchJob, title: str, *files: Path) -> str | None:
-        """Return why the worker did not end well, or None if it did."""
-        caches = {name: job.cache_folder / name.lower() for name in _CACHE_VARIABLES}
-        for cache in caches.values():
-            cache.mkdir(parents=True, exist_ok=True)
-        environment = os.environ | {name: str(cache) for name, cache in caches.items()}
-        if job.contender == "compile-tuned":
-            # Only as constants are weights packed for oneDNN, and projections joined. The tracer
-            # reads this switch too, so an option of `torch.compile` would come too late.
-            environment["TORCHINDUCTOR_FREEZING"] = "1"
-        with (self.folder / "workers.log").open("a") as log:
-            print(f"--- {title}", file=log, flush=True)
-            worker = subprocess.Popen(
-                [sys.executable, "-m", "hotplate.bench.worker", *files],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        try:
-            status = worker.wait(self.settings.timeout)
-        except subprocess.TimeoutExpired:
-            return f"not done after {self.settings.timeout} s; raise --timeout"
-        finally:
-            # The whole group: compilers that it started would slow the next contender.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.pid, signal.SIGKILL)
-            worker.wait()
-        if status < 0:
-            return f"ended by a signal: {signal.strsignal(-status)}"
-        return f"exited with status {status}" if status else None
+        return LiveJob(measurement, job, row, title)
 
 
 def remove_folder(folder: Path) -> None:

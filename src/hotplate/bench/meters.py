@@ -15,6 +15,7 @@ from hotplate.bench.settings import Settings
 
 # CUDA graphs, ours and torch.compile's, are captured during the first few steps.
 WARM_UP_STEPS = 5
+_MOST_CPU_WARM_UP_SECONDS = 3
 
 
 def seconds(device: torch.device, work: Callable[[], object], times: int = 1) -> float:
@@ -32,6 +33,16 @@ def median_seconds(
 ) -> float:
     """The median of `rounds` timings, each the mean of `times` calls."""
     return statistics.median(seconds(device, work, times) for _ in range(rounds))
+
+
+def warm_up(device: torch.device, step: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Return the output of the last step. A CPU's long steps have little to warm, and end early."""
+    deadline = time.perf_counter() + _MOST_CPU_WARM_UP_SECONDS
+    for _ in range(WARM_UP_STEPS):
+        output = step()
+        if device.type == "cpu" and time.perf_counter() > deadline:
+            break
+    return output
 
 
 def steady_seconds(device: torch.device, step: Callable[[], object], settings: Settings) -> float:
@@ -82,9 +93,9 @@ def host_bytes() -> int:
 
 def peak_host_bytes() -> int:
     """The largest resident size so far. `getrusage` would count the parent's peak too."""
-    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) << 10
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) << 10 if found else host_bytes()
 
 
 def library_bytes(device: torch.device, dtype: torch.dtype) -> int:

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 import hotplate
-from hotplate.bench import encoders, meters, random_models, workload
+from hotplate.bench import autoencoders, encoders, meters, random_models, workload
 from hotplate.bench.results import Figures
 from hotplate.bench.settings import RANDOM_MODELS, BenchJob, Settings
 from hotplate.errors import HotplateError
@@ -26,18 +26,25 @@ _PACKAGES = (
     "torchao",
     "cache-dit",
     "flashpack",
+    "openvino",
+    "ncnn",
+    "pnnx",
 )
 
 
 def measure(job: BenchJob) -> Iterator[Figures]:
     settings, device = job.settings, job.settings.device
     scheduler = None
+    arguments: tuple[Any, ...]
     if settings.model in RANDOM_MODELS:
         denoiser = random_models.skeleton(settings)
-        torch.save(((), random_models.inputs(settings)), job.inputs_file)
+        arguments = (), random_models.inputs(settings)
     elif settings.is_encoder:
         denoiser = encoders.load(settings)
-        torch.save(((), encoders.inputs(denoiser, settings, 1)[0]), job.inputs_file)
+        arguments = (), encoders.inputs(denoiser, settings, 1)[0]
+    elif settings.is_lone_vae:
+        denoiser = autoencoders.load(settings)
+        arguments = (autoencoders.latents(denoiser, settings),), {"return_dict": False}
     else:
         pipe = workload.load_pipeline(settings)
         if _is_accelerated(pipe):
@@ -46,7 +53,8 @@ def measure(job: BenchJob) -> Iterator[Figures]:
                 "that it was built from, and --suites start to time a bundle of it"
             )
         denoiser, scheduler = workload.denoiser_of(pipe), type(pipe.scheduler).__name__
-        torch.save(_first_step_arguments(pipe, settings), job.inputs_file)
+        arguments = _first_step_arguments(pipe, settings)
+    torch.save(arguments, job.inputs_file)
 
     ram = psutil.virtual_memory().total
     name, memory = _processor(), ram
@@ -58,6 +66,7 @@ def measure(job: BenchJob) -> Iterator[Figures]:
         "denoiser": {
             "class": type(denoiser).__name__,
             "parameters": sum(parameter.numel() for parameter in denoiser.parameters()),
+            "batch": workload.batch_size(arguments),
             "takes_lora": hasattr(denoiser, "load_lora_adapter"),
             "scheduler": scheduler,
         },

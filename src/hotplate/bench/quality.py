@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotplate.bench.results import Figures
+from hotplate.bench.settings import Settings
 
 EQUAL_DB = 100  # the PSNR of equal images, which would be infinite
 
@@ -13,6 +14,14 @@ EQUAL_DB = 100  # the PSNR of equal images, which would be infinite
 def error(output: NDArray[Any], reference: NDArray[Any], name: str = "error") -> Figures:
     """The distance between the two, relative to the reference's norm."""
     return {name: float(np.linalg.norm(output - reference) / np.linalg.norm(reference))}
+
+
+def most_error(settings: Settings) -> float:
+    """The largest `error` that another order of rounding explains."""
+    if settings.weights != "float":
+        return 0.25  # torchao's float8 rounds the activations too
+    # A GPU's float32 convolutions round as 16 bits do.
+    return 1e-4 if settings.dtype.itemsize == 4 and settings.device.type == "cpu" else 0.1
 
 
 def strength(output: NDArray[Any], reference: NDArray[Any]) -> Figures:

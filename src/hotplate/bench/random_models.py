@@ -1,4 +1,4 @@
-"""Full-size FLUX.1-dev and SDXL with random weights: as fast as trained ones, with no download."""
+"""FLUX.1-dev, SDXL and SD 1.5 with random weights: as fast as trained ones, with no download."""
 
 from typing import Any
 
@@ -56,6 +56,8 @@ def skeleton(settings: Settings) -> torch.nn.Module:
             return _VaeDecoder().to(settings.dtype)
         if settings.model == "flux":
             return flux_skeleton(settings)
+        if settings.model == "sd15":
+            return diffusers.UNet2DConditionModel(cross_attention_dim=768).to(settings.dtype)
         return diffusers.UNet2DConditionModel(
             down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
             up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
@@ -131,11 +133,12 @@ def randomize(layer: torch.nn.Module, generator: torch.Generator) -> None:
 def inputs(
     settings: Settings, seed: int = 0, flux_text: tuple[int, int] = (512, 4096)
 ) -> dict[str, Any]:
-    """The keyword arguments of one step. SDXL's batch is 2, as under guidance."""
-    height, width = settings.height or 1024, settings.width or 1024
+    """The keyword arguments of one step. A UNet's batch is 2, as under guidance."""
+    side = 512 if settings.model == "sd15" else 1024
+    height, width = settings.height or side, settings.width or side
     if height % 16 or width % 16:
         raise OptionError(f"{settings.model} cannot draw {height}x{width}; give multiples of 16")
-    batch = settings.batch or (2 if settings.model == "sdxl" else 1)
+    batch = settings.batch or (2 if settings.model in ("sdxl", "sd15") else 1)
     dtype, generator = settings.dtype, torch.Generator().manual_seed(seed)
 
     def noise(*shape: int) -> torch.Tensor:
@@ -143,6 +146,13 @@ def inputs(
 
     if settings.model == "vae":
         return {"latents": noise(4, height // 8, width // 8)}
+    if settings.model == "sd15":
+        return {
+            "sample": noise(4, height // 8, width // 8),
+            "timestep": torch.tensor(500.0),
+            "encoder_hidden_states": noise(77, 768),
+            "return_dict": False,
+        }
     if settings.model == "sdxl":
         return {
             "sample": noise(4, height // 8, width // 8),

@@ -10,7 +10,7 @@ from hotplate.sizes import Share
 if TYPE_CHECKING:
     import torch
 
-RANDOM_MODELS = ("flux", "sdxl", "vae")
+RANDOM_MODELS = ("flux", "sdxl", "sd15", "vae")
 ENCODERS = ("google/flan-t5-base", "facebook/dinov2-small")
 PROMPT = "a red fox in the snow"
 
@@ -18,6 +18,12 @@ QUANTIZED, AUTOTUNED, CACHED = "hotplate-quantized", "hotplate-max", "hotplate-c
 TORCH_COMPILE = ("compile-regional", "compile-whole", "compile-tuned")
 TORCHAO = ("torchao-regional", "torchao-whole")
 CACHE_DIT = ("cache-dit", "cache-dit-compiled")
+OPENVINO, NCNN = ("openvino", "openvino-streams"), ("ncnn", "ncnn-streams")
+RUNTIMES = {row: rows[0] for rows in (OPENVINO, NCNN) for row in rows}  # each row's runtime
+
+# The kinds of model that a suite takes, unless it says otherwise. See `Settings.model_kind`.
+_MODELS = ("pipeline", "encoder", *RANDOM_MODELS)
+_LONE_VAE = "a lone VAE"
 
 
 @dataclass(frozen=True)
@@ -29,15 +35,16 @@ class Suite:
     contenders: tuple[str, ...]  # in the order in which they run
     takes: tuple[str, ...] = ()  # flags that mean nothing without such a suite
     refuses: tuple[str, ...] = ()
-    models: tuple[str, ...] = ("pipeline", "encoder", *RANDOM_MODELS)  # see `Settings.model_kind`
+    models: tuple[str, ...] = _MODELS
     starts_server: bool = False
 
 
 SUITES = {
     "speed": Suite(
         "hotplate.bench.suites.speed",
-        "cold build, first step and steady step, beside torch.compile",
-        ("plain", "hotplate", AUTOTUNED, *TORCH_COMPILE),
+        "cold build, first step and steady step, beside torch.compile, OpenVINO and ncnn",
+        ("plain", "hotplate", AUTOTUNED, *TORCH_COMPILE, *RUNTIMES),
+        models=(*_MODELS, _LONE_VAE),
     ),
     "image": Suite(
         "hotplate.bench.suites.image",
@@ -64,6 +71,7 @@ SUITES = {
         "a step in each --memory, beside group offloading and cache-dit",
         ("plain", "hotplate", "group-offload", *CACHE_DIT),
         takes=("--memory",),
+        models=(*_MODELS, _LONE_VAE),
     ),
     "swap": Suite(
         "hotplate.bench.suites.swap",
@@ -113,6 +121,7 @@ class Settings:
     model: str
     device: "torch.device"
     dtype: "torch.dtype"
+    is_lone_vae: bool = False  # which only the model's config can tell
     variant: str | None = None
     depth: int | None = None
     height: int | None = None
@@ -127,7 +136,7 @@ class Settings:
     memory: tuple[int | Share, ...] = ()
     quantize: Quantize | None = None  # None unless a suite takes --quantize
     cache_interval: int = 3
-    skip_cold: bool = False
+    skip_cold: bool | tuple[str, ...] = False  # for all contenders, or for these
     rounds: int = 5
     round_steps: int = 5
     samples: int = 4
@@ -139,11 +148,21 @@ class Settings:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
+    def skips_cold(self, contender: str) -> bool:
+        return self.skip_cold if isinstance(self.skip_cold, bool) else contender in self.skip_cold
+
+    @property
+    def source(self) -> str:
+        """`model` as a loader takes it: a folder's path without "~", or a Hub id."""
+        return str(folder) if (folder := Path(self.model).expanduser()).is_dir() else self.model
+
     @property
     def model_kind(self) -> str:
-        """One of "pipeline", "encoder" and the names of the random models."""
+        """One of "pipeline", "encoder", "a lone VAE" and the names of the random models."""
         if self.model in RANDOM_MODELS:
             return self.model
+        if self.is_lone_vae:
+            return _LONE_VAE
         folder = Path(self.model).expanduser()
         is_saved = (folder / "config.json").is_file() and not (folder / "model_index.json").exists()
         return "encoder" if self.model in ENCODERS or is_saved else "pipeline"

@@ -14,12 +14,12 @@ from torch import nn
 
 import hotplate
 from hotplate import loading
-from hotplate.bench import encoders, meters, peers, random_models
+from hotplate.bench import autoencoders, encoders, meters, peers, random_models
 from hotplate.bench.results import Figures
 from hotplate.bench.settings import PROMPT, RANDOM_MODELS, BenchJob, Settings
 from hotplate.errors import HotplateError, OptionError
 from hotplate.hf import calling
-from hotplate.torch_private import tree_map_only
+from hotplate.torch_private import tree_leaves, tree_map_only
 
 HOST = torch.device("cpu")
 _TORCHAO_FORMATS = {"float8": "fp8", "int8": "int8-weights"}
@@ -39,12 +39,18 @@ class Workload:
         """The pipeline, or the lone model."""
         return self.denoiser if self.pipe is None else self.pipe
 
+    @property
+    def stepped(self) -> Any:
+        """The module that does the work of a step, which of a VAE is its decoder."""
+        return self.denoiser.decoder if self.job.settings.is_lone_vae else self.denoiser
+
     def accelerate(self, target: Any, **options: Any) -> None:
         hotplate.accelerate(target, **self.job.options | options)
 
     def step(self) -> torch.Tensor:
         args, kwargs = self.arguments
-        return self.denoiser(*args, **kwargs)[0]
+        call: Any = self.denoiser.decode if self.job.settings.is_lone_vae else self.denoiser
+        return call(*args, **kwargs)[0]
 
     def step_seconds(self) -> float:
         """Warm up, and return the time of a steady step."""
@@ -57,8 +63,7 @@ class Workload:
         return meters.weight_bytes(self.denoiser)
 
     def save_output(self, output: torch.Tensor) -> None:
-        """Make `output` the row's, to be compared with that of other rows."""
-        np.save(self.job.output_file, to_array(output))
+        save_output(self.job, output)
 
     def sample_outputs(self) -> torch.Tensor:
         """A row for each of `--samples` images or outputs, from inputs that no calibration had."""
@@ -83,6 +88,8 @@ def load(
     pipe = load_pipeline(settings) if settings.is_pipeline else None
     if pipe is not None:
         denoiser = denoiser_of(pipe)
+    elif settings.is_lone_vae:
+        denoiser = autoencoders.load(settings)
     else:
         denoiser = (encoders.load if settings.is_encoder else random_models.skeleton)(settings)
     generator = torch.Generator(settings.device).manual_seed(checkpoint)
@@ -104,6 +111,16 @@ def load(
 def load_inputs(job: BenchJob) -> Any:
     """The `(args, kwargs)` of a step that preflight saved, on the device."""
     return torch.load(job.inputs_file, map_location=job.settings.device, weights_only=False)
+
+
+def batch_size(arguments: Any) -> int:
+    """The length of the first tensor among a step's arguments, which is its sample."""
+    return next(len(leaf) for leaf in tree_leaves(arguments) if getattr(leaf, "ndim", 0) > 1)
+
+
+def save_output(job: BenchJob, output: torch.Tensor) -> None:
+    """Make `output` the row's, to be compared with that of other rows."""
+    np.save(job.output_file, to_array(output))
 
 
 def load_pipeline(settings: Settings) -> Any:

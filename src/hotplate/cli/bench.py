@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hotplate.bench.results import Results
-from hotplate.bench.settings import ENCODERS, SUITES, Settings, Suite
+from hotplate.bench.settings import ENCODERS, RANDOM_MODELS, SUITES, Settings, Suite
 from hotplate.cli import flags, serve
 from hotplate.errors import OptionError
 from hotplate.options import OPTIONS, Options
@@ -47,7 +47,8 @@ def add_bench_flags(parser: argparse.ArgumentParser, suites: Mapping[str, Suite]
         [
             "suites:",
             *(f"  {name:<14}{suite.summary}" for name, suite in suites.items()),
-            "\n--model also takes flux, sdxl and vae, which are full-size with random weights,",
+            "\n--model also takes flux, sdxl, sd15 and vae, which are full-size with random",
+            "weights; a lone VAE, such as stabilityai/sd-vae-ft-mse, whose step is a decode;",
             f"and an encoder: {', '.join(ENCODERS)}, or a transformers folder.",
             "It takes no bundle, since the other tools could not run one.",
         ]
@@ -93,9 +94,9 @@ def add_bench_flags(parser: argparse.ArgumentParser, suites: Mapping[str, Suite]
     flags.add_quantize_flags(parser, "--quality-level", help=default)
 
     group = parser.add_argument_group("workload")
-    add_count("--height", "default: 1024 for a random model, else the pipeline's")
+    add_count("--height", "default: the pipeline's; 512 for sd15 and a lone VAE; else 1024")
     add_count("--width", "as --height")
-    add_count("--batch", "default: 2 for sdxl, else 1")
+    add_count("--batch", "default: 2 for sdxl and sd15, else 1")
     add_count("--steps", "of a whole image")
     add_count("--depth", "most blocks in a stack, for flux and sdxl (default: all)")
     group.add_argument("--prompt", help="for a pipeline that takes one")
@@ -115,7 +116,13 @@ def add_bench_flags(parser: argparse.ArgumentParser, suites: Mapping[str, Suite]
     add_count("--timeout", "seconds for each process")
     add = group.add_argument
     add("--work-dir", type=Path, metavar="FOLDER", help="keep compiler caches and workers.log here")
-    add("--skip-cold", action="store_true", help="use the caches in --work-dir as they are")
+    add(
+        "--skip-cold",
+        nargs="*",
+        choices=contenders,
+        metavar="NAME",
+        help="use the caches and converted models in --work-dir as they are, of all rows or these",
+    )
     add("--json", type=Path, metavar="FILE", help="write the results here too, after every row")
 
 
@@ -156,6 +163,7 @@ def run_suites(
                 for row in importlib.import_module(suite.module).run(harness, contenders[name]):
                     results.add(name, row)
             finally:  # an interrupted suite still shows what it has
+                results.save()
                 print(f"\n{results.as_text(name)}", flush=True)
         results.save(complete=True)
     return int(results.has_failed)
@@ -195,8 +203,14 @@ def _contenders(args: argparse.Namespace, name: str, suite: Suite) -> list[str]:
 def _settings(
     args: argparse.Namespace, chosen: Mapping[str, Suite], settings_class: type[Settings]
 ) -> Settings:
-    names = (field.name for field in dataclasses.fields(settings_class))
+    from hotplate.bench import autoencoders
+
+    names = {field.name for field in dataclasses.fields(settings_class)} - {"is_lone_vae"}
     given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    if args.model not in RANDOM_MODELS + ENCODERS:
+        given["is_lone_vae"] = autoencoders.is_autoencoder(args.model)
+    if args.skip_cold is not None:
+        given["skip_cold"] = tuple(args.skip_cold) or True
     given["memory"] = tuple(parse_size(size, "--memory") for size in args.memory or ())
     given["compare"] = {text: _parse_options(text) for text in args.compare or ()}
     given["device"] = flags.chosen_device(args)
@@ -206,6 +220,7 @@ def _settings(
     settings = settings_class(**given)
 
     unused = ["depth"] if settings.is_pipeline else ["prompt", "variant", "scheduler"]
+    unused = ["depth", "prompt", "scheduler"] if settings.is_lone_vae else unused
     for name in unused + (["depth", "height", "width", "batch"] if settings.is_encoder else []):
         if name in given:
             raise OptionError(f"--model {args.model} takes no --{name}; drop it")
