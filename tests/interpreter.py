@@ -10,7 +10,7 @@ from concurrent.futures import Future
 import numpy as np
 import torch
 
-from hotplate.programs import script
+from hotplate.programs import operators, script
 from hotplate.programs.shared_kernel import KernelJob
 from hotplate.torch_private import PROGRAM_FILES
 from hotplate.weights.layout import conform, dense_strides
@@ -52,14 +52,22 @@ def _program(pickled, device):
     graph.recompile()
     graph_program = job.script and script.function_of(job.script)
 
+    # Our own operators take a weight in any of its forms, and nothing else reads it.
+    checked = [
+        position
+        for position, node in enumerate(graph.graph.find_nodes(op="placeholder")[: len(weights)])
+        if not all(operators.implementation_of(user.target) for user in node.users)
+    ]
+
     def run(inputs):
-        inputs = [
-            conform(t.to_dense(), w.stride) if t.is_mkldnn else t
-            for t, w in zip(inputs, weights, strict=False)
-        ] + inputs[len(weights) :]
+        inputs = list(inputs)
+        for position in checked:
+            if inputs[position].is_mkldnn:
+                inputs[position] = conform(inputs[position].to_dense(), weights[position].stride)
+            tensor = inputs[position]
+            assert (tensor.dtype, tensor.shape, tensor.stride()) == weights[position]
         assert all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in inputs)
-        assert all(t.device == device and t.data_ptr() % 16 == 0 for t in inputs)
-        assert [(t.dtype, t.shape, t.stride()) for t in inputs[: len(weights)]] == list(weights)
+        assert all(t.device == device and (t.is_mkldnn or t.data_ptr() % 16 == 0) for t in inputs)
         sizes = {}
         for tensor, argument in zip(inputs[len(weights) :], arguments, strict=True):
             assert tensor.dtype == argument.dtype

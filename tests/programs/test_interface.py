@@ -7,14 +7,14 @@ from helpers import Stack, assert_same_output, model_pair
 import hotplate
 from hotplate.programs.disk_cache import DiskCache, EntryKind
 from hotplate.programs.guards import Guards
-from hotplate.programs.interface import BuiltCandidate, Interface, Packing
+from hotplate.programs.interface import BuiltCandidate, Convolution, Interface, Packing
 
 
 def test_an_interface_comes_back_from_json_with_its_types():
     interface = Interface(
         outputs=["tuple", ["tensor", 1], ["list"]],
         tolerance=0.01,
-        foldings=[2],
+        convolutions=[Convolution(1, ["n[0]", "8", "n[2]", "n[3]"], 1, True)],
         packings=[Packing(2, [1, 1], [1, 1], [1, 1], 1, ["n[0]", "8", "n[2]", "n[3]"])],
         stacks=[[0, 3]],
         rewrites=["stacked products"],

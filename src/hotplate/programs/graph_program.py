@@ -29,6 +29,7 @@ _LIBRARY_CALLS = {
 # One of these alone takes the same single pass over memory as a compiled loop.
 _SINGLE_PASSES = {
     aten.add.Tensor,
+    aten.addcmul.default,
     aten.sub.Tensor,
     aten.mul.Tensor,
     aten.div.Tensor,

@@ -25,6 +25,15 @@ class Packing(NamedTuple):
     image_shape: list[str]  # expressions in the call's sizes, since oneDNN's layout depends on them
 
 
+class Convolution(NamedTuple):
+    """A 3x3 convolution's weight, which is passed in the form of one of its algorithms."""
+
+    position: int
+    image_shape: list[str]  # expressions in the call's sizes
+    padding: int
+    doubles: bool
+
+
 class BuiltCandidate(NamedTuple):
     """A rewritten program that awaits autotuning, in a subfolder of the plain program's entry."""
 
@@ -52,7 +61,7 @@ class Interface:
     tolerance: float  # how far a right program may be from the block's own code
 
     # The weights that are not passed as they are.
-    foldings: Sequence[int] = ()  # of upsamplers, each passed as its four small kernels
+    convolutions: Sequence[Convolution] = ()
     packings: Sequence[Packing] = ()
     stacks: Stacks = ()
 
@@ -77,6 +86,7 @@ class Interface:
         return dataclasses.replace(
             Interface(**data),
             kernels=tuple(data["kernels"]),
+            convolutions=[Convolution(*each) for each in data["convolutions"]],
             packings=[Packing(*each) for each in data["packings"]],
             candidates=[BuiltCandidate(*each) for each in data["candidates"]],
         )

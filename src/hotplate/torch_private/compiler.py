@@ -31,7 +31,7 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
 class onednn:
     """The operations that Inductor's own CPU passes use. They exist only in builds with oneDNN."""
 
-    convolution = getattr(
+    convolution: Any = getattr(
         getattr(torch.ops.mkldnn, "_convolution_pointwise", None), "default", None
     )
     linear = getattr(getattr(torch.ops.mkldnn, "_linear_pointwise", None), "default", None)

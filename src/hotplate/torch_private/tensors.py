@@ -171,3 +171,8 @@ def library_numerics() -> tuple[Any, ...]:
         torch.backends.cudnn.benchmark,
         torch.backends.cudnn.deterministic,
     )
+
+
+def gather_unchecked(tensor: torch.Tensor, *indices: torch.Tensor | None) -> torch.Tensor:
+    """Index `tensor`, where None takes a whole dimension. Compiled code checks no bounds."""
+    return torch.ops.aten._unsafe_index(tensor, list(indices))

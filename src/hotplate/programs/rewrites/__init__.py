@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from hotplate.programs.interface import Packing
+from hotplate.programs.interface import Convolution, Packing
 from hotplate.programs.job import Inputs
 from hotplate.programs.rewrites.attention import KeepingAttention
-from hotplate.programs.rewrites.cpu import onednn
+from hotplate.programs.rewrites.cpu import convolutions, onednn
 from hotplate.programs.rewrites.cpu.gelu import gelu
-from hotplate.programs.rewrites.cpu.group_norm import KeepingTokensInRows, group_norm
-from hotplate.programs.rewrites.cpu.upsampling import take_folded_weights
+from hotplate.programs.rewrites.cpu.group_norm import SplittingGroupNorms
 from hotplate.programs.rewrites.cuda.integers import pad_integer_matmuls
 from hotplate.programs.rewrites.upsampling import (
     FindingUpsamplers,
     convolve_doubled,
-    convolve_folded,
 )
 from hotplate.torch_private import Sizes
 
@@ -33,7 +31,7 @@ class Rewritten(NamedTuple):
     """What a graph takes after `rewrite`. `Interface` explains the last two."""
 
     inputs: Inputs
-    foldings: list[int]
+    convolutions: list[Convolution]
     packings: list[Packing]
 
 
@@ -53,7 +51,7 @@ def recognizing(device: torch.device) -> Iterator[None]:
     if autotunes(device):
         modes = [KeepingAttention(), FindingUpsamplers(convolve_doubled)]
     elif _gets_cpu_rewrites(device):
-        modes = [KeepingTokensInRows(), FindingUpsamplers(convolve_folded)]
+        modes = [SplittingGroupNorms(), FindingUpsamplers(convolutions.convolve_doubled, True)]
     with contextlib.ExitStack() as stack:
         for mode in modes:
             stack.enter_context(mode)
@@ -63,7 +61,7 @@ def recognizing(device: torch.device) -> Iterator[None]:
 def replacements(device: torch.device) -> dict[Any, Callable[..., Any]]:
     """Return the operations to trace as other code, which returns NotImplemented to decline."""
     aten = torch.ops.aten
-    on_cpu: dict[Any, Any] = {aten.native_group_norm.default: group_norm, aten.gelu.default: gelu}
+    on_cpu: dict[Any, Any] = {aten.gelu.default: gelu}
     return on_cpu if _gets_cpu_rewrites(device) else {}
 
 
@@ -76,10 +74,10 @@ def rewrite(module: fx.GraphModule, inputs: Inputs, symbols: Sizes) -> Rewritten
         pad_integer_matmuls(module.graph)
     if not _gets_cpu_rewrites(inputs.device):
         return Rewritten(inputs, [], [])
-    foldings, inputs = take_folded_weights(module.graph, inputs)
+    found = convolutions.rewrite(module.graph, symbols)
     packings = onednn.rewrite(module.graph, symbols)
     module.graph.eliminate_dead_code()
-    return Rewritten(inputs, foldings, packings)
+    return Rewritten(inputs, found, packings)
 
 
 def _divide_by_floats(graph: fx.Graph) -> None:

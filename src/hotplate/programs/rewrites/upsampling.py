@@ -1,8 +1,4 @@
-"""Doubling an image and then convolving it, as one convolution of the small image.
-
-Of the nine pixels under a 3x3 kernel only four differ. So each of the four pixels that one turns
-into needs a 2x2 kernel, which is 4/9 of the arithmetic, and the doubled image is never written.
-"""
+"""Finds an upsampler and the convolution after it, which can be folded into one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +8,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from hotplate.programs.rewrites.patterns import is_autocast, is_channels_last
-from hotplate.torch_private import whole
-from hotplate.weights.layout import dense_strides
+from hotplate.torch_private import version, whole
 
 _SAME_SIZE = ((1, 1), (1, 1), (1, 1), 1)  # stride, padding, dilation and groups
 
@@ -25,53 +20,31 @@ def convolve_doubled(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.
     return F.conv2d(doubled, weight, bias, padding=1).contiguous(memory_format=torch.channels_last)
 
 
-def folded(weight: torch.Tensor) -> torch.Tensor:
-    """The four 2x2 kernels of each output, channels last."""
-    outputs, inputs = weight.shape[:2]
-    taps = weight.permute(0, 2, 3, 1).to(torch.promote_types(weight.dtype, torch.float32))
-    kernels = torch.stack([each for rows in _folds(taps, 1) for each in _folds(rows, 2)])
-    return (
-        kernels.to(weight.dtype).reshape(4 * outputs, 2, 2, inputs).contiguous().permute(0, 3, 1, 2)
-    )
-
-
-def convolve_folded(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-    (batch, _, height, width), outputs = x.shape, len(weight)
-    phases = F.conv2d(x, folded(weight), padding=1).permute(0, 2, 3, 1).contiguous()
-    image, row, column, _ = dense_strides(phases.shape)
-    pixels = phases.as_strided(
-        (batch, height, 2, width, 2, outputs),
-        (image, row, row + 2 * outputs, column, column + outputs, 1),
-    )
-    pixels = pixels if bias is None else pixels + bias
-    return pixels.contiguous().view(batch, 2 * height, 2 * width, outputs).permute(0, 3, 1, 2)
-
-
-def _folds(taps: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For a pixel's first copy and for its second, the taps that fall on the same pixel, summed."""
-    first, middle, last = taps.unbind(dim)
-    return torch.stack([first, middle + last], dim), torch.stack([first + middle, last], dim)
-
-
 class FindingUpsamplers(TorchFunctionMode):
     """Around a trace: calls `convolve` for the pair. The doubling is then left without a reader."""
 
-    def __init__(self, convolve: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, convolve: Callable[..., torch.Tensor], any_layout: bool = False) -> None:
         super().__init__()
-        self._convolve = convolve
-        self._doubled: tuple[Any, Any] = None, None
+        self._convolve, self._any_layout = convolve, any_layout
+        self._images: list[torch.Tensor] = []  # the latest small one, and its double
+        self._versions: list[int] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.conv2d and args[0] is self._doubled[1] and _is_foldable(*args, **kwargs):
-            return self._convolve(self._doubled[0], *args[1:3])
+        if func is F.conv2d and self._is_doubled(args[0]) and _is_foldable(*args, **kwargs):
+            return self._convolve(self._images[0], *args[1:3])
         result = func(*args, **kwargs)
         is_doubling = func is F.interpolate and kwargs.get("scale_factor") in (2, (2, 2))
-        if is_doubling and kwargs["mode"] in ("nearest", "nearest-exact"):
-            self._doubled = (args[0], result) if is_channels_last(args[0]) else (None, None)
-        elif result is self._doubled[0] or result is self._doubled[1]:  # written in place
-            self._doubled = None, None
+        if is_doubling and kwargs["mode"] in ("nearest", "nearest-exact") and result.ndim == 4:
+            self._images = (
+                [args[0], result] if self._any_layout or is_channels_last(args[0]) else []
+            )
+            self._versions = list(map(version, self._images))
         return result
+
+    def _is_doubled(self, x: torch.Tensor) -> bool:
+        is_unwritten = list(map(version, self._images)) == self._versions
+        return bool(self._images) and x is self._images[1] and is_unwritten
 
 
 def _is_foldable(x: torch.Tensor, weight: Any = None, *rest: Any, **named: Any) -> bool:

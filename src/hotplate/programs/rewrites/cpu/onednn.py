@@ -4,24 +4,18 @@ Left to itself torch sends small convolutions to a slow kernel, lays a convoluti
 anew on every call, and gives float32 matmuls to MKL, which runs at half speed on AMD processors.
 """
 
-import platform
 from typing import Any
 
 import torch
 from torch import fx
 
+from hotplate.programs.convolution.direct import NO_EPILOGUE, has_onednn
 from hotplate.programs.guards import written
 from hotplate.programs.interface import Packing
-from hotplate.programs.rewrites.patterns import is_channels_last
+from hotplate.programs.rewrites.patterns import emit, is_channels_last, value
 from hotplate.torch_private import Sizes, bound_arguments, onednn, size_expression
 
 aten = torch.ops.aten
-_NO_EPILOGUE: tuple[Any, ...] = ("none", [], "")
-
-
-def _supports(dtype: torch.dtype) -> bool:
-    is_present = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
-    return is_present and platform.machine() in ("x86_64", "AMD64") and onednn.supports(dtype)
 
 
 def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
@@ -37,16 +31,17 @@ def _rewrite_convolutions(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
         given, output = bound_arguments(node), node.meta["val"]
         image = given["input"].meta["val"]
         is_video = image.ndim == 5 and size_expression(output.stride(4)) == 1
-        is_usable = (is_video or is_channels_last(image)) and _supports(output.dtype)
+        is_usable = (is_video or is_channels_last(image)) and has_onednn(output.dtype)
         if given["transposed"] or not is_usable:
             continue
         padding, stride, dilation = (
-            _for_each_side(given[name], image) for name in ("padding", "stride", "dilation")
+            for_each_side(given[name], image) for name in ("padding", "stride", "dilation")
         )
         geometry = padding, stride, dilation, given["groups"]
         weight = given["weight"]
         if is_video:
-            _replace_in_video(node, given["input"], weight, given["bias"], *geometry)
+            operands = given["input"], weight, given["bias"]
+            in_channels_last(node, onednn.convolution, *operands, *geometry, *NO_EPILOGUE)
         else:
             _replace(node, onednn.convolution, given["input"], weight, given["bias"], *geometry)
         if weight in positions and len(weight.users) == 1:
@@ -65,25 +60,28 @@ def _rewrite_linears(graph: fx.Graph) -> None:
                 is_linear
                 and columns.target is aten.t.default
                 and is_float32
-                and _supports(torch.float32)
+                and has_onednn(torch.float32)
             ):
                 _replace(node, onednn.linear, rows, columns.args[0], bias[0] if bias else None)
 
 
-def _for_each_side(value: Any, image: torch.Tensor) -> list[int]:
-    return list(value) * ((image.ndim - 2) // len(value))
+def for_each_side(given: Any, image: torch.Tensor) -> list[int]:
+    return list(given) * ((image.ndim - 2) // len(given))
 
 
-def _replace_in_video(node: fx.Node, video: fx.Node, *rest: Any) -> None:
-    """Convolve in channels last, between two copies that the compiler merges with other work."""
-    graph, clone = node.graph, aten.clone.default
-    convolution: Any = onednn.convolution
-    with graph.inserting_before(node):
-        turned = graph.call_function(clone, (video,), {"memory_format": torch.channels_last_3d})
-        result = graph.call_function(convolution, (turned, *rest, *_NO_EPILOGUE))
-    node.target, node.args = clone, (result,)
+def in_channels_last(node: fx.Node, convolution: Any, x: fx.Node, *rest: Any) -> None:
+    """Convolve between two copies, which the compiler merges with the work around them."""
+    layout = torch.channels_last if value(x).ndim == 4 else torch.channels_last_3d
+    turned = emit(node, aten.clone.default, x, like=_laid_out(value(x), layout))
+    turned.kwargs = {"memory_format": layout}
+    result = emit(node, convolution, turned, *rest, like=_laid_out(value(node), layout))
+    node.target, node.args = aten.clone.default, (result,)
     node.kwargs = {"memory_format": torch.contiguous_format}
 
 
+def _laid_out(fake: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+    return torch.empty_like(fake, memory_format=layout)
+
+
 def _replace(node: fx.Node, target: Any, *args: Any) -> None:
-    node.target, node.args, node.kwargs = target, (*args, *_NO_EPILOGUE), {}
+    node.target, node.args, node.kwargs = target, (*args, *NO_EPILOGUE), {}

@@ -1,0 +1,1 @@
+"""Convolutions on a CPU by Winograd's algorithm, with the work around them fused in."""

@@ -1,0 +1,82 @@
+"""Chooses how to convolve, from shapes alone, so that one seed always gives one image.
+
+Each algorithm takes the weight in a form of its own. So choosing a form chooses the algorithm.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from hotplate.programs.convolution import direct, winograd
+from hotplate.programs.convolution.strips import Geometry
+from hotplate.programs.convolution.tiles import TILES, Tile
+from hotplate.programs.convolution.transforms import LANES
+from hotplate.weights.derived import Derivation
+
+# With fewer, the transforms take most of what the matmuls save.
+_FEWEST_CHANNELS = 64
+
+# Costs are in the multiply-adds that a matmul does in the same time, as measured with AVX2.
+_READING_A_WEIGHT = 8
+_TRANSFORMING_A_VALUE = 40
+_TRANSFORMING_A_WEIGHT = 130
+_CALLING_THE_KERNELS = 10_000_000
+# A larger form must save this much, or it is not worth its memory.
+_WORTHWHILE = 0.93
+
+
+def usable_tiles(weight_shape: Sequence[int], dtype: torch.dtype, doubles: bool) -> list[Tile]:
+    """Return the tiles that such a convolution may use at some size, smallest first."""
+    is_wide = all(each >= _FEWEST_CHANNELS and each % LANES == 0 for each in weight_shape[:2])
+    if not (is_wide and dtype == torch.float32 and direct.has_onednn(dtype)):
+        return []
+    return [tile for tile in TILES if tile.doubles == doubles]
+
+
+@functools.lru_cache(1024)
+def forms(
+    weight_shape: tuple[int, ...],
+    dtype: torch.dtype,
+    image_shape: tuple[int, ...],
+    padding: int,
+    doubles: bool,
+    threads: int,
+) -> list[Derivation]:
+    """Return the forms of a weight that are worth having for such images, fastest first.
+
+    `threads` keys the result, since strips grow with their number.
+    """
+    (outputs, inputs, *kernel_frames, _, _), is_video = weight_shape, len(image_shape) == 5
+    batch, _, *frames, height, width = image_shape
+    geometry = Geometry(frames[0] if is_video else batch, height, width, padding, doubles)
+    read = batch * math.prod(frames)
+    written = batch * (frames[0] - kernel_frames[0] + 1 if is_video else 1)
+    pairs = outputs * inputs * math.prod(kernel_frames)  # the weights for each tap or point
+
+    taps = 16 if doubles else 9
+    pixels = (height + 1) * (width + 1) if doubles else math.prod(geometry.output_sides)
+    best = best_if_not_kept = taps * pairs * (written * pixels + _READING_A_WEIGHT)
+    how = image_shape, padding, doubles
+    found = [
+        Derivation(direct.prepared, how, taps * pairs * dtype.itemsize, is_optional=not doubles)
+    ]
+    for tile in usable_tiles(weight_shape, dtype, doubles):
+        points, tiles = tile.points**2, math.prod(geometry.tiles(tile))
+        cost = points * pairs * (written * tiles + _READING_A_WEIGHT) + _CALLING_THE_KERNELS
+        cost += points * tiles * (read * inputs + written * outputs) * _TRANSFORMING_A_VALUE
+        if cost < _WORTHWHILE * best:
+            anew = cost + points * pairs * _TRANSFORMING_A_WEIGHT
+            arguments = tile, *winograd.strip_shape(geometry, tile, is_video)
+            nbytes, pays = points * pairs * dtype.itemsize, anew < best_if_not_kept
+            found.append(Derivation(winograd.transformed, arguments, nbytes, pays_each_call=pays))
+            best, best_if_not_kept = cost, min(anew, best_if_not_kept)
+    return found[::-1]
+
+
+def tile_of(weight: torch.Tensor, outputs: int, inputs: int) -> Tile | None:
+    """Return the tile for which a weight was transformed, or None if it was not."""
+    if weight.shape[-1] != 1:
+        return None
+    return next(t for t in TILES if winograd.rows_of(t, outputs, inputs) == weight.shape[0])

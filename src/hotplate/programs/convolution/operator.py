@@ -1,0 +1,97 @@
+"""`hotplate::convolve`: a 3x3 convolution with the work before and after it, in one operator."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from hotplate.programs import operators
+from hotplate.programs.convolution import algorithms, direct, winograd
+from hotplate.programs.convolution.kernels import INPUT_KERNELS, OUTPUT_KERNELS
+from hotplate.programs.convolution.strips import Geometry
+from hotplate.programs.convolution.winograd import Prologue
+from hotplate.programs.shared_kernel import SharedKernel
+
+
+def convolve(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    outputs: int,
+    padding: int,
+    doubles: bool,
+    scale: torch.Tensor | None = None,
+    shift: torch.Tensor | None = None,
+    activates: bool = False,
+    embedding: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    chooses_form: bool = True,
+) -> torch.Tensor:
+    """Return conv(double(silu(x * scale + shift))) + bias + embedding + residual, channels last.
+
+    Args:
+        x: Images, or videos. A video's frames are not padded, and only its bias is fused.
+        weight: The layer's own, or one of its `algorithms.forms`.
+        scale, shift, embedding: A value for each image and channel. None if it `doubles`.
+        chooses_form: The caller keeps no form of this weight, so one is made for this call.
+    """
+    if chooses_form:
+        shapes = tuple(weight.shape), x.dtype, tuple(x.shape)
+        forms = algorithms.forms(*shapes, padding, doubles, torch.get_num_threads())
+        form = next((each for each in forms if each.pays_each_call), forms[-1])
+        weight = weight if form.is_optional else form.of(weight)
+    pixels = x.movedim(1, -1).contiguous()
+    residual = None if residual is None else residual.movedim(1, -1).contiguous()
+    if tile := algorithms.tile_of(weight, outputs, x.shape[1]):
+        factors = (None if each is None else each.view(len(x), -1) for each in (scale, shift))
+        prologue = Prologue(next(factors), next(factors), activates)
+        result = _empty_result(x, weight.shape[2], outputs, padding, doubles)
+        bias = x.new_zeros(outputs) if bias is None else bias
+        bias = bias if embedding is None else bias + embedding.flatten(1)
+        is_video = x.ndim == 5
+        bias = bias.expand(result.shape[is_video], -1).contiguous()
+        for images, into in zip(pixels, result, strict=True) if is_video else [(pixels, result)]:
+            winograd.convolve(
+                images, prologue, weight, tile, padding, bias, residual, into, is_video
+            )
+        return result.movedim(-1, 1)
+
+    if scale is not None and shift is not None:
+        pixels = torch.addcmul(shift, pixels, scale)
+    if activates:
+        pixels = F.silu(pixels, inplace=scale is not None)
+    result = direct.convolve(pixels.movedim(-1, 1), weight, bias, padding, doubles)
+    if embedding is not None:
+        result += embedding
+    if residual is not None:
+        result += residual.movedim(-1, 1)
+    return result
+
+
+def _empty_result(
+    x: torch.Tensor, kernel_frames: int, outputs: int, padding: int, doubles: bool
+) -> torch.Tensor:
+    batch, _, *frames, height, width = x.shape
+    sides = Geometry(batch, height, width, padding, doubles).output_sides
+    return x.new_empty(batch, *[each - kernel_frames + 1 for each in frames], *sides, outputs)
+
+
+def _fake(x: torch.Tensor, weight: torch.Tensor, bias: Any, *rest: Any) -> torch.Tensor:
+    return _empty_result(x, weight.shape[2], *rest[:3]).movedim(-1, 1)
+
+
+def _kernels(given: dict[str, Any]) -> Iterator[SharedKernel]:
+    x, weight = (given[name].meta["val"] for name in ("x", "weight"))
+    for tile in algorithms.usable_tiles(weight.shape, x.dtype, given["doubles"]):
+        yield from (INPUT_KERNELS[tile], OUTPUT_KERNELS[tile])
+
+
+CONVOLVE = operators.define(
+    "convolve(Tensor x, Tensor weight, Tensor? bias, int outputs, int padding, bool doubles, "
+    "Tensor? scale=None, Tensor? shift=None, bool activates=False, Tensor? embedding=None, "
+    "Tensor? residual=None, bool chooses_form=True) -> Tensor",
+    convolve,
+    _fake,
+    _kernels,
+)
