@@ -51,7 +51,10 @@ class Inputs:
         for argument in self.arguments:
             shape = [symbols[size] if isinstance(size, str) else size for size in argument.shape]
             forms.append((argument.dtype, shape, dense_strides(shape, argument.channels_last)))
-        with FakeTensorMode(shape_env=sizes) as mode:
+        mode = FakeTensorMode(shape_env=sizes)
+        # With symbolic sizes its cache seldom hits, and filling it nearly doubles a trace's time.
+        mode.cache_enabled = False
+        with mode:
             tensors = [
                 torch.empty_strided(shape, stride, dtype=dtype, device=self.device)
                 for dtype, shape, stride in forms
@@ -129,6 +132,7 @@ class CompileJob:
     def lowered(self) -> tuple[fx.GraphModule, Sizes, list[torch.Tensor]]:
         """The graph with our own functions opened into operations and kernels, and its inputs."""
         sizes, mode, inputs = self.inputs.fakes()
+        mode.allow_non_fake_inputs = True  # the graph's constants
         module = self.graph()
         homes = (getattr(node.target, "__module__", "") for node in module.graph.nodes)
         if any(str(home).startswith("hotplate.") for home in homes):

@@ -58,8 +58,6 @@ def _compile(job: CompileJob, folder: Path) -> list[str]:
 
 def _compile_script(job: CompileJob, folder: Path, scratch: Path) -> list[str]:
     graph, sizes, inputs = job.lowered()
-    if graph.graph.find_nodes(op="get_attr"):  # they would become further inputs
-        raise script.NotAScript("its graph has constants")
     text, source = loops.split(python_wrapper(graph, inputs, job.options))
     (file := scratch / "loops.cpp").write_text(source, "utf-8")
     script.write(folder, text, compile_library(file, job.options) if source else None)

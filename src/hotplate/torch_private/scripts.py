@@ -62,6 +62,9 @@ def python_wrapper(
     def stop(code: str) -> None:
         raise _Generated(code)
 
+    for name, constant in list(graph.named_buffers()):  # a buffer would become a further input
+        delattr(graph, name)
+        vars(graph)[name] = constant
     options = INDUCTOR_OPTIONS | {
         "fx_graph_cache": False,
         "graph_partition": False,
