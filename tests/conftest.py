@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 
+import background
 import interpreter
 import pytest
 import standin
@@ -58,6 +59,7 @@ def runtime(request, monkeypatch, caches):
     if not native:
         monkeypatch.setattr(program_cache, "CompilePool", interpreter.CompilePool)
         monkeypatch.setattr(program_cache, "load_program", interpreter.load_program)
+        monkeypatch.setattr("hotplate.runtime.background.HelperProcess", background.HelperProcess)
         monkeypatch.setattr(standin.Streaming, "compiles", True)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr("hotplate.api.best_device", lambda: torch.device("cpu"))

@@ -37,7 +37,8 @@ def accelerate(target: Target, /, **options: Any) -> Target:
         cache_interval: Run the whole denoiser only every so many steps. Default: 1, every step.
         cache_layer_id, cache_block_id: The branch of a UNet that runs in the steps between.
         cache_dir: Where programs are kept. Default: $HOTPLATE_CACHE, else the user's cache folder.
-        compile: False keeps all else, and needs no compiler.
+        compile: False keeps all else, and needs no compiler. "background" runs blocks eagerly
+            while their programs build. "max" also autotunes the GPU rewrites.
 
     A later call changes the options that it names, adopts new components and reads the weights
     afresh. If an error is raised, nothing has changed.
@@ -81,12 +82,13 @@ def report(target: Any, /) -> Report:
     with manager.lock:
         if state:
             runners, stats = state.adopt(), state.stats
-        else:
+        # First, since a summary brings the counts of background builds up to date.
+        summaries = {runner: runner.summary() for runner in set(runners.values())}
+        if not state:
             stats = Stats()
             for runner in runners.values():
                 stats.add_builds(runner.resources.stats)
                 stats.add_peak(runner.resources.stats.peak_device_bytes)
-        summaries = {runner: runner.summary() for runner in set(runners.values())}
         return report_on({name: summaries[each] for name, each in runners.items()}, stats, manager)
 
 

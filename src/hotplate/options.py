@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # As people type them, and torch's names.
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+MAX_BUILD_TIMEOUT = 86400
+_COMPILE_MODES = ("max", "background")
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
@@ -113,8 +115,12 @@ def _parse_quantize(value: Any, name: str) -> Quantize | None:
 
 
 def _parse_compile(value: Any, name: str) -> Any:
-    if not isinstance(value, bool) and not (isinstance(value, str) and value == "max"):
-        raise OptionError(f'{name}={value!r} is not understood; pass True or False, or "max"')
+    if not isinstance(value, bool) and not (isinstance(value, str) and value in _COMPILE_MODES):
+        raise OptionError(
+            f'{name}={value!r} is not understood; pass True or False, or "max" or "background"'
+        )
+    if value == "background" and os.name != "posix":
+        raise OptionError(f'{name}="background" needs Linux or macOS; pass True')
     return value
 
 
@@ -149,12 +155,13 @@ class Options:
         metavar="FOLDER",
         is_local=True,
     )
-    compile: bool | Literal["max"] = option(
+    compile: bool | Literal["max", "background"] = option(
         True,
         _parse_compile,
-        "also build and autotune the GPU rewrites; later runs use the winners without this flag",
+        "max: also build and autotune the GPU rewrites, whose winners later runs use without this "
+        "flag; background: draw at once, eagerly, while missing programs build",
         from_text=read_switch,
-        choices=["max"],
+        choices=_COMPILE_MODES,
         off_help="run without a compiler",
     )
     cache_interval: int = option(
@@ -228,9 +235,9 @@ def cache_limit() -> int:
 def build_timeout() -> float:
     """The seconds after which the build of one program is stopped."""
     configured = os.environ.get("HOTPLATE_BUILD_TIMEOUT", "").strip() or "900"
-    if not configured.isdecimal() or not 0 < int(configured) <= 86400:
+    if not configured.isdecimal() or not 0 < int(configured) <= MAX_BUILD_TIMEOUT:
         raise OptionError(
             f"HOTPLATE_BUILD_TIMEOUT={configured!r} is not understood; give whole seconds, "
-            "from 1 to 86400"
+            f"from 1 to {MAX_BUILD_TIMEOUT}"
         )
     return int(configured)

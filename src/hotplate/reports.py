@@ -71,6 +71,7 @@ class Report:
     memory: int | None  # the budget; None is what is free
     programs_built: int
     programs_loaded: int
+    programs_pending: int  # that `compile="background"` has yet to build
     build_seconds: float
     compiled_blocks: int
     eager_blocks: dict[str, str]
@@ -86,10 +87,11 @@ class Report:
 
     def __str__(self) -> str:
         built = f"{self.programs_built} built in {self.build_seconds:.1f} s"
+        pending = f", {self.programs_pending} pending" if self.programs_pending else ""
         rows = [
             ("device", self.device),
             ("memory", "what is free" if self.memory is None else format_bytes(self.memory)),
-            ("programs", f"{built}, {self.programs_loaded} loaded"),
+            ("programs", f"{built}, {self.programs_loaded} loaded{pending}"),
             ("blocks", f"{self.compiled_blocks} compiled, {len(self.eager_blocks)} eager"),
             *(("rewrite", f"{name} in {count} blocks") for name, count in self.rewrites.items()),
             ("CUDA graphs", str(self.cuda_graphs)),

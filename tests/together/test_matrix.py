@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
+import background
 import numpy as np
 import pytest
 import standin
@@ -210,6 +211,25 @@ def test_features_work_together(case, tmp_path, monkeypatch):
         assert distance(image, exact) < distance(image, plain_image(float32, None, case.reuse))
     if case.reuse:
         assert distance(image, exact) < distance(image, plain_image(float32, lora, False))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*(one image of a batch|in tiles):hotplate.HotplateWarning")
+@pytest.mark.parametrize("case", [case for case in CASES if case.compile], ids=str)
+def test_background_builds_end_in_the_same_image(case, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOTPLATE_CACHE", str(tmp_path / "empty"))
+    pipe = accelerated(case._replace(compile="background"), tmp_path, monkeypatch)
+    if case.lora:
+        pipe.load_lora_weights(tiny.write_lora(pipe, tmp_path / "lora.safetensors"))
+    if case.budget:
+        within_the_smallest_budget(pipe)
+    first = tiny.generate(pipe, **CALL)
+    assert np.isfinite(first).all() and not hotplate.report(pipe).compiled_blocks
+    background.build()
+    image, report = tiny.generate(pipe, **CALL), hotplate.report(pipe)
+    assert report.programs_built and not report.programs_pending and not report.eager_blocks
+    assert not case.budget or standin.model.peak <= report.memory
+    assert np.array_equal(tiny.generate(hotplate.accelerate(pipe, compile=True), **CALL), image)
 
 
 def test_what_the_matrix_leaves_out_is_refused():

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import background
 import numpy as np
 import pytest
 import tiny
@@ -24,6 +25,7 @@ from safetensors.torch import load_file
 from standin import DEVICE
 
 import hotplate
+from hotplate.programs.program import PENDING
 
 # For each family, a layer to edit, one to interrupt in, and one to edit through numpy.
 LAYERS = {
@@ -128,6 +130,11 @@ def machine_on(device, folder):
         def check(self, index, **call):
             call = {"height": 32, "width": 32, "steps": 5} | call
             image = self.image(self.pipes[index], index, **call)
+            if PENDING in hotplate.report(self.pipes[index]).eager_blocks.values() or any(
+                helper.has_orders for helper in background.helpers()
+            ):
+                background.build()
+                image = self.image(self.pipes[index], index, **call)
             assert np.array_equal(image, self.image(self.fresh(self.stories[index]), index, **call))
 
         @rule(index=pipelines, batch=st.integers(1, 3), side=st.sampled_from([32, 48, 80]))
@@ -195,6 +202,12 @@ def machine_on(device, folder):
             self.check(index)
 
         @rule(index=pipelines)
+        def build_in_the_background(self, index):
+            empty = tempfile.mkdtemp(dir=folder)
+            hotplate.accelerate(self.pipes[index], compile="background", cache_dir=empty)
+            self.check(index)
+
+        @rule(index=pipelines)
         def interrupt(self, index):
             def stop(*_):
                 raise KeyboardInterrupt
@@ -242,6 +255,7 @@ def test_every_rule_on_top_of_the_others(device, tmp_path):
     machine = machine_on(device, tmp_path)()
     machine.start()
     machine.load_or_scale(1, "a", 0.6)
+    machine.build_in_the_background(1)
     machine.change_attention(1, 0.4)
     machine.budget(1, small_budget(device))
     if device == "cpu":

@@ -32,8 +32,9 @@ from hotplate.weights.group import WeightGroup
 def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = False) -> Path:
     """Write an accelerated pipeline or model as a bundle, and return its folder.
 
-    It holds the programs that the calls so far have needed. `folder` must be new, empty or a
-    bundle, and is replaced in one step. If an error is raised, it is as it was.
+    It holds the programs that the calls so far have needed, and waits for any that are building
+    in the background. `folder` must be new, empty or a bundle, and is replaced in one step. If an
+    error is raised, it is as it was.
 
     Args:
         programs_only: Leave the models out. The folder then serves as a read-only `cache_dir`.
@@ -49,6 +50,7 @@ def save(target: Any, folder: str | os.PathLike[str], *, programs_only: bool = F
             runner.executor.refresh(thoroughly=True)
         outline = None if programs_only else _outline(target, folder)
         calibration.before_saving(runners)
+        _finish_builds(runners)
         with atomic.replacing(folder) as draft:
             _write_programs(runners, draft)
             if outline is None:
@@ -83,6 +85,17 @@ def _locked(target: Any) -> Iterator[tuple[Options, dict[str, ModelRunner]]]:
             first = next(iter(runners.values()))
             with call_scope(first.manager):
                 yield step_caches.switched_off(first.options), runners
+
+
+def _finish_builds(runners: dict[str, ModelRunner]) -> None:
+    for resources in (runner.resources for runner in runners.values()):
+        if resources.background:
+            resources.background.finish()
+            if resources.background.queue.awaits_a_call(resources.stats):
+                resources.notices.warn(
+                    "is saved without some programs, whose builds only another call can start; "
+                    "call it once more, and save again"
+                )
 
 
 def _write_programs(runners: dict[str, ModelRunner], draft: Path) -> None:

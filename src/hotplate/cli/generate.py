@@ -83,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
     length = f", {count} frames" if video else ""
     print(report := hotplate.report(pipe))
     files.write(report.calibration)
+    if report.programs_pending:
+        print("pending builds end here; later runs continue them, and one without --compile waits")
     print(f"wrote {path} ({width}x{height}{length}) with seed {seed}")
     return 0
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName
+from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend
 from PIL.Image import Image
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -29,6 +29,11 @@ _BYTES_PER_PIXEL = 64
 def switches() -> tuple[Any, ...]:
     """Return the process-wide settings of diffusers and transformers that a trace freezes."""
     return (hf_private.attention_backend(),)
+
+
+def switched(wanted: tuple[Any, ...], /) -> contextlib.AbstractContextManager[None]:
+    """Set the process-wide settings to what `switches` has returned in another process."""
+    return contextlib.nullcontext() if wanted == switches() else attention_backend(*wanted)
 
 
 @scan.finds_registered_code

@@ -23,6 +23,7 @@ class HuggingFaceLibrary:
 
     role_of = staticmethod(conventions.role_of)
     switches = staticmethod(conventions.switches)
+    switched = staticmethod(conventions.switched)
     captures_outputs = staticmethod(conventions.captures_outputs)
     is_inert = staticmethod(conventions.is_inert)
     has_step_cache = staticmethod(hf_private.has_step_cache)

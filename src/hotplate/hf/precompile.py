@@ -32,7 +32,8 @@ def build_for(
     state: PipelineState, call: CallScope, runners: Collection[ModelRunner], args: Any, kwargs: Any
 ) -> None:
     """Build once for each architecture and cache, so that a warm start pays for no dry run."""
-    caches = {programs for runner in runners if (programs := runner.resources.programs)}
+    blocking = (runner.resources for runner in runners if not runner.resources.background)
+    caches = {resources.programs for resources in blocking if resources.programs}
     caches = {programs for programs in caches if autotunes(programs.device)}
     if not caches:
         return

@@ -15,7 +15,15 @@ from hotplate.programs.failures import Uncompilable, is_out_of_memory, reason_fo
 from hotplate.programs.first_use import EagerReference
 from hotplate.programs.inputs import InputPlan, LazyWeights
 from hotplate.programs.interface import Interface, Rewrites
-from hotplate.programs.program import Native, NativeProgram, NoProgram, Program, Request, SampleCall
+from hotplate.programs.program import (
+    Native,
+    NativeProgram,
+    NoProgram,
+    Pending,
+    Program,
+    Request,
+    SampleCall,
+)
 from hotplate.programs.shadow import shadow_of, weight_tables
 from hotplate.programs.state import State
 from hotplate.torch_private import is_observed, numerics, tensors_in
@@ -100,7 +108,7 @@ class BlockRunner:
         if state.reads_attribute_of(chain(tensors, leaves)):
             raise Uncompilable("its code reads an attribute that was put on a tensor")
         choice = self._choices.get(key)
-        if choice is None:
+        if choice is None or (isinstance(choice, Pending) and choice.expired.is_set()):
             choice = self._choose(
                 Request(self.block, state, self.call(key)), obtain, leaves, tensors
             )

@@ -153,7 +153,9 @@ class Graphs:
 
         if key not in self._graphs:
             if self._count(key) >= self._patience and key not in self._refused and may_capture():
-                return self._run_and_capture(module, _Call(key, forward, args, kwargs, tensors))
+                return self._run_and_capture(
+                    module, _Call(key, forward, args, kwargs, tensors), may_capture
+                )
             return forward(*args, **kwargs)
 
         graph = self._graphs[key] = self._graphs.pop(key)
@@ -206,7 +208,9 @@ class Graphs:
 
     # Capturing
 
-    def _run_and_capture(self, module: nn.Module, call: _Call) -> Any:
+    def _run_and_capture(
+        self, module: nn.Module, call: _Call, may_capture: Callable[[], bool]
+    ) -> Any:
         """Return the result of an ordinary forward, and capture another if that is safe."""
         self._state = state = self._read_state()
         if obstacle := self._obstacle_in(state):
@@ -219,6 +223,8 @@ class Graphs:
         if state.watch.changed() or state is not self._state:
             self._back_off()
             self.clear()
+        elif not may_capture():  # only now is it known which blocks run eagerly at these sizes
+            self._refused.discard(call.key)  # it may be quicker once they have programs
         elif call.key not in self._refused:
             self._capture(call.key, call.forward, call.tensors)
         return result

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -79,6 +80,18 @@ class NoProgram:
     reason: str  # for the report
 
 
+PENDING = "its program was not ready, and is built in the background"
+
+
+@dataclass(frozen=True, eq=False)
+class Pending(NoProgram):
+    """The calls that get this answer run eagerly, and ask again once it has `expired`."""
+
+    guards: Guards = field(default_factory=lambda: Guards({}, []))
+    reason: str = PENDING
+    expired: threading.Event = field(default_factory=threading.Event)
+
+
 Program = NativeProgram | NoProgram
 
 
@@ -90,6 +103,12 @@ class BuildStats:
     loaded: int = 0
     build_seconds: float = 0.0
     used: set[tuple[str, str]] = field(default_factory=set)  # see `usage_of`
+
+    def add_builds(self, builds: "BuildStats") -> None:
+        self.built += builds.built
+        self.loaded += builds.loaded
+        self.build_seconds += builds.build_seconds
+        self.used |= builds.used
 
 
 def usage_of(key: str, guards: Guards) -> tuple[str, str]:

@@ -42,7 +42,7 @@ class DeviceState(NamedTuple):
     counts_activations: bool = True  # if not, the budget covers weights alone
     caller_bytes: int = 0  # what the pipeline's own code needs between its models
     workspace_bytes: int = 0  # what libraries such as cuBLAS allocate in any pass
-    ceiling: int = UNLIMITED  # learned by running out of memory, where there are no figures
+    ceiling: int = UNLIMITED  # learned by running out of memory, or set while memory is lent
 
 
 def headroom(memory: Memory | None) -> int:
@@ -104,7 +104,12 @@ def beyond_budget(state: DeviceState, nbytes: int) -> int:
 
 def is_tight(memory: Memory, coming: int) -> bool:
     """Tell whether under a quarter of the device is left once `coming` more bytes are allocated."""
-    return memory.available - coming < memory.total // 4
+    return coming > before_tight(memory)
+
+
+def before_tight(memory: Memory) -> int:
+    """Return how much can be allocated before the device `is_tight`."""
+    return memory.available - memory.total // 4
 
 
 def is_crowded(state: DeviceState, missing: int, has_run_out: bool) -> bool:
@@ -138,6 +143,12 @@ def has_room_for_graph(state: DeviceState, reserve: int, graphs: int) -> bool:
 def lacking_for_others(memory: Memory, nbytes: int) -> int:
     """Return how much must be freed to lend other processes `nbytes`, at most half the device."""
     return min(nbytes, memory.total // 2) - memory.available
+
+
+def ceiling_while_lending(state: DeviceState, nbytes: int) -> int:
+    """Return the room that leaves other processes `nbytes`, whether or not they have taken it."""
+    assert state.memory is not None
+    return state.held - lacking_for_others(state.memory, nbytes) - headroom(state.memory)
 
 
 def reserve_after_oom(state: DeviceState, reserve: int) -> int:

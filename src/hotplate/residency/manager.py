@@ -51,6 +51,7 @@ class Manager:
         self._clock = itertools.count(1)
         self._call_began = self._caller_bytes = 0
         self._ceiling, self._ceiling_expires = UNLIMITED, 0.0
+        self._lent, self._ceiling_while_lending = 0, UNLIMITED
 
     # Settings
 
@@ -93,7 +94,7 @@ class Manager:
             self.backend.counts_activations,
             self._caller_bytes,
             self.backend.workspace_bytes,
-            self._ceiling,
+            min(self._ceiling, self._ceiling_while_lending),
         )
 
     def _fixed_state(self) -> DeviceState:
@@ -122,7 +123,7 @@ class Manager:
 
     def is_crowded(self, executor: Executor, memory: Memory | None) -> bool:
         """Tell whether activations must be estimated, since weights may leave too little room."""
-        missing = executor.missing_bytes(executor.groups)
+        missing = executor.missing_bytes(executor.groups) + self._lent
         return budget.is_crowded(self._state(memory), missing, executor.history.has_run_out)
 
     def harmless_reserve(self, executor: Executor, memory: Memory | None) -> int:
@@ -268,7 +269,7 @@ class Manager:
             return
         missing = executor.missing_bytes(groups)
         coming = missing + max(other.history.reserve for other in self._executors)
-        if coming <= self.spare_bytes(self.backend.memory()):
+        if coming + self._lent <= self.spare_bytes(self.backend.memory()):
             # No later than the latest call's start, or that call would take it for a partner.
             executor.history.last_used = max(executor.history.last_used, self._call_began)
             if missing:
@@ -313,6 +314,15 @@ class Manager:
                 running.shrink(owed)
         self.backend.release()
         return lacking > 0
+
+    def lend(self, nbytes: int) -> None:
+        """Keep `nbytes` free for other processes from now on, as far as streaming weights can."""
+        self._lent, self._ceiling_while_lending = 0, UNLIMITED
+        if nbytes and self.backend.memory():
+            self.free_for_others(nbytes, None)
+            state = self._state(self.backend.memory())
+            self._lent = nbytes
+            self._ceiling_while_lending = budget.ceiling_while_lending(state, nbytes)
 
     def park(self, executor: Executor) -> None:
         """Take a model off the device, as `.to("cpu")` asks, if that frees anything."""

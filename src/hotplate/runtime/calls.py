@@ -15,6 +15,7 @@ from torch import nn
 from hotplate import forks
 from hotplate.programs.program_cache import ProgramCache
 from hotplate.residency.manager import Manager
+from hotplate.runtime import background
 from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.stats import Stats
 
@@ -87,6 +88,8 @@ def call_scope(
         try:
             _running[manager] = call
             with backend.current():
+                if outer is None:
+                    background.before_call(manager)
                 before = manager.begin_call(own_bytes) if outer is None else None
                 yield call
                 after = backend.memory() if stats and before else None
@@ -100,6 +103,9 @@ def call_scope(
             call.stop_building()
             if outer is None and manager.park_offloaded():
                 backend.release()
+            # After a fork, the calls of threads that are gone end on another thread.
+            if outer is None and call.thread == threading.get_ident():
+                background.after_call(manager)
 
 
 @contextlib.contextmanager

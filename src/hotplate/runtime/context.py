@@ -11,8 +11,9 @@ from torch import nn
 
 from hotplate.programs import cpu_graph
 from hotplate.programs.block import BlockRunner
+from hotplate.programs.failures import Uncompilable
 from hotplate.programs.graphs import Graphs
-from hotplate.programs.program import BuildStats, Program, Request
+from hotplate.programs.program import PENDING, BuildStats, Program, Request
 from hotplate.programs.shadow import refuse_in_fake_mode
 from hotplate.programs.state import State
 from hotplate.residency.executor import Executor
@@ -112,7 +113,7 @@ class ForwardContext:
         self._stats = [resources.stats, *pipelines]
         self._turns_maps = Fallback.LAYOUT in prepared.possible_fallbacks
         self._op_retry: OperationRetry | None = None
-        self._has_built = False
+        self._has_built = self._lacks_programs = False
         # What hooks and blocks read.
         self.thread = threading.get_ident()
         self.blocks, self.group_of = prepared.blocks, prepared.group_of
@@ -125,6 +126,8 @@ class ForwardContext:
     def run(self) -> Any:
         """Plan the device's memory, and then replay a graph or run the model."""
         invocation, resources = self.invocation, self.resources
+        if resources.background:
+            resources.background.before_forward()
         with self._variant.applied_to(invocation.module):
             self.planner.plan()
             try:
@@ -207,6 +210,8 @@ class ForwardContext:
         reasons = {block.reason for block in self.blocks.values()}
         if not resources.executor.is_replayable or reasons - {None, "", *HARMLESS_REASONS}:
             return False
+        if self._lacks_programs:  # a graph would go on running those blocks eagerly
+            return False
         if self._retries.unproven:  # not in this forward; if in none, `Graphs` goes on to say why
             return resources.inspector.current().is_unpredictable
         assert resources.graphs is not None
@@ -255,9 +260,13 @@ class ForwardContext:
         with cpu_graph.paused():
             state = state or runner.state(self.library.is_inert)
             given = (state, args, kwargs, self.library.switches(), self._obtain)
-            if self._op_retry:
-                return self._op_retry.run(runner.run, given, {})
-            return runner.run(*given)
+            try:
+                if self._op_retry:
+                    return self._op_retry.run(runner.run, given, {})
+                return runner.run(*given)
+            except Uncompilable as error:
+                self._lacks_programs |= str(error) == PENDING
+                raise
 
     def derived(self, name: str) -> DerivedWeights | None:
         """Return what keeps the derived forms of a block's weights, if the device has any."""
@@ -269,6 +278,8 @@ class ForwardContext:
         programs, builds = self.resources.programs, BuildStats()
         assert programs is not None
         try:
+            if self.resources.background and not self._call.finds_all_programs:
+                return self.resources.background.queue.obtain(request, builds, self._stats)
             program = programs.find(request, builds)
             if program is None or (self._call.finds_all_programs and not self._has_built):
                 self._call.building.add(programs)

@@ -65,6 +65,9 @@ class ModelLibrary(Protocol):
     def switches(self) -> tuple[Any, ...]:
         """Return the process-wide settings that a trace or a graph freezes."""
 
+    def switched(self, switches: tuple[Any, ...], /) -> contextlib.AbstractContextManager[None]:
+        """Set what `switches` has returned in another process, to which this is pickled."""
+
     def describe(self, model: nn.Module, attributes: Mapping[str, str], /) -> Iterable[Any]:
         """Return what of `attributes` and of the model's configuration can affect activations."""
 

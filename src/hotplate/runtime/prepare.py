@@ -25,6 +25,7 @@ from hotplate.residency.backends import Backend, GraphKind
 from hotplate.residency.executor import Executor
 from hotplate.residency.manager import manager_for
 from hotplate.runtime import hooks, origins
+from hotplate.runtime.background import builds_for
 from hotplate.runtime.blocks import conditioning
 from hotplate.runtime.blocks.between import BetweenBlocks, StackHolder
 from hotplate.runtime.blocks.block import Block, BlockSettings, ScaledBlock
@@ -58,7 +59,7 @@ def resources_for(
     assert isinstance(device, torch.device)
     manager = manager_for(device)
     backend = manager.backend
-    programs = graphs = None
+    programs = background = graphs = None
     if options.compile and backend.compiles:
         origin = origins.origin_of(model)
         programs = program_cache_for(
@@ -68,6 +69,8 @@ def resources_for(
             autotune=options.compile == "max",
             graph_backend=backend if backend.graph_kind is GraphKind.DEVICE else None,
         )
+        if options.compile == "background":
+            background = builds_for(programs, cache, manager, library)
         if role is not Role.ENCODER:
             graphs = _graphs(backend, programs, inspector, notices)
     return Resources(
@@ -84,6 +87,7 @@ def resources_for(
         executor=Executor(backend) if graphs is None else Executor(backend, graphs.clear),
         host=HostAllocator(cache, role.runs_in_every_step),
         programs=programs,
+        background=background,
         graphs=graphs,
         fingerprint=Fingerprint(library),
         estimates_folder=records_folder(cache),
@@ -163,6 +167,7 @@ def prepare_model(
         graphs=resources.graphs,
         notices=resources.notices,
         warns=bool(resources.options.compile),
+        background=resources.background,
     )
     blocks = _blocks(structure, resources, settings, earlier.blocks if earlier else {})
     _install_hooks(slot, model, structure, blocks, resources.library)

@@ -23,6 +23,7 @@ class ModelSummary:
     label: str
     runs_in_every_step: bool
     block_reasons: dict[str, str | None]  # why eager; "" if compiled, None if never called
+    pending: frozenset[str]  # the keys of the programs that are being built for it
     rewrites: list[str]  # once for each block that has it
     device_graphs: int
     streamed_bytes: int  # in the latest forward
@@ -40,6 +41,7 @@ def summarize(
 ) -> ModelSummary:
     """Return what a report says about `model`."""
     blocks, graphs, notices = prepared.blocks, resources.graphs, resources.notices
+    background = resources.background
     rewrites = {
         name: found
         for name, block in blocks.items()
@@ -62,6 +64,7 @@ def summarize(
         label=notices.label,
         runs_in_every_step=resources.role.runs_in_every_step,
         block_reasons=_block_reasons(prepared, resources),
+        pending=background.queue.pending_for(resources.stats) if background else frozenset(),
         rewrites=[name for each in rewrites.values() for name in each.kept],
         device_graphs=0 if graphs is None else graphs.device_graphs,
         streamed_bytes=resources.executor.streamed_bytes,
@@ -116,6 +119,7 @@ def report_on(models: Mapping[str, ModelSummary], stats: Stats, manager: Manager
         memory=manager.budget,
         programs_built=stats.built,
         programs_loaded=stats.loaded,
+        programs_pending=len({key for model in distinct for key in model.pending}),
         build_seconds=stats.build_seconds,
         compiled_blocks=sum(reason == "" for reason in reasons.values()),
         eager_blocks={name: reason for name, reason in reasons.items() if reason},

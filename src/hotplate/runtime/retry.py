@@ -15,6 +15,7 @@ from typing import Self
 
 from hotplate.errors import BudgetError
 from hotplate.programs.failures import is_surely_out_of_memory
+from hotplate.runtime import background
 from hotplate.runtime.activations.planner import ActivationPlanner, AutogradPlanner
 from hotplate.runtime.fallbacks import Fallback, fallbacks_for
 from hotplate.runtime.invocation import Invocation
@@ -47,6 +48,7 @@ class Retries:
     ) -> None:
         self._module, self._device = invocation.module, resources.device
         self._inspector, self._fallbacks = resources.inspector, resources.fallbacks
+        self._manager = resources.manager
         self._may_run_out = resources.backend.counts_activations
         self._start: RewindPoint | None = None
         # A step that nothing could cure need not pay for saving the generators.
@@ -158,7 +160,9 @@ class Retries:
             except BudgetError as error:
                 self._give_up_variant(error)
         if len(self._too_small) >= self._variant_count:
-            raise min(self._too_small, key=lambda error: error.needed)
+            if not background.give_way(self._manager):
+                raise min(self._too_small, key=lambda error: error.needed)
+            self._too_small = []
 
     def _give_up_variant(self, error: BudgetError) -> None:
         self._too_small.append(error.with_traceback(None))

@@ -15,6 +15,7 @@ from hotplate.programs.watch import Watch
 from hotplate.residency.backends import Backend
 from hotplate.residency.executor import Executor
 from hotplate.residency.manager import Manager
+from hotplate.runtime.background import BackgroundBuilds
 from hotplate.runtime.blocks.block import Block, ScaledBlock
 from hotplate.runtime.execution_order import ExecutionOrder
 from hotplate.runtime.fallbacks import Fallback, Fallbacks
@@ -47,6 +48,7 @@ class Resources:
     executor: Executor  # this model's weights on the device
     host: HostAllocator
     programs: ProgramCache | None  # None if nothing is compiled
+    background: BackgroundBuilds | None  # None if a call waits for its programs
     graphs: Graphs | None  # None if this model's forward is never captured
     fingerprint: Fingerprint
     estimates_folder: Path | None

@@ -11,11 +11,5 @@ class Stats(BuildStats):
 
     peak_device_bytes: int = 0
 
-    def add_builds(self, builds: BuildStats) -> None:
-        self.built += builds.built
-        self.loaded += builds.loaded
-        self.build_seconds += builds.build_seconds
-        self.used |= builds.used
-
     def add_peak(self, nbytes: int) -> None:
         self.peak_device_bytes = max(self.peak_device_bytes, nbytes)

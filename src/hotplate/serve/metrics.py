@@ -49,6 +49,7 @@ class DeviceMetrics:
         peak = gauge("device_peak_bytes", "The most device memory in use during its calls")
         loras = gauge("loaded_loras", "LoRAs that are loaded")
         eager = gauge("eager_blocks", "Blocks that run without a program")
+        pending = gauge("programs_pending", "Programs that are being built in the background")
         built = counter("programs_built", "Programs that were compiled")
         loaded = counter("programs_loaded", "Programs that were read from disk")
         # A checkpoint that Ray has dropped and loaded again is here twice until its work is done.
@@ -58,9 +59,10 @@ class DeviceMetrics:
             peak.add_metric([name], max(report.peak_device_bytes for report in reports))
             loras.add_metric([name], len(model.loras))
             eager.add_metric([name], len(reports[0].eager_blocks))
+            pending.add_metric([name], reports[0].programs_pending)
             built.add_metric([name], sum(report.programs_built for report in reports))
             loaded.add_metric([name], sum(report.programs_loaded for report in reports))
-        self._readings = [held, peak, loras, eager, built, loaded]
+        self._readings = [held, peak, loras, eager, pending, built, loaded]
 
     def collect(self) -> list[Metric]:
         return [*self._registry.collect(), *self._readings]

@@ -167,7 +167,9 @@ class ServedModel:
             skips_oversized=True,  # a request for it would not fit either
         )
         warm_up.run_first()
-        if (report := hotplate.report(self.pipe)).compiled_blocks:
+        report = hotplate.report(self.pipe)
+        # While programs build in the background, requests order the others, and wait for none.
+        if report.compiled_blocks and not report.programs_pending:
             warm_up.run_variants()
             if config.lora_dir is not None:
                 warm_up.run_with_lora(report.quantized)

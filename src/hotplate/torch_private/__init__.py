@@ -70,6 +70,7 @@ from hotplate.torch_private.tensors import (
     storage_users,
     tensor_users,
     tensors_in,
+    using_numerics,
     version,
     versions,
     without_torch_function,

@@ -159,6 +159,35 @@ def numerics(device_type: str) -> tuple[Any, ...]:
     )
 
 
+@contextlib.contextmanager
+def using_numerics(device_type: str, wanted: tuple[Any, ...]) -> Iterator[None]:
+    """Set the switches to what `numerics` has returned in another process."""
+    c, (autocast, dtype, device, *flags) = torch._C, wanted
+    _, own_dtype, _, *own_flags = numerics(device_type)
+    setters: list[Any] = [
+        torch.set_default_dtype,
+        torch.use_deterministic_algorithms,
+        c._set_sdp_use_flash,
+        c._set_sdp_use_mem_efficient,
+        c._set_sdp_use_cudnn,
+        c._set_sdp_use_math,
+        c._set_cudnn_enabled,
+        c._set_mkldnn_enabled,
+    ]
+    with contextlib.ExitStack() as stack:
+        for setter, own, value in zip(
+            setters, [own_dtype, *own_flags], [dtype, *flags], strict=True
+        ):
+            if value != own:
+                stack.callback(setter, own)
+                setter(value)
+        if autocast:
+            stack.enter_context(torch.autocast(device_type, autocast, cache_enabled=False))
+        if device:
+            stack.enter_context(device)
+        yield
+
+
 def library_numerics() -> tuple[Any, ...]:
     """The switches that libraries read as they run, which only a captured graph freezes."""
     cuda = torch.backends.cuda.matmul

@@ -57,6 +57,12 @@ def release_of(value: Any) -> str | None:
     return "python" if package in _PYTHON else None
 
 
+def is_library(module: str) -> bool:
+    """Whether the module of this name belongs to a library or to Python, imported or not."""
+    package = module.partition(".")[0]
+    return package in _LIBRARIES or package in _PYTHON
+
+
 def unwrapped(value: Any) -> Any:
     """Return the function inside a library's decorators."""
     if type(value) is FunctionType and "__wrapped__" not in value.__dict__:  # most are, so be quick

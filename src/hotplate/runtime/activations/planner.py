@@ -13,6 +13,7 @@ from hotplate.programs.compile_pool import bytes_for_workers
 from hotplate.programs.failures import is_out_of_memory, is_surely_out_of_memory
 from hotplate.programs.rewrites import autotunes
 from hotplate.residency.budget import Activations, Memory
+from hotplate.runtime import background
 from hotplate.runtime.activations import estimates
 from hotplate.runtime.activations.estimator import Estimator
 from hotplate.runtime.state import Resources
@@ -166,7 +167,7 @@ class ActivationPlanner:
         self._stop_building()
         gc.collect()  # the failed attempt's tensors hang on its frames
         self._backend.release()  # cuDNN and cuBLAS allocate outside torch's cache too
-        if self._is_hopeless:
+        if self._is_hopeless and not background.give_way(self._manager):
             raise BudgetError(
                 f"{self._backend.torch_device} ran out of memory with every weight streamed; "
                 "stop other programs that use it, or use a smaller image or batch"

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from hotplate.programs.failures import Uncompilable
+from hotplate.programs.program import PENDING
 from hotplate.runtime.blocks.block import Block, BlockContext, FakeCall, WrappedBlock
 from hotplate.runtime.blocks.halves import StackEpilogue, StackPrologue
 from hotplate.runtime.partition import STACK
@@ -89,5 +90,7 @@ class StackHolder(WrappedBlock):
         try:
             return context.launch(self.name, epilogue, (args, kwargs, hidden), {})
         except Uncompilable as error:  # too late for the module's own code: the blocks have run
-            self._settings.notices.note("epilogue", f"runs the end of {self.name} eagerly: {error}")
+            if str(error) != PENDING:
+                note = f"runs the end of {self.name} eagerly: {error}"
+                self._settings.notices.note("epilogue", note)
             return epilogue.block(args, kwargs, hidden)

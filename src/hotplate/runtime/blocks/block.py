@@ -13,6 +13,7 @@ from hotplate.programs.block import BlockRunner
 from hotplate.programs.call import BlockCall
 from hotplate.programs.failures import Uncompilable
 from hotplate.programs.graphs import Graphs
+from hotplate.programs.program import PENDING
 from hotplate.programs.shadow import weight_tables
 from hotplate.programs.state import State
 from hotplate.programs.watch import Watch
@@ -35,6 +36,7 @@ class BlockSettings:
     graphs: Graphs | None
     notices: Notices
     warns: bool  # of a block that runs eagerly
+    background: object  # other builds, or none, would never make its pending answers expire
 
 
 class BlockContext(Protocol):
@@ -95,7 +97,7 @@ class Block:
         result = type(module).forward(module, *args, **kwargs)
         # Only now is it clear that the block was at fault, and not what it was given.
         self.reason = reason
-        if reason and self._settings.warns and not self.is_between_blocks:
+        if reason not in ("", PENDING) and self._settings.warns and not self.is_between_blocks:
             self._settings.notices.eager(self.name, reason)
         return result
 
