@@ -85,7 +85,8 @@ def add_bench_flags(parser: argparse.ArgumentParser, suites: Mapping[str, Suite]
         f"{', '.join(contenders)}",
     )
     flags.add_option_flag(group, "device")
-    flags.add_option_flag(group, "compile", help="autotune the GPU rewrites in hotplate's rows")
+    autotuning = "autotune the GPU rewrites in hotplate's rows"
+    flags.add_option_flag(group, "compile", choices=["max"], help=autotuning)
     group.add_argument(
         "--memory", nargs="+", metavar="SIZE", help="budgets to try (default: half the weights)"
     )
