@@ -12,6 +12,7 @@ from hotplate.programs.convolution.direct import has_onednn
 from hotplate.programs.convolution.operator import convolve
 from hotplate.programs.convolution.strips import Geometry
 from hotplate.programs.convolution.tiles import TILES
+from hotplate.programs.convolution.transforms import TANH_LIMIT, _silu_of_twice
 
 pytestmark = pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN on x86")
 BOUND = 2e-5  # of the output's norm
@@ -55,8 +56,8 @@ def test_every_size_strip_and_fusion(tile, size, flags, strip_tiles):
 
     fused = scale, shift, activates, *others
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(strips, "_TILES", strip_tiles)
-        patch.setattr(strips, "_TILES_PER_THREAD", 0)
+        patch.setattr(strips, "_MOST_TILES", strip_tiles)
+        patch.setattr(strips, "_MOST_TILES_PER_THREAD", 0)
         assert error(by_winograd(tile, x, weight, bias, padding, *fused), exact) < BOUND
     assert error(convolve(x, weight, bias, 16, padding, tile.doubles, *fused), exact) < BOUND
 
@@ -64,7 +65,7 @@ def test_every_size_strip_and_fusion(tile, size, flags, strip_tiles):
 @pytest.mark.parametrize("tile", [tile for tile in TILES if not tile.doubles], ids=str)
 @pytest.mark.parametrize(("frames", "taps", "padding"), [(3, 3, 0), (6, 3, 1), (2, 1, 1)])
 def test_videos(monkeypatch, tile, frames, taps, padding):
-    monkeypatch.setattr(strips, "_TILES", 20)
+    monkeypatch.setattr(strips, "_MOST_TILES", 20)
     x, weight, bias = rows(2, 16, frames, 21, 15), rows(32, 16, taps, 3, 3, seed=1), rows(32)
     exact = F.conv3d(x.double(), weight.double(), bias.double(), padding=(0, padding, padding))
     assert error(by_winograd(tile, x, weight, bias, padding), exact) < BOUND
@@ -83,8 +84,6 @@ def test_the_widest_layers(tile):
 def test_silu_holds_far_from_zero_and_hands_on_nan():
     x = torch.logspace(-6, 6, 16 * 8).view(1, 16, 8, 1) * torch.tensor([1.0, -1.0])
     half = x / 2
-    from hotplate.programs.convolution.transforms import TANH_LIMIT, _silu_of_twice
-
     limit = torch.tensor(TANH_LIMIT)
     assert ((_silu_of_twice(half, limit) - F.silu(x.double())).abs() <= 3e-7 * x.abs()).all()
     assert _silu_of_twice(torch.tensor(torch.nan), limit).isnan()
@@ -105,10 +104,11 @@ def test_the_shape_chooses_the_algorithm():
 
 
 @given(st.sampled_from(TILES), st.tuples(*[st.integers(1, 40)] * 2, st.integers(1, 2000)))
-def test_strips_cover_each_row_once(tile, size):
+def test_strips_are_equal_and_cover_every_row(tile, size):
     geometry = Geometry(*size, 1, tile.doubles)
     found = strips.strips(geometry, tile, *strips.strip_size(geometry, tile, False))
-    covered = torch.cat([strip.own_rows.flatten() for strip in found]).sort().values
+    assert len({(len(s.own_rows), s.input_tables[-1].shape) for s in found}) == 1
+    covered = torch.cat([strip.own_rows.flatten() for strip in found]).unique()
     assert covered.tolist() == list(range(size[0] * geometry.output_sides[0]))
 
 

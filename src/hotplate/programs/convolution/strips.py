@@ -7,9 +7,10 @@ import torch
 
 from hotplate.programs.convolution.tiles import Tile
 
-# Every strip reads all transformed weights, and makes three calls. These many tiles repay that.
-_TILES = 128
-_TILES_PER_THREAD = 16
+_MOST_TILES = 176
+_MOST_TILES_PER_THREAD = 24  # if that is more
+# Each strip reads all transformed weights and makes three calls, which is worth so many tiles.
+_COST_OF_A_STRIP = 8
 
 
 class Geometry(NamedTuple):
@@ -44,41 +45,52 @@ class Strip(NamedTuple):
 
 
 def strip_size(geometry: Geometry, tile: Tile, is_video: bool) -> tuple[int, int]:
-    """Return the images and the rows of tiles in the largest strip."""
+    """Return the images and the rows of tiles in each strip."""
     rows, columns = geometry.tiles(tile)
-    wanted = max(_TILES, _TILES_PER_THREAD * torch.get_num_threads())
+    most = max(_MOST_TILES, _MOST_TILES_PER_THREAD * torch.get_num_threads())
     if is_video:
-        return geometry.images, _share(rows, wanted / (columns * geometry.images))
-    if rows * columns > wanted:
-        return 1, _share(rows, wanted / columns)
-    return _share(geometry.images, wanted / (rows * columns)), rows
+        return geometry.images, _cheapest_part(rows, columns * geometry.images, most)
+    if rows * columns > most:
+        return 1, _cheapest_part(rows, columns, most)
+    return _cheapest_part(geometry.images, rows * columns, most), rows
 
 
 @functools.lru_cache(256)
 def strips(geometry: Geometry, tile: Tile, images: int, tile_rows: int) -> list[Strip]:
-    """Cover all images with strips of the given size."""
+    """Cover all images with strips of the given size. The last overlaps the one before it.
+
+    oneDNN lays a weight out for one size of strip. For another it may convert it in every call,
+    which takes twenty times as long as the strip.
+    """
     (rows, columns), (height, _) = geometry.tiles(tile), geometry.output_sides
     # One more than the tiles read. Rows of even length would compete for the same cache sets.
     length = (tile.step * columns + 2) | 1
     sources, column_mask = _padded(-geometry.padding, length, geometry.width)
     found = []
-    for first in range(0, rows, tile_rows):
-        count = min(tile_rows, rows - first)
+    for first in _starts(rows, tile_rows):
         start = tile.step * first - geometry.padding
-        row_sources, row_mask = _padded(start, tile.step * count + 2, geometry.height)
-        tiles = column_mask.new_empty(count, columns)
+        row_sources, row_mask = _padded(start, tile.step * tile_rows + 2, geometry.height)
+        tiles = column_mask.new_empty(tile_rows, columns)
         tables = row_sources, sources, row_mask[:, None] * column_mask, tiles
-        top, bottom = tile.size * first, min(tile.size * (first + count), height)
-        for image in range(0, geometry.images, images):
-            end = min(image + images, geometry.images)
-            own = _range(image, end)[:, None] * height + _range(top, bottom)
-            found.append(Strip(slice(image, end), slice(top, bottom), tables, own, own * 0))
+        top, bottom = tile.size * first, min(tile.size * (first + tile_rows), height)
+        for image in _starts(geometry.images, images):
+            own = _range(image, image + images)[:, None] * height + _range(top, bottom)
+            where = slice(image, image + images), slice(top, bottom)
+            found.append(Strip(*where, tables, own, own * 0))
     return found
 
 
-def _share(total: int, wanted: float) -> int:
-    """The size of the most nearly equal parts of `total` that are about `wanted` long."""
-    return -(-total // max(1, round(total / wanted)))
+@functools.lru_cache(256)
+def _cheapest_part(total: int, tiles_in_one: int, most_tiles: int) -> int:
+    """Return how many of `total` rows or images to put in a strip."""
+    return min(
+        range(1, max(1, min(total, most_tiles // tiles_in_one)) + 1),
+        key=lambda part: -(-total // part) * (part * tiles_in_one + _COST_OF_A_STRIP),
+    )
+
+
+def _starts(total: int, part: int) -> list[int]:
+    return [min(start, total - part) for start in range(0, total, part)]
 
 
 def _padded(start: int, length: int, side: int) -> tuple[torch.Tensor, torch.Tensor]:
