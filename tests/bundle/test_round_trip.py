@@ -194,6 +194,7 @@ def test_a_quantized_bundle(round_trip, tmp_path, monkeypatch):
 def test_weights_run_where_8_bit_abilities_differ(
     format, saved_in_8_bits, small, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("hotplate.quantize.formats.int8.has_int8_instructions", lambda: True)
     monkeypatch.setattr(formats, "has_fast_matmul", lambda *_: saved_in_8_bits)
     settings = hotplate.Quantize(format, quality_level=0)
     pipe = hotplate.accelerate(small.pipeline(), quantize=settings, compile=False)

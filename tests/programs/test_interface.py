@@ -7,7 +7,7 @@ from helpers import Stack, assert_same_output, model_pair
 import hotplate
 from hotplate.programs.disk_cache import DiskCache, EntryKind
 from hotplate.programs.guards import Guards
-from hotplate.programs.interface import BuiltCandidate, Convolution, Interface, Packing
+from hotplate.programs.interface import BuiltCandidate, Convolution, Interface, Matrix, Packing
 
 
 def test_an_interface_comes_back_from_json_with_its_types():
@@ -16,6 +16,8 @@ def test_an_interface_comes_back_from_json_with_its_types():
         tolerance=0.01,
         convolutions=[Convolution(1, ["n[0]", "8", "n[2]", "n[3]"], 1, True)],
         packings=[Packing(2, [1, 1], [1, 1], [1, 1], 1, ["n[0]", "8", "n[2]", "n[3]"])],
+        matrices=[Matrix(4, ["n[0]", "n[1]", "8"], True, False)],
+        widenings=[1, 2],
         stacks=[[0, 3]],
         rewrites=["stacked products"],
         lost={"fused norms": "it was not faster"},

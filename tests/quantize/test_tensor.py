@@ -14,6 +14,7 @@ from hotplate.quantize.tensor import QuantizedWeight
 # Each with about twice the relative error that its rounding gives on normal numbers.
 SCHEMES = {
     Scheme("int8", True): 0.02,
+    Scheme("int8", True, reduce_range=True): 0.03,
     Scheme("int8", False): 0.015,
     Scheme("fp8", True): 0.07,
     Scheme("fp8", False): 0.05,

@@ -93,6 +93,7 @@ def every_product(monkeypatch):
     """Quick calibration, and the 8-bit products of a CPU with VNNI and of any NVIDIA GPU."""
     monkeypatch.setattr(calibration_samples, "STEPS", 2)
     monkeypatch.setattr("hotplate.quantize.quantizer._BACKWARD_PASSES", 1)
+    monkeypatch.setattr("hotplate.quantize.formats.int8.has_int8_instructions", lambda: True)
     monkeypatch.setattr(
         formats,
         "has_fast_matmul",

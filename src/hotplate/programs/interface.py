@@ -34,6 +34,15 @@ class Convolution(NamedTuple):
     doubles: bool
 
 
+class Matrix(NamedTuple):
+    """A weight of `hotplate::linear`, with the arguments that decide its prepared forms."""
+
+    position: int
+    input_shape: list[str]  # expressions in the call's sizes
+    strassen: bool
+    gated: bool
+
+
 class BuiltCandidate(NamedTuple):
     """A rewritten program that awaits autotuning, in a subfolder of the plain program's entry."""
 
@@ -63,6 +72,8 @@ class Interface:
     # The weights that are not passed as they are.
     convolutions: Sequence[Convolution] = ()
     packings: Sequence[Packing] = ()
+    matrices: Sequence[Matrix] = ()
+    widenings: Sequence[int] = ()  # 16-bit weights that are passed in float32
     stacks: Stacks = ()
 
     kernels: Sequence[str] = ()  # the shared kernels that its operators call
@@ -88,6 +99,7 @@ class Interface:
             kernels=tuple(data["kernels"]),
             convolutions=[Convolution(*each) for each in data["convolutions"]],
             packings=[Packing(*each) for each in data["packings"]],
+            matrices=[Matrix(*each) for each in data["matrices"]],
             candidates=[BuiltCandidate(*each) for each in data["candidates"]],
         )
 

@@ -18,6 +18,7 @@ from hotplate.programs.compile_pool import CompilePool
 from hotplate.programs.disk_cache import DiskCache, Entry, EntryKind
 from hotplate.programs.finder import Finder
 from hotplate.programs.first_use import FirstUseChecker
+from hotplate.programs.matmul import speeds
 from hotplate.programs.program import BuildStats, Program, Request, usage_of
 from hotplate.programs.rewrites import autotunes
 from hotplate.programs.script import load_program
@@ -69,6 +70,7 @@ class ProgramCache:
         self._autotunes = autotune and autotunes(device)
         self._precompiled: set[str] = set()
 
+        speeds.store_in(records_folder(disk_cache.folder))  # traces ask for them
         records = CheckRecords(records_folder(disk_cache.folder) / "checks" / machine(device))
         load = (lambda at: load_program(at, device)) if loads else None
         self._checker = FirstUseChecker(records, device, load)

@@ -126,8 +126,9 @@ def _trace(block: nn.Module, call: BlockCall, autotune: bool, open_ones: bool) -
         _refuse_randomness(graph)
         _refuse_fixed_batch(fakes[len(call.weights.forms) :])
         guards = fixed + size_guards(symbols, list(_length_assumptions(graph)))
-        inputs, convolutions, packings = rewrite(graph, _narrowed(inputs, fakes, symbols), symbols)
-        interface = Interface(run.outputs, _tolerance_of(graph), convolutions, packings)
+        tolerance = _tolerance_of(graph)  # of the block's own code, whatever is rewritten
+        rewritten = rewrite(graph, _narrowed(inputs, fakes, symbols), symbols)
+        inputs, interface = rewritten.inputs, Interface(run.outputs, tolerance, *rewritten[1:])
         interface = dataclasses.replace(interface, kernels=operators.kernels_in(graph.graph))
         job = CompileJob.of(graph, inputs, operators.modules_for(graph.graph))
         if call.device.type == "cpu" and not has_candidates:

@@ -64,7 +64,8 @@ class BaseQuantizer(ABC):
             return []
         count = sum(layer.quantized and not layer.product for layer in self.calibration.layers)
         note = f"stores {count} layers in {self.calibration.format} but computes them in float"
-        return [f"{note}, since no quantized kernel is faster on this device"] if count else []
+        note += ", since no quantized kernel is faster on this device"
+        return [f"{note}; they save memory, and may take longer than float layers"] if count else []
 
 
 class StoredQuantizer(BaseQuantizer):
@@ -210,7 +211,7 @@ class Quantizer(BaseQuantizer):
         }
         # What was measured on one caller's input must not pass for the built-in prompts.
         inputs = "first call" if on_callers_input else self.settings.prompts
-        schemes = [(x.name, x.scheme.format, x.scheme.matmul) for x in self._layers]
+        schemes = [(x.name, *x.scheme.key) for x in self._layers]
         key = digest(self._sources.content(weights), inputs, schemes)
         self.file = self._folder / f"{key}.json"
         self._record = store.read(self.file)
@@ -289,7 +290,7 @@ class Quantizer(BaseQuantizer):
     def _choice_key(self, level: int) -> str:
         """A choice's key in the file, which is the same for every checkpoint of an architecture."""
         limits = [limit for kind in _KINDS for limit in self.settings.thresholds(kind)]
-        covered = [(x.name, x.float_bytes, x.scheme.format, x.scheme.matmul) for x in self._covered]
+        covered = [(x.name, x.float_bytes, *x.scheme.key) for x in self._covered]
         return digest(level, [None if limit is None else float(limit) for limit in limits], covered)
 
 

@@ -92,7 +92,9 @@ def _linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) 
         return F.linear(input, weight, bias)
     if not weight.scheme.matmul or not input.numel():
         return F.linear(input, weight.decoded(), bias)
-    return get_format(weight.scheme.format).linear(input, weight.parts(), bias)
+    format = get_format(weight.scheme.format)
+    linear = format.reduced_range_linear if weight.scheme.reduce_range else format.linear
+    return linear(input, weight.parts(), bias)
 
 
 def _conv2d(

@@ -15,6 +15,7 @@ from hotplate.lora.manager import LoraManager
 from hotplate.options import Options, records_folder
 from hotplate.programs.cpu_graph import Recorder
 from hotplate.programs.graphs import Graphs
+from hotplate.programs.matmul import speeds
 from hotplate.programs.program_cache import ProgramCache, program_cache_for
 from hotplate.programs.state import Swept
 from hotplate.programs.watch import Watch
@@ -57,6 +58,7 @@ def resources_for(
     notices = earlier.notices if earlier else Notices(type(model).__name__)
     device, role, cache = options.device, library.role_of(model), options.cache_folder()
     assert isinstance(device, torch.device)
+    speeds.store_in(records_folder(cache))
     manager = manager_for(device)
     backend = manager.backend
     programs = background = graphs = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from hotplate.programs.interface import Rewrites
+from hotplate.programs.matmul import choices
 from hotplate.programs.state import has_own_forward
 from hotplate.quantize.quantizer import BaseQuantizer
 from hotplate.reports import Calibration, Placement, Report, grouped
@@ -60,6 +61,8 @@ def summarize(
     notes += resources.executor.notes()
     if graphs is not None and graphs.failure:
         notes.append(f"runs without {resources.backend.graph_kind.value}: {graphs.failure}")
+    dtypes = (weight.dtype for group in prepared.groups.values() for weight in group.sources)
+    notes += choices.notes_on(resources.device, dtypes, compiles=bool(resources.programs))
     return ModelSummary(
         label=notices.label,
         runs_in_every_step=resources.role.runs_in_every_step,

@@ -16,6 +16,7 @@ from hotplate.torch_private.compiler import (
     loading_folder,
     onednn,
 )
+from hotplate.torch_private.matmuls import onednn_computes_in, pack_int8, packed_int8_matmul
 from hotplate.torch_private.modules import (
     APPLY,
     CALL_SLOT,

@@ -26,8 +26,10 @@ class Rounded(NamedTuple):
     zero: torch.Tensor | None
 
 
-def round_over(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Rounded:
-    """Quantize `x` to `dtype`, with one scale over all of `dims`."""
+def round_over(
+    x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype, lowest: int = -128
+) -> Rounded:
+    """Quantize `x` to `dtype`, with one scale over all of `dims`. int8 codes start at `lowest`."""
     values = x.float()
     if dtype == FLOAT8:
         largest = _reduced(torch.amax, values.abs(), dims)
@@ -35,11 +37,12 @@ def round_over(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> Ro
     # What follows SiLU or GELU is nearly all positive, so a zero point gains almost a bit.
     low = _reduced(torch.amin, values, dims).clamp(max=0)
     high = _reduced(torch.amax, values, dims).clamp(min=0)
-    scale = (high / 255 - low / 255).clamp(min=SMALLEST_SCALE)
-    inverse, zero = scale.reciprocal(), (-low / scale).round() - 128
+    steps = 127 - lowest
+    scale = (high / steps - low / steps).clamp(min=SMALLEST_SCALE)
+    inverse, zero = scale.reciprocal(), (-low / scale).round() + lowest
     if x.is_cpu:  # its compiler would work these out again for every vector
         scale, inverse, zero = map(materialized, (scale, inverse, zero))
-    codes = ((values * inverse).round() + zero).clamp(-128, 127)
+    codes = ((values * inverse).round() + zero).clamp(lowest, 127)
     return Rounded(codes.to(torch.int8), scale, zero)
 
 

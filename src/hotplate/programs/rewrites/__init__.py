@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from hotplate.programs.interface import Convolution, Packing
+from hotplate.programs.interface import Convolution, Matrix, Packing
 from hotplate.programs.job import Inputs
 from hotplate.programs.rewrites.attention import KeepingAttention
-from hotplate.programs.rewrites.cpu import convolutions, onednn
+from hotplate.programs.rewrites.cpu import convolutions, linears, onednn, widening
 from hotplate.programs.rewrites.cpu.gelu import gelu
 from hotplate.programs.rewrites.cpu.group_norm import SplittingGroupNorms
 from hotplate.programs.rewrites.cuda.integers import pad_integer_matmuls
@@ -28,11 +28,13 @@ AUTOTUNED_DEVICES = {"cuda"}
 
 
 class Rewritten(NamedTuple):
-    """What a graph takes after `rewrite`. `Interface` explains the last two."""
+    """What a graph takes after `rewrite`. `Interface` explains all but the first."""
 
     inputs: Inputs
     convolutions: list[Convolution]
     packings: list[Packing]
+    matrices: list[Matrix]
+    widenings: list[int]
 
 
 def autotunes(device: torch.device) -> bool:
@@ -73,11 +75,13 @@ def rewrite(module: fx.GraphModule, inputs: Inputs, symbols: Sizes) -> Rewritten
     if inputs.device.type == "cuda":
         pad_integer_matmuls(module.graph)
     if not _gets_cpu_rewrites(inputs.device):
-        return Rewritten(inputs, [], [])
+        return Rewritten(inputs, [], [], [], [])
+    widenings, inputs = widening.widen(module.graph, inputs)
     found = convolutions.rewrite(module.graph, symbols)
+    matrices = linears.rewrite(module.graph, symbols)
     packings = onednn.rewrite(module.graph, symbols)
     module.graph.eliminate_dead_code()
-    return Rewritten(inputs, found, packings)
+    return Rewritten(inputs, found, packings, matrices, widenings)
 
 
 def _divide_by_floats(graph: fx.Graph) -> None:

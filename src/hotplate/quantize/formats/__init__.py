@@ -19,6 +19,12 @@ class Scheme:
 
     format: str
     matmul: bool  # True: by the format's own matmul. False: dequantized, and computed in float.
+    reduce_range: bool = False  # its matmul takes activations with a bit less
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What stands for it in the keys of calibration files."""
+        return self.format, self.matmul, *(["reduce_range"] if self.reduce_range else [])
 
     @property
     def has_input_range(self) -> bool:
@@ -62,5 +68,6 @@ def best_format(device: torch.device) -> str:
 
 def scheme_for(name: str, device: torch.device, shape: torch.Size) -> Scheme:
     """Decide whether a weight of `shape` uses its format's matmul on `device`."""
-    matmul = has_fast_matmul(name, device) and get_format(name).matmul_suits(shape, device)
-    return Scheme(name, matmul)
+    format = get_format(name)
+    matmul = format.matmul_suits(shape, device) and has_fast_matmul(name, device)
+    return Scheme(name, matmul, matmul and format.reduces_range(device))

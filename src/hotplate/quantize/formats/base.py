@@ -65,6 +65,15 @@ class Format(ABC):
     def linear(self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None) -> torch.Tensor:
         raise NotImplementedError
 
+    def reduces_range(self, device: torch.device) -> bool:
+        """Whether `device` needs `reduced_range_linear`, for a matmul that would saturate."""
+        return False
+
+    def reduced_range_linear(
+        self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        raise NotImplementedError
+
     def conv2d(
         self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, geometry: ConvGeometry
     ) -> torch.Tensor:

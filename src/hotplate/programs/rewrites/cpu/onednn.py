@@ -1,7 +1,6 @@
-"""On x86, convolutions and matmuls go straight to oneDNN.
+"""On x86, convolutions go straight to oneDNN.
 
-Left to itself torch sends small convolutions to a slow kernel, lays a convolution's weights out
-anew on every call, and gives float32 matmuls to MKL, which runs at half speed on AMD processors.
+Left to itself torch sends small ones to a slow kernel, and lays weights out anew on every call.
 """
 
 from typing import Any
@@ -19,12 +18,7 @@ aten = torch.ops.aten
 
 
 def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
-    """Send convolutions and matmuls to oneDNN. Return the weights that may be packed for it."""
-    _rewrite_linears(graph)
-    return _rewrite_convolutions(graph, symbols)
-
-
-def _rewrite_convolutions(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
+    """Send convolutions to oneDNN. Return the weights that may be packed for it."""
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     packings = []
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
@@ -48,21 +42,6 @@ def _rewrite_convolutions(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
             shape = written(symbols, list(map(size_expression, image.shape)))
             packings.append(Packing(positions[weight], *geometry, shape))
     return packings
-
-
-def _rewrite_linears(graph: fx.Graph) -> None:
-    for target in (aten.addmm.default, aten.mm.default):
-        for node in graph.find_nodes(op="call_function", target=target):
-            *bias, rows, columns = node.args
-            is_linear = not node.kwargs and all(each.meta["val"].ndim == 1 for each in bias)
-            is_float32 = node.meta["val"].dtype == torch.float32
-            if (
-                is_linear
-                and columns.target is aten.t.default
-                and is_float32
-                and has_onednn(torch.float32)
-            ):
-                _replace(node, onednn.linear, rows, columns.args[0], bias[0] if bias else None)
 
 
 def for_each_side(given: Any, image: torch.Tensor) -> list[int]:
