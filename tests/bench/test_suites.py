@@ -10,6 +10,7 @@ import hotplate
 from hotplate.bench import autoencoders, random_models, turns, workload
 from hotplate.bench.harness import Harness
 from hotplate.bench.suites import profile, speed
+from hotplate.torch_private import run_as_native
 
 EAGER = ("--no-compile", "--contenders", "plain", "hotplate")
 
@@ -222,6 +223,17 @@ def test_the_autotuned_row_runs_only_where_it_differs(instant_speed):
     assert modes("cuda", "max") == ["max"]
     assert modes("cuda", False) == [False]
     assert modes("cpu", True) == [True]
+
+
+def test_an_operator_in_a_script_is_profiled_once_as_part_of_its_program(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return [run_as_native(torch.sin, x).cos()]
+
+    job = Harness(settings(), tmp_path).job("hotplate")
+    work = workload.Workload(job, Model(), ((torch.ones(4),), {}))
+    assert list(profile._operation_seconds(work)) == ["aten::cos"]
+    assert profile._program_seconds(work) > 0
 
 
 def test_a_fused_kernel_is_not_taken_for_the_operation_that_it_is_named_after():

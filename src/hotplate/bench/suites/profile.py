@@ -2,8 +2,12 @@
 
 import cProfile
 import re
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from types import FrameType
+from typing import Any
 
 import torch
 from torch.autograd import DeviceType
@@ -13,6 +17,7 @@ from hotplate.bench.harness import Harness
 from hotplate.bench.results import Figures, Row
 from hotplate.bench.settings import QUANTIZED, BenchJob
 from hotplate.bench.workload import Workload
+from hotplate.torch_private import run_as_native
 
 # Inductor names a pointwise or reduction kernel after the operations around it, so such a name
 # may say "convolution" or "attention" although the kernel computes neither.
@@ -23,6 +28,7 @@ _KINDS = {
     "matmuls_s": re.compile("conv(?!ert)|fprop|gemm|nvjet|cutlass|cublas|matmul|triton_tem_"),
 }
 _LISTED = 6
+_SCRIPT = "hotplate script"
 
 
 def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
@@ -61,19 +67,46 @@ def split_by_kind(times: dict[str, float]) -> tuple[dict[str, float], dict[str, 
 
 
 def _operation_seconds(work: Workload) -> dict[str, float]:
-    """Seconds in a step, for each kernel of a GPU or each operation of a CPU."""
+    """Seconds in a step, for each kernel of a GPU, or each operation outside a CPU's programs."""
     device, steps = work.job.settings.device, work.job.settings.round_steps
-    with torch.profiler.profile() as profile:
-        meters.seconds(device, work.step, steps)
     on_host = device == workload.HOST
-    events = (e for e in profile.key_averages() if (e.device_type == DeviceType.CPU) == on_host)
-    spent = {e.key: e.self_cpu_time_total if on_host else e.self_device_time_total for e in events}
-    return {name: microseconds / 1e6 / steps for name, microseconds in spent.items()}
+    with torch.profiler.profile() as profile, _marking_scripts() if on_host else nullcontext():
+        meters.seconds(device, work.step, steps)
+    spent: dict[str, float] = defaultdict(float)
+    for event in profile.events() or ():
+        if (event.device_type == DeviceType.CPU) == on_host and not _is_in_script(event):
+            microseconds = event.self_cpu_time_total if on_host else event.self_device_time_total
+            spent[event.key] += microseconds / 1e6 / steps
+    return spent
+
+
+@contextmanager
+def _marking_scripts() -> Iterator[None]:
+    """Give each run of a script a range in torch's profile, which sees the operators in it."""
+    ranges: list[Any] = []
+
+    def mark(frame: FrameType, event: str, _: object) -> None:
+        if frame.f_code is run_as_native.__code__ and event == "call":
+            ranges.append(torch.profiler.record_function(_SCRIPT).__enter__())
+        elif frame.f_code is run_as_native.__code__ and event == "return":
+            ranges.pop().__exit__(None, None, None)
+
+    sys.setprofile(mark)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def _is_in_script(event: Any) -> bool:
+    return event is not None and (event.key == _SCRIPT or _is_in_script(event.cpu_parent))
 
 
 def _program_seconds(work: Workload) -> float:
-    """Seconds in a step inside a CPU's programs, which torch's profiler cannot look into."""
+    """Seconds in a step inside a CPU's programs, whose loops torch's profiler cannot see."""
     steps = work.job.settings.round_steps
     with cProfile.Profile() as profile:
         meters.seconds(workload.HOST, work.step, steps)
-    return sum(e.inlinetime for e in profile.getstats() if "boxed_run" in str(e.code)) / steps
+    entries = profile.getstats()
+    runs = (e for e in entries if e.code is run_as_native.__code__ or "boxed_run" in str(e.code))
+    return sum(entry.totaltime for entry in runs) / steps
