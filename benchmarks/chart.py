@@ -72,7 +72,7 @@ def step_panel(run: dict[str, Any]) -> Panel:
 
 def first_step_panel(run: dict[str, Any]) -> Panel:
     bars = [Bar(tool, time, _time(time)) for tool, time in _best(run, "first_step_s").items()]
-    return Panel(f"First {_title(run)} of a new process", bars)
+    return Panel(f"{_title(run)}, first of a new process", bars)
 
 
 def _best(run: dict[str, Any], figure: str) -> dict[str, float]:
@@ -111,7 +111,7 @@ def caption(runs: Sequence[dict[str, Any]]) -> str:
     }
     if len(machines) > 1:
         raise HotplateError(f"the runs differ ({'; '.join(sorted(machines))}); draw them apart")
-    return f"Time as a multiple of hotplate's: shorter is better. {machines.pop()}."
+    return f"Shorter is better. Ratios are to hotplate's time. {machines.pop()}."
 
 
 def draw(panels: Sequence[Panel], caption: str) -> str:
