@@ -95,6 +95,30 @@ MUTATIONS = {
         "",
         "lora/test_lora.py::test_a_switch_keeps_the_captured_graph",
     ),
+    "guard-of-a-derived-weight": Mutation(
+        "weights/derived.py",
+        "if own is None or own.state != state:",
+        "if own is None:",
+        "weights/test_derived.py::test_an_edit_in_mid_forward_is_followed",
+    ),
+    "guard-of-a-shared-form": Mutation(
+        "weights/derived.py",
+        " and torch.equal(self.data, _bytes_of(made))",
+        "",
+        "weights/test_derived.py::test_forms_that_differ_only_in_their_values_are_not_confused",
+    ),
+    "guard-of-a-streamed-graph": Mutation(
+        "residency/executor.py",
+        "self._derives = None\n        self._on_move()",
+        "self._derives = None",
+        "residency/backends/test_cpu.py::test_a_graph_of_streamed_blocks_follows_edits",
+    ),
+    "guard-of-a-mapped-lora": Mutation(
+        "residency/executor.py",
+        "self._on_move()\n                self.evict(group)",
+        "self.evict(group)",
+        "residency/backends/test_cpu.py::test_a_graph_of_streamed_blocks_follows_loras",
+    ),
     "guard-of-an-early-replay": Mutation(
         "runtime/blocks/block.py",
         "graphs.expect_other_weights()",

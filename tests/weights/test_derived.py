@@ -112,6 +112,13 @@ def test_three_sizes_take_turns_and_equal_forms_are_kept_once(tmp_path):
     assert layer.derived.nbytes == 12 * KERNEL_BYTES
 
 
+def test_forms_that_differ_only_in_their_values_are_not_confused(tmp_path):
+    layer = Layer(tmp_path)
+    for factor in (2, 3, 2):
+        result = layer.derived.get(layer.weight, [Derivation(torch.mul, (factor,), KERNEL_BYTES)])
+        assert torch.equal(result, factor * layer.weight)
+
+
 def test_a_lack_of_ram_changes_no_form(tmp_path, ram):
     ram(3)
     layer = Layer(tmp_path)

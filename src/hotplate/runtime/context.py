@@ -297,11 +297,15 @@ class ForwardContext:
         return program
 
 
-def replay_early(invocation: Invocation, prepared: PreparedModel, resources: Resources) -> None:
-    """Start a graph's replay, so that the device works while the host looks for changes."""
+def replay_early(
+    invocation: Invocation, kwargs: dict[str, Any], prepared: PreparedModel, resources: Resources
+) -> None:
+    """Start a graph's replay, so that the device works while the host looks for changes.
+
+    `kwargs` are those of `invocation`, without a LoRA scale.
+    """
     graphs = _graphs_for(invocation, prepared, resources)
     if graphs is not None and graphs.device_graphs:
-        kwargs, _ = resources.library.take_lora_scale(invocation.model, invocation.kwargs)
         with resources.backend.current():
             graphs.launch_early(invocation.args, kwargs, resources.library.switches())
 

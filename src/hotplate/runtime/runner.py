@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,6 +29,13 @@ from hotplate.runtime.partition import REST
 from hotplate.runtime.retry import Retries
 from hotplate.runtime.state import PreparedModel, Resources
 from hotplate.weights.group import WeightGroup
+
+
+class _Unscaled(NamedTuple):
+    """A step's keyword arguments without its LoRA scale, and that scale."""
+
+    kwargs: dict[str, Any]
+    scale: float
 
 
 def runner_of(model: nn.Module) -> "ModelRunner | None":
@@ -86,26 +93,29 @@ class ModelRunner(patches.Attachment):
 
     def forward(self, invocation: Invocation) -> Any:
         """Follow what the user has changed, and then run the model until an attempt succeeds."""
+        unscaled = self._unscaled(invocation)
         with self.manager.lock:
-            replay_early(invocation, self.prepared, self.resources)
+            replay_early(invocation, unscaled.kwargs, self.prepared, self.resources)
             self.sync_structure()  # which may move the model to another device
         with call_scope(self.manager) as call:
             self._sync(call)  # edited weights, LoRA settings, new hooks
             with_gradients = self._records_gradients(invocation)
             if not with_gradients:
-                self._calibrate(invocation, call)
+                self._calibrate(invocation, unscaled, call)
                 if call.dry_run:  # the pipeline only asks what this forward would need
-                    invocation = self._adapt(invocation, call)
+                    invocation = self._adapt(invocation, unscaled, call)
                     return call.dry_run(Estimator(invocation, self.prepared, self.resources))
             with Retries(invocation, self.prepared, self.resources) as retries:
                 while True:
-                    context = self._context(invocation, call, retries, with_gradients)
+                    context = self._context(invocation, unscaled, call, retries, with_gradients)
                     try:
                         return context.run()  # plan memory; replay a graph or run the model
                     except (RuntimeError, BudgetError) as error:
                         if not retries.accept(error, context.planner):
                             raise
                     retries.clear_away(context.planner)
+                    self._sync_decisions()
+                    unscaled = self._unscaled(invocation)  # the attempt may have written to it
 
     def _forward_with(self, invocation: Invocation, args: Any, kwargs: Any) -> Any:
         return self.forward(invocation._replace(args=args, kwargs=kwargs))
@@ -119,15 +129,25 @@ class ModelRunner(patches.Attachment):
             invocation, self.prepared.groups.values(), self.adapters.groups
         )
 
-    def _calibrate(self, invocation: Invocation, call: CallScope) -> None:
+    def _unscaled(self, invocation: Invocation) -> _Unscaled:
+        if not invocation.is_step:
+            return _Unscaled(invocation.kwargs, 1.0)
+        library = self.resources.library
+        return _Unscaled(*library.take_lora_scale(invocation.model, invocation.kwargs))
+
+    def _calibrate(self, invocation: Invocation, unscaled: _Unscaled, call: CallScope) -> None:
         """Calibrate a model that is called on its own. A pipeline does so as its call begins."""
         if self.quantizer and invocation.is_step and not call.is_pipeline_call:
-            library = self.resources.library
-            kwargs, _ = library.take_lora_scale(invocation.model, invocation.kwargs)
-            library.calibrate(invocation.model, invocation.args, kwargs)
+            self.resources.library.calibrate(invocation.model, invocation.args, unscaled.kwargs)
+            self._sync_decisions()
 
     def _context(
-        self, invocation: Invocation, call: CallScope, retries: Retries, with_gradients: bool
+        self,
+        invocation: Invocation,
+        unscaled: _Unscaled,
+        call: CallScope,
+        retries: Retries,
+        with_gradients: bool,
     ) -> ForwardContext | AutogradContext:
         """Return the context for the next attempt."""
         slot, resources = self.slot, self.resources
@@ -136,22 +156,18 @@ class ModelRunner(patches.Attachment):
             return AutogradContext(slot, invocation, self.prepared, resources, retries, loras)
         held = held_weights.nbytes(self._groups_in_use())
         resources.notices.note("held", held_weights.note(held))
-        invocation = self._adapt(invocation, call)
+        invocation = self._adapt(invocation, unscaled, call)
         return ForwardContext(slot, invocation, self.prepared, resources, retries, call, held > 0)
 
-    def _adapt(self, invocation: Invocation, call: CallScope) -> Invocation:
+    def _adapt(self, invocation: Invocation, unscaled: _Unscaled, call: CallScope) -> Invocation:
         """Merge the LoRAs at this call's scale, and return the call as the model is to get it."""
-        self._sync_decisions()
-        library, model = self.resources.library, invocation.model
-        kwargs, scale = invocation.kwargs, 1.0
-        if invocation.is_step:
-            without_scale, scale = library.take_lora_scale(model, kwargs)
-            # peft must scale unmerged layers itself, and foreign code may look for the scale.
-            if not self.adapters.unmerged and not self.resources.inspector.latest().sees_arguments:
-                kwargs = without_scale
+        library, model, kwargs = self.resources.library, invocation.model, unscaled.kwargs
+        # peft must scale unmerged layers itself, and foreign code may look for the scale.
+        if self.adapters.unmerged or self.resources.inspector.latest().sees_arguments:
+            kwargs = invocation.kwargs
         if call.is_pipeline_call and not invocation.name:
             kwargs = library.without_unused_outputs(model, kwargs)
-        self.executor.adapt(self.adapters.adaptations(scale))
+        self.executor.adapt(self.adapters.adaptations(unscaled.scale))
         return invocation._replace(kwargs=kwargs)
 
     # Following the user's changes
@@ -201,7 +217,8 @@ class ModelRunner(patches.Attachment):
         if obstacle != self.adapters.obstacle:
             self.adapters.obstacle = obstacle
             self._prepare_again()
-        self._sync_decisions()
+        elif inspection.depends_on_layout:
+            self._sync_decisions()
 
     def _groups_in_use(self) -> tuple[WeightGroup, ...]:
         return *self.prepared.groups.values(), *self.adapters.active_groups

@@ -6,6 +6,7 @@ import re
 import sys
 
 import numpy as np
+import peft
 import pytest
 import tiny
 import torch
@@ -89,6 +90,34 @@ def test_a_graph_of_streamed_blocks_follows_edits():
             for layer in each.layers[index::2]:
                 layer.wide.weight.data.neg_()
     assert_same_output(plain, model, x)
+
+
+@pytest.mark.slow
+def test_a_graph_of_streamed_blocks_follows_loras():
+    """The convolutions are adapted too, so what is derived from them must follow."""
+    plain = Stack(Mixed, 6, WIDTH)
+    plain.first = nn.Identity()
+    config = peft.LoraConfig(r=2, target_modules=["wide", "mix"], init_lora_weights=False)
+    for name in "ab":
+        peft.inject_adapter_in_model(config, plain, name)
+    plain.requires_grad_(False).eval()
+    model, x = (
+        hotplate.accelerate(copy.deepcopy(plain), memory=4 * BLOCK_BYTES),
+        rows(1, WIDTH, 4, 4),
+    )
+    results = []
+    for name, scale in (("a", 1.0), ("b", 1.0), ("b", 0.5), ("a", 1.0)):
+        for layer in (*plain.modules(), *model.modules()):
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                layer.set_adapter(name, inference_mode=True)
+                layer.set_scale(name, scale)
+        expected = plain(x)
+        for _ in range(20):
+            assert ((result := model(x)) - expected).norm() < 2e-5 * expected.norm()
+        assert len(runner_of(model).resources.graphs) == 1
+        results.append(result)
+    assert torch.equal(results[0], results[3]) and not torch.allclose(results[1], results[2])
+    assert hotplate.report(model).streamed_bytes_per_step and not hotplate.report(model).notes
 
 
 @pytest.mark.slow

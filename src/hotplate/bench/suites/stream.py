@@ -21,19 +21,34 @@ def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
         budgets: list[int | None] = [] if contender in CACHE_DIT else [None]
         if contender in ("hotplate", *CACHE_DIT):
             budgets += harness.budgets()
+        resident = None
         for memory in budgets:
-            row = harness.measure(measure, contender, memory)
-            row.add_ratio("host_to_weights_ratio", "host_bytes", row.figures.get("weight_bytes"))
-            row.compare(unbudgeted.get("plain"), quality.error)
+            row = _measured(harness, contender, memory, unbudgeted.get("plain"))
             if memory is None:
-                unbudgeted[contender] = row
-            elif "streamed_bytes" in row.figures:
-                _compare_to_resident(row, unbudgeted[contender], harness.link_speed)
+                unbudgeted[contender] = resident = row
+            elif resident and "streamed_bytes" in row.figures:
+                _compare_to_resident(row, resident, harness.link_speed)
             yield row
+            if memory is None and row.figures.get("derived_bytes"):
+                # A budget of just the weights streams nothing, and has as little room as a smaller
+                # one for the derived weights of faster algorithms.
+                weights = row.figures["stored_bytes"]
+                resident = _measured(harness, contender, weights, unbudgeted.get("plain"))
+                resident.case = "resident"
+                yield resident
+
+
+def _measured(harness: Harness, contender: str, memory: int | None, plain: Row | None) -> Row:
+    row = harness.measure(measure, contender, memory)
+    row.add_ratio("host_to_weights_ratio", "host_bytes", row.figures.get("weight_bytes"))
+    row.compare(plain, quality.error)
+    return row
 
 
 def _compare_to_resident(row: Row, resident: Row, link_speed: float) -> None:
     """Add the step's ratio to its lower bound: the longer of computing and of copying."""
+    if resident.memory is not None and row.memory is not None and row.memory > resident.memory:
+        return  # it streams nothing, and may have room for other algorithms
     row.compare(resident, partial(quality.error, name="error_to_resident"))
     row.figures["link_s"] = link = row.figures["streamed_bytes"] / link_speed
     if resident.figures.get("streamed_bytes") == 0:  # or the model does not fit the device
@@ -75,6 +90,8 @@ def measure(job: BenchJob) -> Iterator[Figures]:
         report = hotplate.report(work.denoiser)
         figures["peak_bytes"] = max(peak.allocated, report.peak_device_bytes)
         figures["streamed_bytes"] = report.streamed_bytes_per_step
+        if derived := sum(each.derived_bytes for each in report.plan.values()):
+            figures |= {"stored_bytes": report.weight_bytes, "derived_bytes": derived}
     yield figures | {"weight_bytes": size, "host_bytes": meters.host_bytes() - libraries}
     yield from workload.notes(job, work.denoiser)
 
