@@ -1,14 +1,17 @@
 """Tells, in microseconds, whether any of a set of Python containers has changed."""
 
+import ctypes
+import functools
 from collections.abc import Collection, Iterable, Mapping
-from itertools import chain
-from operator import is_
+from itertools import chain, filterfalse, repeat
+from operator import attrgetter, call, iadd, is_
 from typing import Any
 
 from hotplate.programs.arguments import refill
 from hotplate.weights.aliases import Held
 
 _UNSET = object()
+_contents = attrgetter("cell_contents")
 
 
 class Watch:
@@ -60,27 +63,32 @@ class Watch:
 
     def start(self) -> "Watch":
         """Take the reading that `changed` compares with."""
-        self._views = list(map(_live_values, self._tables.values()))
-        self._views += self._collections.values()
-        self._getters = [(table.get, name) for (_, name), table in self._entries.items()]
-        self._slots = [(owner, name) for (_, name), owner in self._attributes.items()]
+        views = [*map(_live_values, self._tables.values()), *self._collections.values()]
+        # Most are empty, such as a module's tables of hooks, and only have to stay so.
+        self._views, self._empty = list(filter(len, views)), list(filterfalse(len, views))
+        self._getters: list[Any] = [table.get for table in self._entries.values()]
+        self._keys = [name for _, name in self._entries]
+        self._names = [name for _, name in self._attributes]
         self._counted = [*self._views, *self._sized]
         self._lengths = list(map(len, self._counted))
-        self._seen = Held(self._values())
+        self._seen = Held(values := self._values())  # so that their addresses are not used again
+        self._addresses = _addresses_in(values)
         return self
 
-    def _values(self) -> Iterable[Any]:
-        return chain(
-            chain.from_iterable(self._views),
-            [get(name, _UNSET) for get, name in self._getters],
-            [getattr(owner, name, _UNSET) for owner, name in self._slots],
-            [cell.cell_contents for cell in self._cells],
-            map(type, self._instances),
-        )
+    def _values(self) -> tuple[Any, ...]:
+        """Read all that is watched, with no Python for each: there are thousands."""
+        values: list[Any] = functools.reduce(iadd, self._views, [])
+        values += map(call, self._getters, self._keys, repeat(_UNSET))
+        values += map(getattr, self._attributes.values(), self._names, repeat(_UNSET))
+        values += map(_contents, self._cells)
+        values += map(type, self._instances)
+        return tuple(values)
 
     def changed(self) -> bool:
-        return list(map(len, self._counted)) != self._lengths or not all(
-            map(is_, self._values(), self._seen)
+        return (
+            any(map(len, self._empty))
+            or list(map(len, self._counted)) != self._lengths
+            or _addresses_in(self._values()) != self._addresses
         )
 
     def snapshot(self) -> "WatchSnapshot":
@@ -90,6 +98,11 @@ class Watch:
         slots = [(owner, name) for (_, name), owner in self._attributes.items()]
         slots += [(cell, "cell_contents") for cell in self._cells]
         return WatchSnapshot([*tables, *self._collections.values()], entries, slots)
+
+
+def _addresses_in(values: tuple[Any, ...]) -> bytes:
+    """Return the array of pointers inside `values`. Comparing two is much faster than `is`."""
+    return ctypes.string_at(id(values) + tuple.__basicsize__, len(values) * tuple.__itemsize__)
 
 
 def _live_values(table: Mapping[Any, Any]) -> Any:

@@ -282,7 +282,8 @@ class Manager:
     def _evict(self, nbytes: int, but: Executor | None = None) -> int:
         """Free `nbytes` from idle models, least recently used first. Return what is still owed."""
         if nbytes > 0:
-            for executor in sorted(self._executors, key=lambda each: each.history.last_used):
+            holders = [each for each in self._executors if each.held_bytes or each.plan]
+            for executor in sorted(holders, key=lambda each: each.history.last_used):
                 if nbytes > 0 and executor is not but and not executor.running:
                     nbytes = executor.shrink(nbytes)
         return nbytes

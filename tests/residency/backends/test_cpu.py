@@ -113,7 +113,8 @@ def test_a_graph_of_streamed_blocks_follows_loras():
                 layer.set_scale(name, scale)
         expected = plain(x)
         for _ in range(20):
-            assert ((result := model(x)) - expected).norm() < 2e-5 * expected.norm()
+            result = model(x)
+            assert (result - expected).norm() < 2e-5 * expected.norm()
         assert len(runner_of(model).resources.graphs) == 1
         results.append(result)
     assert torch.equal(results[0], results[3]) and not torch.allclose(results[1], results[2])
