@@ -197,4 +197,4 @@ def test_a_compiler_that_fails_leaves_blocks_eager(tmp_path, monkeypatch):
     with pytest.warns(hotplate.HotplateWarning, match="compiling failed"):
         assert_same_output(plain, model)
     assert len(hotplate.report(model).eager_blocks) == 3
-    assert not [c for c in psutil.Process().children() if "hotplate.programs.worker" in c.cmdline()]
+    assert not [c for c in psutil.Process().children() if "programs.worker" in str(c.cmdline())]

@@ -28,7 +28,9 @@ from hotplate.weights.host import ram, usable_cores
 WORKER_BYTES = 2 << 30
 _WORKERS_WORTH_EVICTING_FOR = 4
 # `multiprocessing` would run an unguarded script again.
-_COMMAND = [sys.executable, "-P", "-m", "hotplate.programs.worker"]
+# Collecting garbage would take a fifth of its imports' time.
+_START = "import gc; gc.disable(); from hotplate.programs.worker import main; main()"
+_COMMAND = [sys.executable, "-P", "-c", _START]
 _KEPT_LOGS = 50
 _KILLS = {-each for each in signal.Signals if each.name[3:] in ("KILL", "TERM", "INT", "HUP")}
 
@@ -119,6 +121,7 @@ class CompilePool:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "TORCHINDUCTOR_CACHE_DIR": self._scratch.name,
             "PYTHONFAULTHANDLER": "1",
+            "SYMPY_CACHE_SIZE": "100000",  # a graph's expressions overflow the usual 1000
         }
         self._device = device
         self._log = cache / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"

@@ -78,6 +78,8 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     import_compiler()
+    gc.freeze()
+    gc.enable()
     while True:
         try:
             job, folder = pickle.load(sys.stdin.buffer)
@@ -91,7 +93,3 @@ def main() -> None:
             reply = reason_for(error, "compiling")
         pickle.dump(reply, replies)
         replies.flush()
-
-
-if __name__ == "__main__":
-    main()

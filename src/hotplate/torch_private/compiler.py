@@ -87,10 +87,27 @@ def import_compiler() -> None:
         lowering.lowerings[torch.ops.mkldnn._linear_pointwise.binary] = lambda *args: (
             ir.TensorBox.create(mkldnn_ir.LinearBinary.create(*args))
         )
+    _find_strides_quickly()
     if _IS_BEFORE_2_13:
         # A convolution that it fuses with a sum fails at some sizes. Drop this with torch 2.12.
         fusion: Any = importlib.import_module("torch._inductor.fx_passes.mkldnn_fusion")
         fusion._mkldnn_fusion_init = lambda: None
+
+
+def _find_strides_quickly() -> None:
+    """Leave out the terms of an index that cancel in a loop's stride.
+
+    Inductor gives the whole index to `sympy.simplify`, which takes a third of its time for a CPU.
+    """
+    cpp: Any = importlib.import_module("torch._inductor.codegen.cpp")
+    whole = cpp.stride_at_vec_range
+
+    def stride(index: Any, variable: Any, vec_length: int | None = None) -> Any:
+        if index.is_Add:
+            index = index.func(*(term for term in index.args if term.has(variable)))
+        return whole(index, variable, vec_length)
+
+    cpp.stride_at_vec_range = stride
 
 
 PROGRAM_FILES = Path("data", "aotinductor", "model")
