@@ -4,6 +4,7 @@ import copy
 import mmap
 import re
 import sys
+import weakref
 
 import numpy as np
 import peft
@@ -14,9 +15,10 @@ from helpers import Mixed, Stack, assert_same_output, rows
 from torch import nn
 
 import hotplate
+from hotplate.programs.convolution import direct
 from hotplate.runtime.runner import runner_of
 from hotplate.torch_private import onednn
-from hotplate.weights import pages
+from hotplate.weights import derived_ram, host, pages
 from hotplate.weights.derived import DerivedWeights
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads the page table")
@@ -77,6 +79,30 @@ def test_blocks_are_laid_out_once_and_their_pages_come_and_go(packings, blocks):
     assert len(layouts(model)) == 2 * DEPTH and present_bytes(layouts(model)) == 0
     assert torch.equal(model(x), expected)
     assert len(packings) == 2 * DEPTH and len(runner_of(model).resources.graphs) == 1
+
+
+@pytest.mark.skipif(not direct.has_onednn(torch.float32), reason="Winograd needs oneDNN")
+def test_a_budget_changes_only_rounding_and_nothing_else_changes_a_bit(monkeypatch):
+    model, _ = convolutional(None, depth=4)
+    plain, x = copy.deepcopy(model), rows(2, WIDTH, 16, 16)
+    fastest, weights = model(x), hotplate.report(model).weight_bytes
+
+    def within(memory):
+        hotplate.accelerate(model, memory=memory)(rows(1, WIDTH, 24, 30))  # other forms come first
+        return model(x)
+
+    resident = within(weights)
+    assert "slower algorithm" in hotplate.report(model).notes[0]
+    assert not torch.equal(resident, fastest)
+    for each in (resident, fastest):
+        assert (each - plain(x)).norm() < 2e-5 * plain(x).norm()
+    assert torch.equal(within(weights * 3 // 4), resident)
+    assert hotplate.report(model).streamed_bytes_per_step
+    assert torch.equal(within(10 * weights), fastest)
+    monkeypatch.setattr(host, "spare_ram", lambda: 0)
+    monkeypatch.setattr(derived_ram, "tenants", weakref.WeakSet())
+    assert torch.equal(within(None), fastest)
+    assert "RAM is short" in hotplate.report(model).notes[0]
 
 
 def test_a_graph_of_streamed_blocks_follows_edits():

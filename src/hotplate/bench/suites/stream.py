@@ -6,43 +6,45 @@ from functools import partial
 import torch
 
 import hotplate
-from hotplate.bench import meters, peers, quality, workload
+from hotplate.bench import meters, peers, quality, turns, workload
 from hotplate.bench.harness import Harness
 from hotplate.bench.results import Figures, Row
 from hotplate.bench.settings import CACHE_DIT, BenchJob
+from hotplate.bench.worker import Running
 
 
 def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
-    unbudgeted: dict[str, Row] = {}
-    for contender in contenders:
-        if reason := _why_skipped(contender, harness.settings.device):
-            yield Row(contender, reason=reason, skipped=True)
-            continue
-        budgets: list[int | None] = [] if contender in CACHE_DIT else [None]
-        if contender in ("hotplate", *CACHE_DIT):
-            budgets += harness.budgets()
-        resident = None
-        for memory in budgets:
-            row = _measured(harness, contender, memory, unbudgeted.get("plain"))
-            if memory is None:
-                unbudgeted[contender] = resident = row
-            elif resident and "streamed_bytes" in row.figures:
-                _compare_to_resident(row, resident, harness.link_speed)
-            yield row
-            if memory is None and row.figures.get("derived_bytes"):
-                # A budget of just the weights streams nothing, and has as little room as a smaller
-                # one for the derived weights of faster algorithms.
-                weights = row.figures["stored_bytes"]
-                resident = _measured(harness, contender, weights, unbudgeted.get("plain"))
-                resident.case = "resident"
-                yield resident
+    """On a CPU, a row gets its step after it is yielded, when all have taken their turns."""
+    rows: list[Row] = []
+    with turns.Turns(harness, "hotplate") as timing:
 
+        def started(contender: str, memory: int | None, case: str | None = None) -> Row:
+            timing.make_room()
+            timing.add(job := harness.start(measure, contender, memory, case=case))
+            rows.append(row := job.row)
+            row.add_ratio("host_to_weights_ratio", "host_bytes", row.figures.get("weight_bytes"))
+            row.compare(next((r for r in rows if r.contender == "plain"), None), quality.error)
+            return row
 
-def _measured(harness: Harness, contender: str, memory: int | None, plain: Row | None) -> Row:
-    row = harness.measure(measure, contender, memory)
-    row.add_ratio("host_to_weights_ratio", "host_bytes", row.figures.get("weight_bytes"))
-    row.compare(plain, quality.error)
-    return row
+        resident, budgeted = None, []
+        for contender in contenders:
+            if reason := _why_skipped(contender, harness.settings.device):
+                yield Row(contender, reason=reason, skipped=True)
+                continue
+            if contender not in CACHE_DIT:
+                yield (row := started(contender, None))
+            if contender == "hotplate":
+                resident = row
+                if "derived_bytes" in row.figures:
+                    # A budget of just the weights streams nothing, and leaves as little room for
+                    # the derived weights of faster algorithms as any smaller one.
+                    yield (resident := started(contender, row.figures["stored_bytes"], "resident"))
+            for memory in harness.budgets() if contender in ("hotplate", *CACHE_DIT) else ():
+                budgeted.append(started(contender, memory))
+                yield budgeted[-1]
+    for row in budgeted:
+        if resident and {"step_s", "streamed_bytes"} <= row.figures.keys():
+            _compare_to_resident(row, resident, harness.link_speed)
 
 
 def _compare_to_resident(row: Row, resident: Row, link_speed: float) -> None:
@@ -51,7 +53,8 @@ def _compare_to_resident(row: Row, resident: Row, link_speed: float) -> None:
         return  # it streams nothing, and may have room for other algorithms
     row.compare(resident, partial(quality.error, name="error_to_resident"))
     row.figures["link_s"] = link = row.figures["streamed_bytes"] / link_speed
-    if resident.figures.get("streamed_bytes") == 0:  # or the model does not fit the device
+    # The model may not fit the device.
+    if resident.figures.get("streamed_bytes") == 0 and "step_s" in resident.figures:
         row.add_ratio("step_to_bound_ratio", "step_s", max(resident.figures["step_s"], link))
 
 
@@ -63,7 +66,7 @@ def _why_skipped(contender: str, device: torch.device) -> str | None:
     return peers.missing("cache-dit") if contender in CACHE_DIT else None
 
 
-def measure(job: BenchJob) -> Iterator[Figures]:
+def measure(job: BenchJob) -> Running:
     settings, device = job.settings, job.settings.device
     libraries = meters.library_bytes(device, settings.dtype)
     work = workload.load(job, device if job.contender == "plain" else workload.HOST)
@@ -79,11 +82,9 @@ def measure(job: BenchJob) -> Iterator[Figures]:
         work.step()
         peak.read()
 
-    meters.seconds(device, watched_step, meters.WARM_UP_STEPS)
-    step = meters.median_seconds(device, work.step, settings.rounds, settings.round_steps)
-    watched_step()
+    meters.seconds(device, watched_step, meters.WARM_UP_STEPS + 1)
     work.save_output(work.step())
-    figures: Figures = {"step_s": step}
+    figures: Figures = {}
     if peak.is_counted:
         figures |= {"peak_bytes": peak.allocated, "reserved_bytes": peak.reserved}
     if job.is_hotplate:
@@ -94,6 +95,7 @@ def measure(job: BenchJob) -> Iterator[Figures]:
             figures |= {"stored_bytes": report.weight_bytes, "derived_bytes": derived}
     yield figures | {"weight_bytes": size, "host_bytes": meters.host_bytes() - libraries}
     yield from workload.notes(job, work.denoiser)
+    yield from turns.take(step_s=lambda: meters.seconds(device, work.step, settings.round_steps))
 
 
 def _offload_with_peer(work: workload.Workload) -> None:
