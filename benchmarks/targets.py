@@ -198,6 +198,8 @@ def start(rows: Rows, settings: Settings) -> Iterator[Target]:
             yield Target(f"{state} {what} / {peer}", _against(rows, figure, peer), limit)
         share = ours(f"{state}_load_to_limit_ratio")
         yield Target(f"{state} loading's speed / slower of storage and link", share, 0.8, True)
+    unbuilt = ours("unbuilt_to_plain_ratio")
+    yield Target("first image while programs build in the background / plain", unbuilt, 1.5)
     yield Target("peak host RAM / weights", ours("host_to_weights_ratio"), 1.1)
     for row in rows:
         if row.memory is not None and row.figures:

@@ -205,6 +205,14 @@ def test_the_pipelines_own_refusal_is_one_message(generate):
     assert generate("sd15", "--height", 30).failed_with("multiples of 8")
 
 
+@pytest.mark.slow
+def test_in_the_background_it_draws_at_once_and_says_what_is_pending(generate, tmp_path):
+    flags = ("--compile", "background", "--cache-dir", tmp_path / "empty")
+    outcome = generate("flux", *flags, compile=True)
+    assert re.search(r"^programs +0 built .*, [1-9]\d* pending$", outcome.out, re.MULTILINE)
+    assert "pending builds end here" in outcome.out and "wrote " in outcome.out
+
+
 @pytest.mark.native
 def test_a_missing_compiler_is_one_message(generate, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")

@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import time
 
 import background
 import interpreter
@@ -296,14 +295,36 @@ def test_a_bundle_waits_for_its_programs(tmp_path):
     assert counts(fast) == (0, 0, 3)
 
 
-def test_a_long_call_starts_the_helper_and_a_short_one_leaves_that_to_its_end(monkeypatch):
-    pipe, started = hotplate.accelerate(tiny.pipeline("flux"), **BACKGROUND), []
-    helper, now = runner_of(pipe.transformer).resources.background.process, [time.monotonic()]
-    monkeypatch.setattr("hotplate.runtime.background.monotonic", lambda: now[0])
+class Slow(Stack):
+    """Each of its blocks seems to take so many `seconds`."""
+
+    def forward(self, x, clock, seconds):
+        for layer in self.layers:
+            x = layer(x)
+            clock[0] += seconds
+        return x
+
+
+def test_the_helper_waits_for_a_pause_between_calls_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr("hotplate.runtime.background.monotonic", lambda: clock[0])
+    clock = [0.0]
+    fast = hotplate.accelerate(Slow(), **BACKGROUND)
+    helper, starts = runner_of(fast).resources.background.process, []
+    for _ in range(3):
+        fast(rows(), clock, 2)
+        starts.append(helper.not_before)
+    assert helper.is_running and starts == [6.5, 12.5, 15]
+
+
+@pytest.mark.slow
+def test_a_long_call_starts_the_helper(monkeypatch):
+    monkeypatch.setattr("hotplate.runtime.background.monotonic", lambda: clock[0])
+    clock, started = [0.0], []
+    pipe = hotplate.accelerate(tiny.pipeline("flux"), **BACKGROUND)
 
     def note(pipe, step, timestep, tensors):
-        started.append(helper.is_running)
-        now[0] += 1.5
+        started.append(runner_of(pipe.transformer).resources.background.process.is_running)
+        clock[0] += 10
         return tensors
 
     tiny.generate(pipe, **SMALL, callback_on_step_end=note)

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import background
 import diffusers
 import pytest
 import standin
@@ -325,6 +326,17 @@ def test_after_warming_up_no_request_builds_a_program(rig, files):
     assert running.programs() == before > 0
     assert all(isinstance(answer, dict) for answer in answers)
     assert_shows(answers[0]["data"][0], plain_image(weights=1))
+
+
+@pytest.mark.slow
+def test_in_the_background_no_request_waits_for_a_program(rig, files, tmp_path):
+    running = rig({"a": files / "a"}, compile="background", warm_up=True, cache_dir=tmp_path)
+    for is_built in (False, True):
+        (answer,) = running.answers({})
+        assert_shows(answer["data"][0], plain_image())
+        report = hotplate.report(running.pipe())
+        assert bool(report.programs_pending) == bool(report.eager_blocks) == (not is_built)
+        background.build()
 
 
 @pytest.mark.slow

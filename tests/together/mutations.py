@@ -125,6 +125,24 @@ MUTATIONS = {
         "pass",
         "runtime/test_conditioning.py::test_an_ip_adapters_scale_builds_nothing",
     ),
+    "key-of-a-background-copy": Mutation(
+        "programs/background/orders.py",
+        "if copy.key != self.request.key:",
+        "if False:",
+        "runtime/test_background.py::test_a_copy_that_differs_builds_nothing",
+    ),
+    "adoption-only-between-images": Mutation(
+        "programs/background/queue.py",
+        "key not in self._held or ",
+        "True or ",
+        "runtime/test_background.py::test_a_block_that_is_first_called_after_the_build_waits_too",
+    ),
+    "graph-of-a-pending-block": Mutation(
+        "programs/graphs.py",
+        "elif not may_capture():",
+        "elif False:",
+        "runtime/test_background.py::test_a_graph_never_holds_a_block_that_waits_for_its_program",
+    ),
     "rewind-of-generators": Mutation(
         "runtime/values.py",
         "self._effects.random_states.restore()",

@@ -1,7 +1,7 @@
 """When background builds run, and the device memory that they get.
 
-A call only orders programs. The helper starts when the call ends, or has gone on for a while, and
-what it has finished is adopted when the next call begins.
+A call only orders programs. The helper starts once calls pause, or have had a head start, and what
+it has finished is adopted when the next call begins.
 """
 
 import contextlib
@@ -19,8 +19,9 @@ from hotplate.residency import budget
 from hotplate.residency.manager import Manager
 from hotplate.runtime.library import ModelLibrary
 
-# A shorter call has the machine to itself.
-_HEAD_START_SECONDS = 2.0
+# A first image has set-up to pay for, so a short one gets the machine to itself.
+_HEAD_START_SECONDS = 15.0
+_PAUSE_SECONDS = 0.5  # a shorter one may lie between the steps of a lone model
 _MAX_WORKERS = 4
 _HELPER_BYTES = WORKER_BYTES // 2  # tracing for a GPU opens a context there
 
@@ -38,21 +39,28 @@ class BackgroundBuilds:
         self.manager = manager
         self.process = HelperProcess(Destination(cache.absolute(), programs.device))
         self.queue = BuildQueue(programs, self.process, library.switched)
-        self._starts_at = monotonic() + _HEAD_START_SECONDS
+        self._starts_at = monotonic() + _HEAD_START_SECONDS  # at the latest
+        self._has_given_way = False
         forks.finalize(self, self.process.stop)  # at exit too
 
     def before_call(self) -> None:
-        self._starts_at = monotonic() + _HEAD_START_SECONDS
         self.queue.adopt()
+        if not self.process.has_orders:
+            self._starts_at = monotonic() + _HEAD_START_SECONDS
+        self.process.not_before, self._has_given_way = self._starts_at, False
 
     def before_forward(self) -> None:
         """Start in the course of a long call, unless weights would have to make room."""
-        if self._is_due and monotonic() > self._starts_at:
+        if self._is_due and not self._has_given_way and monotonic() > self._starts_at:
             memory = self.manager.backend.memory()
             if memory is None or _spare_workers(memory) > 0:
-                self.start()
+                self._start()
 
-    def start(self) -> None:
+    def after_call(self) -> None:
+        self.process.not_before = min(self._starts_at, monotonic() + _PAUSE_SECONDS)
+        self._start()
+
+    def _start(self) -> None:
         """Start the helper if it has work, and keep the device memory free that it needs."""
         if not self._is_due:
             return
@@ -65,13 +73,14 @@ class BackgroundBuilds:
 
     def stop(self) -> None:
         """End the helper until this call is over."""
-        self._starts_at = float("inf")
+        self._has_given_way = True
         self.process.stop()
 
     def finish(self) -> None:
         """Wait for all that has been ordered, and adopt it."""
+        self.process.not_before = 0.0
         while self.process.has_orders:
-            self.start()
+            self._start()
             self.process.wait()
         self.queue.adopt()
 
@@ -112,7 +121,7 @@ def after_call(manager: Manager) -> None:
     for each in _on(manager):
         # A device that the call has broken, or a process that is exiting, has no use for builds.
         with contextlib.suppress(RuntimeError):
-            each.start()
+            each.after_call()
 
 
 def give_way(manager: Manager) -> bool:

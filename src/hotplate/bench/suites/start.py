@@ -41,7 +41,24 @@ def run(harness: Harness, contenders: Sequence[str]) -> Iterator[Row]:
                 row.figures[f"{state}_load_s"] = seconds = loading[f"{state}_load_s"]
                 least = max(loading[f"{state}_read_s"], size / harness.link_speed)
                 row.figures[f"{state}_load_to_limit_ratio"] = least / seconds
+            if row.label == "hotplate" and row.reason is None and harness.settings.compile:
+                row.extend(_images_without_programs(harness))
             yield row
+
+
+def _images_without_programs(harness: Harness) -> Row:
+    """Time the first image of `compile="background"` on an empty cache, in turns with plain's."""
+    row, times = Row("hotplate"), dict[str, list[float]](plain=[], hotplate=[])
+    for _ in range(harness.settings.rounds):
+        for contender, seconds in times.items():
+            result = harness.measure(measure_unbuilt_image, contender, title="start, unbuilt")
+            if result.reason is not None:
+                row.notes.append(f"no image on an empty cache: {result.reason}")
+                return row
+            seconds.append(result.figures["seconds"])
+    row.figures["unbuilt_image_s"] = statistics.median(times["hotplate"])
+    row.add_ratio("unbuilt_to_plain_ratio", "unbuilt_image_s", statistics.median(times["plain"]))
+    return row
 
 
 def _first_images(
@@ -87,6 +104,24 @@ def measure_first_image(job: BenchJob, began: float) -> Iterator[Figures]:
         if built or eager:
             yield {"note": f"{built} programs were built and {eager} blocks ran eagerly"}
     work.save_output(work.step())
+
+
+def measure_unbuilt_image(job: BenchJob) -> Iterator[Figures]:
+    """Time all from a model on the host to its first image, importing hotplate's runtime too."""
+    from hotplate.bench import workload
+    from hotplate.bench.saved_models import SavedModel
+
+    work, device = workload.load(job, workload.HOST, keep_pipe=True), job.settings.device
+    remove_folder(cache := job.cache_folder / "unbuilt")
+
+    def draw() -> None:
+        if job.is_hotplate:
+            work.accelerate(work.whole, compile="background", cache_dir=cache)
+        else:
+            work.whole.to(device)
+        SavedModel(job).draw(work)
+
+    yield {"seconds": meters.seconds(device, draw)}
 
 
 def measure_loading(job: BenchJob) -> Iterator[Figures]:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import IO
@@ -23,6 +24,7 @@ from hotplate.programs.target import target
 
 _COMMAND = [sys.executable, "-P", "-m", "hotplate.programs.background.supervisor"]
 _ATTEMPTS = 2  # the system may have killed it for memory that is free again
+_POLL_SECONDS = 0.1
 _STOPPING_SECONDS = 10.0
 
 
@@ -34,6 +36,7 @@ class HelperProcess:
 
     def __init__(self, destination: Destination) -> None:
         self._destination, self._target = destination, target(destination.device)
+        self.not_before = 0.0  # a `monotonic` time, which may move, that `start` waits for
         self._unanswered: dict[int, bytes] = {}
         self._replies: list[Reply] = []
         self._connection: Connection | None = None
@@ -109,6 +112,9 @@ class HelperProcess:
                 if self._is_stopping or not self._unanswered:
                     self._thread = None
                     return
+            if time.monotonic() < self.not_before:
+                time.sleep(_POLL_SECONDS)
+                continue
             try:
                 self._run_helper(max_workers)
             except Exception as error:
