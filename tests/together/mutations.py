@@ -161,6 +161,12 @@ MUTATIONS = {
         "if False and (",
         "programs/test_shared_kernel.py::test_a_wrong_kernel_is_never_used",
     ),
+    "copy-of-an-input-in-a-graph-program": Mutation(
+        "programs/graph_program.py",
+        "if is_private and ",
+        "if ",
+        "programs/test_script.py::test_a_graph_program_holds_at_any_size_and_in_any_mode",
+    ),
     "strides-of-a-shared-kernel": Mutation(
         "programs/shared_kernel.py",
         " or not same_order(shape, stride, dense)",

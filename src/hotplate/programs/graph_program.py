@@ -14,7 +14,6 @@ from hotplate.torch_private import (
     UNTRACKED_VIEW,
     OpOverload,
     size_expression,
-    tree_leaves,
     writes_in_place,
 )
 
@@ -85,8 +84,9 @@ def _drop_identities(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _form(node: fx.Node) -> tuple[Any, ...]:
-    value = node.meta["val"]
+def _form(node: fx.Node) -> object:
+    if (value := node.meta.get("val")) is None:  # a rewrite has added it, so it equals no other
+        return node
     return value.dtype, *map(size_expression, (*value.shape, *value.stride()))
 
 
@@ -128,7 +128,6 @@ def _is_tiny(node: fx.Node) -> bool:
     """Whether it works on a vector for each image, such as a time embedding."""
     if not isinstance(node.target, OpOverload) or torch.Tag.pointwise not in node.target.tags:
         return False
-    return all(
-        value.ndim <= 2 and len(getattr(size_expression(value.numel()), "free_symbols", ())) <= 1
-        for value in tree_leaves(node.meta["val"])
-    )
+    if not isinstance(value := node.meta.get("val"), torch.Tensor):
+        return False
+    return value.ndim <= 2 and len(getattr(size_expression(value.numel()), "free_symbols", ())) <= 1
