@@ -16,7 +16,7 @@ def test_an_interface_comes_back_from_json_with_its_types():
         tolerance=0.01,
         convolutions=[Convolution(1, ["n[0]", "8", "n[2]", "n[3]"], 1, True)],
         packings=[Packing(2, [1, 1], [1, 1], [1, 1], 1, ["n[0]", "8", "n[2]", "n[3]"])],
-        matrices=[Matrix(4, ["n[0]", "n[1]", "8"], True, False)],
+        matrices=[Matrix(4, ["n[0]", "n[1]", "8"], True)],
         widenings=[1, 2],
         stacks=[[0, 3]],
         rewrites=["stacked products"],

@@ -41,6 +41,30 @@ MUTATIONS = {
         "pass",
         "residency/test_budget.py::test_a_call_waits_for_the_device_that_has_its_shared_components",
     ),
+    "pairs-within-a-sample": Mutation(
+        "programs/matmul/linear.py",
+        "if pairs_rows and tokens % 2 else",
+        "if False else",
+        "programs/matmul/test_linear.py::test_a_sample_is_safe_from_the_rest_of_its_batch",
+    ),
+    "seven-bit-codes": Mutation(
+        "quantize/formats/int8.py",
+        "lowest=0",
+        "lowest=-128",
+        "programs/matmul/test_blocks.py::test_int8_without_vnni",
+    ),
+    "bits-of-a-16-bit-float": Mutation(
+        "programs/rewrites/cpu/widening.py",
+        "node.target is aten.view.dtype or ",
+        "",
+        "programs/matmul/test_blocks.py::test_a_block_that_reads_a_floats_bits_keeps_its_format",
+    ),
+    "first-speed-holds": Mutation(
+        "programs/matmul/speeds.py",
+        "os.link(draft, file)",
+        "draft.replace(file)",
+        "programs/matmul/test_speeds.py::test_the_first_stored_speed_holds_for_every_process",
+    ),
     "key-of-switches": Mutation(
         "programs/call.py",
         "self.feature_map, self.switches)",

@@ -40,7 +40,6 @@ class Matrix(NamedTuple):
     position: int
     input_shape: list[str]  # expressions in the call's sizes
     strassen: bool
-    gated: bool
 
 
 class BuiltCandidate(NamedTuple):

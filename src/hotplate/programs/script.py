@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from hotplate.programs import operators
+from hotplate.programs import allocation, operators
 from hotplate.torch_private import (
     PROGRAM_FILES,
     WRAPPER_FUNCTIONS,
@@ -53,6 +53,7 @@ _NAMES: dict[str, Any] = {
     "inf": math.inf,
     "nan": math.nan,
     "device": torch.device,
+    "empty_strided_cpu": allocation.empty_strided,
     **WRAPPER_FUNCTIONS,
 }
 

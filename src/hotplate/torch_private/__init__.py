@@ -48,6 +48,7 @@ from hotplate.torch_private.scripts import (
     WRAPPER_FUNCTIONS,
     bare_operator,
     compile_library,
+    empty_strided_cpu,
     python_wrapper,
     run_as_native,
 )

@@ -10,9 +10,9 @@ from torch._ops import OpOverload
 from hotplate.torch_private.compiler import INDUCTOR_OPTIONS
 
 _guards: Any = torch._C._dynamo.guards
+empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
 # By their names in a wrapper. They are taken from here, since Inductor's own modules load slowly.
 WRAPPER_FUNCTIONS: dict[str, Any] = {
-    "empty_strided_cpu": _guards._empty_strided_cpu,
     "reinterpret_tensor": _guards._reinterpret_tensor,
     **{
         f"extern_kernels.{name}": getattr(torch, name)

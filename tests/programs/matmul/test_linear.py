@@ -7,6 +7,7 @@ from helpers import rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hotplate.programs import allocation
 from hotplate.programs.matmul import algorithms
 from hotplate.programs.matmul import linear as module
 from hotplate.programs.matmul.linear import forms, linear
@@ -15,11 +16,12 @@ from hotplate.programs.matmul.linear import forms, linear
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     """Small matrices then have several groups, strips and tiles."""
-    limits = {"_STRIP_BYTES": 40_000, "_GATED_STRIP_BYTES": 20_000, "_FEWEST_STRIP_ROWS": 4}
-    limits |= {"_TILE_BYTES": 60_000, "_WIDENED_TILE_BYTES": 30_000, "_HUGE_BYTES": 30_000}
+    limits = {"_STRIP_BYTES": 40_000, "_FEWEST_STRIP_ROWS": 4}
+    limits |= {"_TILE_BYTES": 60_000, "_WIDENED_TILE_BYTES": 30_000}
     limits |= {"_ROWS_TO_PACK": 6, "_ROWS_FOR_STRASSEN": 9, "_ROWS_TO_TRANSFORM": 60}
     for name, limit in limits.items():
         monkeypatch.setattr(module, name, limit)
+    monkeypatch.setattr(allocation, "_LARGE_BYTES", 30_000)
     monkeypatch.setattr(algorithms, "_MOST_CHANNELS", 48)
     algorithms._groups.cache_clear()
     yield
@@ -30,7 +32,7 @@ def in_each_form(x, weight, bias, strassen=False, gated=False):
     """Return the results with the weight and with each form. An optional one changes nothing."""
     rest = bias, len(weight), strassen, gated
     results = [linear(x, weight, *rest)]
-    for form in forms(weight.dtype, len(weight), x.shape, strassen, gated):
+    for form in forms(weight.dtype, len(weight), x.shape, strassen):
         results.append(linear(x, form.of(weight), *rest))
         assert not form.is_optional or torch.allclose(results[-1], results[0], 0, 0, equal_nan=True)
     return results
@@ -60,7 +62,7 @@ def test_any_shape(dtype):
 @pytest.mark.parametrize("tokens", [32, 33])
 def test_a_sample_is_safe_from_the_rest_of_its_batch(tokens):
     x, weight = rows(3, tokens, 64), rows(64, 64)
-    assert forms(weight.dtype, 64, x.shape, True, False)[0].nbytes == 1.75 * weight.nbytes
+    assert forms(weight.dtype, 64, x.shape, True)[0].nbytes == 1.75 * weight.nbytes
     x[0], x[2] = torch.nan, 1e20
     for result in in_each_form(x, weight, None, strassen=True):
         torch.testing.assert_close(result[1], F.linear(x[1], weight), atol=1e-4, rtol=0)

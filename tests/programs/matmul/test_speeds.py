@@ -65,10 +65,10 @@ def test_16_bits_stay_where_they_beat_float32s_algorithms(measured, speed, matmu
 
 def test_strassen_needs_wider_weights_where_its_sums_cost_more(measured):
     def widths():
-        return [n for n in (640, 1280, 3072, 3080) if choices.strassen_pays(n, n)]
+        return [n for n in (1280, 2560, 3080, 5120) if choices.strassen_pays(n, n)]
 
-    assert widths() == [1280, 3072]
-    measured["strassen"] = 1.0
-    assert widths() == [3072]
-    measured["strassen"] = 0.8
+    assert widths() == [2560, 5120]
+    measured["strassen"] = 0.95
+    assert widths() == [5120]
+    measured["strassen"] = 0.7
     assert widths() == []

@@ -1,22 +1,17 @@
 """`hotplate::convolve`: a 3x3 convolution with the work before and after it, in one operator."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-from hotplate.programs import operators
+from hotplate.programs import allocation, operators
 from hotplate.programs.convolution import algorithms, direct, winograd
 from hotplate.programs.convolution.kernels import INPUT_KERNELS, OUTPUT_KERNELS
 from hotplate.programs.convolution.strips import Geometry
 from hotplate.programs.convolution.winograd import Prologue
 from hotplate.programs.shared_kernel import SharedKernel
-from hotplate.weights.layout import ALIGNMENT
-
-_LARGE_IMAGE = 1 << 21  # elements
 
 
 def convolve(
@@ -51,7 +46,7 @@ def convolve(
     if tile := algorithms.tile_of(weight, outputs, x.shape[1]):
         factors = (None if each is None else each.view(len(x), -1) for each in (scale, shift))
         prologue = Prologue(next(factors), next(factors), activates)
-        result = _allocate(_result_shape(x, weight.shape[2], outputs, padding, doubles))
+        result = allocation.empty(*_result_shape(x, weight.shape[2], outputs, padding, doubles))
         bias = x.new_zeros(outputs) if bias is None else bias
         bias = bias if embedding is None else bias + embedding.flatten(1)
         is_video = x.ndim == 5
@@ -80,16 +75,6 @@ def _result_shape(
     batch, _, *frames, height, width = x.shape
     sides = Geometry(batch, height, width, padding, doubles).output_sides
     return batch, *[each - kernel_frames + 1 for each in frames], *sides, outputs
-
-
-def _allocate(shape: tuple[int, ...]) -> torch.Tensor:
-    """malloc maps a large image afresh each time, and only numpy asks it for huge pages."""
-    size = math.prod(shape)
-    if size < _LARGE_IMAGE:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
-    data = np.empty(size + ALIGNMENT, np.float32)
-    start = -data.ctypes.data % ALIGNMENT // data.itemsize
-    return torch.from_numpy(data[start : start + size].reshape(shape))
 
 
 def _fake(x: torch.Tensor, weight: torch.Tensor, bias: Any, *rest: Any) -> torch.Tensor:

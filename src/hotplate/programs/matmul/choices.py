@@ -14,7 +14,8 @@ NARROW_FLOATS = (torch.bfloat16, torch.float16)
 # int8 has to round its inputs.
 _FOR_MATMULS, _FOR_CONVOLUTIONS, _FOR_INT8 = 1.15, 3.0, 1.25
 _STRASSEN_SHARE = 0.96  # of the direct time, to be worth its memory
-_NARROWEST_FOR_STRASSEN = 1024
+# Narrower weights, as a UNet has, gain nothing once they have to be read from memory.
+_NARROWEST_FOR_STRASSEN = 2400
 
 
 def computes_in_float32(dtype: torch.dtype, convolves: bool) -> bool:

@@ -1,19 +1,16 @@
 """The operator `hotplate::linear`, and the forms in which it takes its weight.
 
-It works in strips of rows, whose temporaries are small enough for malloc to use again. A fresh page
-costs as much as 250 operations on each of its floats.
+It works in strips of rows, whose temporaries are small enough for malloc to use again.
 """
 
-import contextlib
 import math
-import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from hotplate.programs import operators
+from hotplate.programs import allocation, operators
 from hotplate.programs.convolution.direct import NO_EPILOGUE
 from hotplate.programs.matmul.algorithms import (
     DirectMatmul,
@@ -24,11 +21,8 @@ from hotplate.programs.matmul.algorithms import (
 from hotplate.torch_private import onednn
 from hotplate.weights.derived import Derivation
 
-# glibc maps every block above 32 MiB anew.
 _STRIP_BYTES = 28 << 20
-_GATED_STRIP_BYTES = 8 << 20  # its three passes should find the strip in the cache
 _FEWEST_STRIP_ROWS = 128
-_HUGE_BYTES = 16 << 20
 # A weight that is not prepared yet is taken so much at a time: to be packed, or only widened.
 _TILE_BYTES, _WIDENED_TILE_BYTES = 16 << 20, 4 << 20
 _TILE_ROWS = 96  # a multiple of every block of outputs that oneDNN chooses
@@ -82,7 +76,7 @@ linear = operators.define(
 
 
 def forms(
-    dtype: torch.dtype, outputs: int, shape: Sequence[int], strassen: bool, gated: bool
+    dtype: torch.dtype, outputs: int, shape: Sequence[int], strassen: bool
 ) -> list[Derivation]:
     """Return a weight's forms for an input of `shape`, fastest first."""
     found = [Derivation(torch.Tensor.detach, (), 0, is_optional=True)]
@@ -93,7 +87,7 @@ def forms(
         kinds.append(StrassenMatmul)
     for kind in kinds:
         matmul = kind(outputs, shape[-1])
-        arguments = matmul, _strip_rows(matmul, shape, gated)
+        arguments = matmul, _strip_rows(matmul, shape)
         # Integer sums are exact, and a weight of one tile is prepared in just the same way.
         is_same = kind is IntegerMatmul or (matmul.nbytes <= _TILE_BYTES and not strassen)
         form = Derivation(_prepare, arguments, matmul.nbytes, is_optional=is_same)
@@ -123,11 +117,10 @@ def _pairs_enough_rows(shape: Sequence[int], fewest: int) -> bool:
     return length >= _ROWS_FOR_STRASSEN and math.prod(shape[:-1]) >= fewest
 
 
-def _strip_rows(matmul: Matmul, shape: Sequence[int], gated: bool) -> int:
+def _strip_rows(matmul: Matmul, shape: Sequence[int]) -> int:
     """All strips are equally long, since oneDNN chooses a weight's layout by that."""
     length = _run_length(shape, matmul.pairs_rows)
-    room = _GATED_STRIP_BYTES if gated and matmul.nbytes <= _TILE_BYTES else _STRIP_BYTES
-    strips = math.ceil(length / max(_FEWEST_STRIP_ROWS, room // matmul.row_bytes))
+    strips = math.ceil(length / max(_FEWEST_STRIP_ROWS, _STRIP_BYTES // matmul.row_bytes))
     rows = math.ceil(length / strips)
     return rows + rows % 2 * matmul.pairs_rows
 
@@ -140,12 +133,13 @@ def _in_strips(
     gated: bool,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    length, rows = _run_length(x.shape, matmul.pairs_rows), _strip_rows(matmul, x.shape, gated)
+    length, rows = _run_length(x.shape, matmul.pairs_rows), _strip_rows(matmul, x.shape)
     x = x.view(-1, matmul.inputs)
     if out is None:
         if rows == len(x):
             return _gate(matmul.multiply(x, prepared, bias), gated)
-        out = _empty(len(x), matmul.outputs // (1 + gated))
+        out = allocation.empty(len(x), matmul.outputs // (1 + gated))
+    allocation.expect_large_blocks()
     for run, results in zip(x.split(length), out.split(length), strict=True):
         for strip, result in zip(run.split(rows), results.split(rows), strict=True):
             whole = strip if len(strip) == rows else F.pad(strip, (0, 0, 0, rows - len(strip)))
@@ -158,12 +152,12 @@ def _in_tiles(
 ) -> torch.Tensor:
     """Prepare `weight` for this call alone, a few of its outputs at a time."""
     if matmul.nbytes <= _TILE_BYTES:
-        prepared = matmul.prepare(weight, _strip_rows(matmul, x.shape, gated))
+        prepared = matmul.prepare(weight, _strip_rows(matmul, x.shape))
         return _in_strips(matmul, x, prepared, bias, gated)
-    out = _empty(x.numel() // matmul.inputs, matmul.outputs)
+    out = allocation.empty(x.numel() // matmul.inputs, matmul.outputs)
     for tile, tile_bias, columns in _tiles(weight, bias, out, matmul.nbytes / _TILE_BYTES):
         part = type(matmul)(*tile.shape)
-        prepared = part.prepare(tile, _strip_rows(part, x.shape, False))
+        prepared = part.prepare(tile, _strip_rows(part, x.shape))
         _in_strips(part, x, prepared, tile_bias, False, columns)
     return _gate(out, gated)
 
@@ -173,7 +167,7 @@ def _for_few_rows(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     matmul: Any = onednn.linear
     if weight.dtype == torch.float32:
         return matmul(x, weight, bias, *NO_EPILOGUE)
-    out = _empty(len(x), len(weight))
+    out = allocation.empty(len(x), len(weight))
     count = 4 * weight.numel() / _WIDENED_TILE_BYTES
     for tile, tile_bias, columns in _tiles(weight, bias, out, count):
         columns.copy_(matmul(x, tile.float(), tile_bias, *NO_EPILOGUE))
@@ -195,13 +189,3 @@ def _gate(result: torch.Tensor, gated: bool, out: torch.Tensor | None = None) ->
         return result if out is None else out.copy_(result)
     values, gates = result.chunk(2, 1)
     return torch.mul(values, torch.ops.aten.gelu_(gates), out=out)
-
-
-def _empty(rows: int, columns: int) -> torch.Tensor:
-    """A large result asks for huge pages, which come ten times as fast."""
-    if 4 * rows * columns < _HUGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
-    memory = mmap.mmap(-1, 4 * rows * columns, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.float32).view(rows, columns)

@@ -31,10 +31,10 @@ def weight_forms(interface: Interface, call: BlockCall) -> dict[int, Sequence[De
         geometry = *map(tuple, sides), groups, tuple(evaluated(image_shape, call.sizes))
         nbytes = math.prod(shape) * dtype.itemsize
         forms[position] = [Derivation(_packed, geometry, nbytes, is_optional=True)]
-    for position, input_shape, strassen, gated in interface.matrices:
+    for position, input_shape, strassen in interface.matrices:
         dtype, (outputs, _), _ = weights[position]
         shape = tuple(evaluated(input_shape, call.sizes))
-        forms[position] = linear.forms(dtype, outputs, shape, strassen, gated)
+        forms[position] = linear.forms(dtype, outputs, shape, strassen)
     for position in interface.widenings:
         plain = Derivation(torch.Tensor.float, (), 4 * math.prod(weights[position].shape))
         forms[position] = [*map(_from_16_bits, forms.get(position, ()))] or [plain]

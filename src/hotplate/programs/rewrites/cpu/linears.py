@@ -43,10 +43,10 @@ def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Matrix]:
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     matrices = []
     for node in graph.find_nodes(op="call_function", target=linear):
-        x, weight, _, _, strassen, gated = node.args
+        x, weight, _, _, strassen, _ = node.args
         if weight in positions and len(weight.users) == 1 and all(map(fixed, sizes(weight))):
             shape = written(symbols, list(sizes(x)))
-            matrices.append(Matrix(positions[weight], shape, strassen, gated))
+            matrices.append(Matrix(positions[weight], shape, strassen))
     return matrices
 
 
