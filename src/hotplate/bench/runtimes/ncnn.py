@@ -69,7 +69,10 @@ def with_shapes(graph: str, pnnx_graph: str) -> str:
     kinds = ("Convolution ", "ConvolutionDepthWise ")
     places = [place for place, line in enumerate(lines) if line.startswith(kinds)]
     if len(places) != len(shapes):
-        return graph
+        raise HotplateError(
+            f"pnnx made {len(places)} convolutions of {len(shapes)}, so their shapes are unknown "
+            "and ncnn would not run at its best; leave it out of --contenders"
+        )
     for place, (channels, height, width) in zip(places, shapes, strict=True):
         lines[place] += " " + _SHAPE_HINT.format(width=width, height=height, channels=channels)
     return "\n".join(lines) + "\n"
