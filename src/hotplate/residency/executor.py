@@ -425,6 +425,8 @@ class Executor:
         if latest:
             latest.synchronize()
         self._prefetch.end_pass()
+        if self._derives:
+            self.rest.derived.end_pass()
         if self.moves_pages:
             self._held_bytes = None
             self._follow_growth()

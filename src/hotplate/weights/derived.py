@@ -183,6 +183,7 @@ class DerivedWeights:
             own.setback = Setback.RAM
             return form.for_one_call(own.data)
         made, self._were_sources_read = form.of(own.data), True
+        self._host.note_freed_memory(form.nbytes)
         # Other sizes of image ask for the same layout as a rule, but only oneDNN knows.
         kept = next((each for each in own.kept if each.holds(made)), None)
         if kept is None:
@@ -230,6 +231,10 @@ class DerivedWeights:
     def end_block(self) -> None:
         while self._passing:
             self._passing.pop().forget_pages()
+
+    def end_pass(self) -> None:
+        """Return the heap that any group of this model has used to make its forms."""
+        self._host.return_freed_memory()
 
     def stop_counting(self) -> None:
         """From now on let every larger form have pages only while its block runs."""

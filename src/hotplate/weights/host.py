@@ -47,7 +47,11 @@ class HostAllocator:
         self._spill = Spill(folder)
         self._freed = 0
 
-    def return_freed_memory(self, nbytes: int) -> None:
+    def note_freed_memory(self, nbytes: int) -> None:
+        """Leave `nbytes` for the next `return_freed_memory`, since they may be used again first."""
+        self._freed += nbytes
+
+    def return_freed_memory(self, nbytes: int = 0) -> None:
         """Trim the heap. glibc would keep what the old tensors freed, doubling the weights' RAM."""
         self._freed += nbytes
         if self._freed >= _TRIM_BYTES and platform.libc_ver()[0] == "glibc":
