@@ -59,6 +59,17 @@ def test_a_bundle_is_refused_since_no_peer_could_run_it(bench, saved_ddpm, tmp_p
     assert "give the checkpoint that it was built from" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_streamed_step_is_compared_with_the_same_algorithms(bench, saved_ddpm):
+    run = bench(saved_ddpm, "--suites", "stream", "--memory", "300KiB", "--contenders", "hotplate")
+    free, resident, streamed = run.figures("stream").values()
+    assert free["derived_bytes"] and run.rows("stream").keys() > {"hotplate", "hotplate in 300KiB"}
+    assert resident["streamed_bytes"] == 0 < streamed["streamed_bytes"]
+    bound = max(resident["step_s"], streamed["link_s"])
+    assert streamed["step_to_bound_ratio"] == streamed["step_s"] / bound
+    assert streamed["error_to_resident"] == 0
+
+
 def test_speed_swap_and_stream(bench, saved_ddpm):
     flags = ("--suites", "speed", "swap", "stream", "--memory", "300KiB")
     run = bench(saved_ddpm, *flags, *EAGER, "group-offload")
