@@ -4,7 +4,7 @@ Orders are pickled, and built by the helper's own code.
 """
 
 from hotplate.programs.background import helper, process
-from hotplate.runtime.background import _all
+from hotplate.runtime import background
 
 
 class HelperProcess(process.HelperProcess):
@@ -26,7 +26,7 @@ class HelperProcess(process.HelperProcess):
 
 
 def helpers():
-    return [each.process for each in _all.values()]
+    return [each.process for each in background._all.values()]
 
 
 def build(count=None):

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import weakref
 
 import background
 import interpreter
@@ -65,6 +66,7 @@ def runtime(request, monkeypatch, caches):
         monkeypatch.setattr("hotplate.api.best_device", lambda: torch.device("cpu"))
     monkeypatch.setitem(backends.BACKENDS, standin.TYPE, standin.Streaming)
     monkeypatch.setattr(manager, "_managers", {})
+    monkeypatch.setattr("hotplate.runtime.background._all", weakref.WeakValueDictionary())
     monkeypatch.setattr(estimates, "_known", {})
     program_cache.program_cache_for.cache_clear()
     shared_kernel.unload_all()

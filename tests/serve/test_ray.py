@@ -185,3 +185,22 @@ def test_what_is_wrong_is_refused_before_ray_starts(monkeypatch, capsys):
         ):
             assert main(["serve", "--model=a=org/name", *flags]) != 0
             assert words in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.native
+def test_a_replica_builds_in_the_background_and_takes_its_helper_along(files, tmp_path, monkeypatch):
+    flags = ["--ray", "--replicas=1", "--compile=background", "--cache-dir", tmp_path / "cache"]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        with Server(tmp_path, *flags, "--model", files / "a") as server:
+            try:
+                assert_shows(server.wait_until_ready().generate().data[0], plain_image())
+                assert server.metric("programs_pending") > 0
+                eventually(lambda: list(tmp_path.glob("cache/staging/*")))
+            finally:
+                processes = processes_of(server)
+                server.process.terminate()
+                server.process.wait(120)
+    eventually(lambda: not any(map(is_alive, processes)), 30)
+    assert not list(tmp_path.glob("cache/staging/*"))

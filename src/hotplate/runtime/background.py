@@ -124,6 +124,12 @@ def after_call(manager: Manager) -> None:
             each.after_call()
 
 
+def stop_all() -> None:
+    """Stop every helper, in a process that will end without running its exit handlers."""
+    for builds in list(_all.values()):
+        builds.stop()
+
+
 def give_way(manager: Manager) -> bool:
     """Stop the helpers that hold memory on the device, as a last resort. Say if there were any."""
     running = [each for each in _on(manager) if each.process.is_running]

@@ -43,8 +43,10 @@ class Replica:
     """A Ray deployment with one device, which loads models as requests name them."""
 
     def __init__(self, config: Config, capacity: int) -> None:
+        from hotplate.runtime.background import stop_all
         from hotplate.serve.engine import Engine
 
+        self._stop_builds = stop_all
         _use_spare_cores()
         self._engine = engine = Engine(config)
         self._thread = threading.Thread(target=self._work, name="hotplate", daemon=True)
@@ -59,6 +61,10 @@ class Replica:
         # Ray tells its routers which names this holds, and drops the least recently used.
         self._model = serve.multiplexed(max_num_models_per_replica=capacity)(load)
         self._name = serve.get_replica_context().replica_id.unique_id
+
+    def __del__(self) -> None:
+        """Ray calls this, and then kills the replica's children, which could not clean up."""
+        self._stop_builds()
 
     def _work(self) -> None:
         """Run the worker, and end the process if its device is lost.

@@ -4,12 +4,17 @@ import dataclasses
 import pickle
 
 import pytest
+import tiny
 import torch
-from helpers import Layer, rows
+from diffusers import attention_backend
+from helpers import Layer, output_of, python, rows
 from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
+import hotplate
 from hotplate.programs.background import portable
 from hotplate.programs.state import State
+from hotplate.runtime.runner import runner_of
 
 SETTINGS = {"gain": 2.0}
 
@@ -84,3 +89,31 @@ def test_a_librarys_code_travels_by_name():
 def test_no_foreign_module_is_imported():
     with pytest.raises(pickle.UnpicklingError, match="helpers is foreign code"):
         portable.loads(pickle.dumps(Layer))
+
+
+@pytest.mark.slow
+def test_a_new_process_gives_every_familys_blocks_the_same_keys(tmp_path):
+    pipes = [tiny.pipeline(family) for family in tiny.FAMILIES]
+    pipes[0].load_ip_adapter(tiny.ip_adapter(pipes[0].unet), "", "", image_encoder_folder=None)
+    calls = {0: {"ip_adapter_image_embeds": [rows(2, 1, 16)], "prompt": "a"}}
+    pipes.append(quantized := tiny.pipeline("flux"))
+    quantize_(quantized.transformer, Int8WeightOnlyConfig(set_inductor_config=False))
+    quantized.load_lora_weights(tiny.write_lora(quantized, tmp_path / "lora.safetensors"))
+    for index, pipe in enumerate(pipes):
+        hotplate.accelerate(pipe, compile="background", cache_dir=tmp_path / "empty")
+        with attention_backend("_native_math" if pipe is quantized else "native"):
+            tiny.generate(pipe, steps=1, **calls.get(index, {}))
+    builds = runner_of(quantized.transformer).resources.background
+    orders = list(builds.process._unanswered.values())
+    assert len(orders) == len(builds.queue._open) > 50
+    (tmp_path / "orders").write_bytes(pickle.dumps(orders))
+    script = """
+        import contextlib, pathlib, pickle, sys
+        from hotplate.programs.background import helper, portable
+
+        for order in map(portable.loads, pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())):
+            with contextlib.ExitStack() as switches:
+                if (copy := order._copy(switches)).key != order.request.key:
+                    print(type(copy.block).__name__)
+    """
+    assert output_of(python(script, tmp_path / "orders")) == ""

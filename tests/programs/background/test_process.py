@@ -88,6 +88,17 @@ def test_helpers_for_one_cache_take_turns(helper, tmp_path):
     assert wait_until(lambda: list(tmp_path.glob("staging/*/half-built"))) != [file]
 
 
+@pytest.mark.slow
+def test_a_helper_cleans_up_after_a_supervisor_that_is_killed(tmp_path):
+    helper = process.HelperProcess(Destination(tmp_path, torch.device("cpu")))
+    helper.send(0, b"")
+    helper.start(1)
+    family = wait_until(lambda: helper._supervisor and family_of(helper)[1:])
+    helper._is_stopping = True
+    helper._supervisor.kill()
+    wait_until(lambda: all_dead(family) and not list(tmp_path.glob("staging/*")), 30)
+
+
 def test_a_helper_that_keeps_dying_fails_its_orders(helper):
     dying = helper("raise SystemExit('no room')")
     dying.wait()

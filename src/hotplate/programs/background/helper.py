@@ -1,13 +1,7 @@
-"""The helper process: builds each batch of orders into the disk cache, as any process would."""
+"""The helper's work: building a batch of orders into the disk cache, as any process would."""
 
-import contextlib
-import os
-import signal
-import sys
-import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from hotplate.programs.background import portable
@@ -66,30 +60,3 @@ def build(
         reply(is_last=True)
     finally:
         programs.stop_workers()
-
-
-def _die_with(supervisor: int) -> None:
-    """Leave no orphans if the supervisor is killed outright, as Ray kills a replica's children."""
-    while os.getppid() == supervisor:
-        time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)
-
-
-def main() -> None:
-    """Serve batches on the socket that is standard input. None asks for the next."""
-    supervisor, staging = int(sys.argv[1]), Path(sys.argv[2])
-    threading.Thread(target=_die_with, args=[supervisor], daemon=True).start()
-    caller = Connection(os.dup(0))
-    os.close(0)
-    os.open(os.devnull, os.O_RDONLY)  # in its place, or compilers would inherit the socket
-    os.set_inheritable(0, True)
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            caller.send(None)
-            destination, max_workers, batch = caller.recv()
-            build(destination, staging, max_workers, batch, caller.send)
-    os._exit(0)  # the supervisor cleans up, and torch takes a second to say goodbye
-
-
-if __name__ == "__main__":
-    main()

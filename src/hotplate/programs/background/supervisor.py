@@ -24,7 +24,7 @@ NICENESS = 10
 # How much longer than usual a build may then take.
 SLOWDOWN = 10
 
-_COMMAND = [sys.executable, "-P", "-m", "hotplate.programs.background.helper"]
+_COMMAND = [sys.executable, "-P", "-m", "hotplate.programs.background"]
 _POLL_SECONDS = 0.05
 _DYING_SECONDS = 5.0
 
