@@ -115,6 +115,8 @@ def test_a_graph_of_streamed_blocks_follows_edits():
         for each in (plain, model):
             for layer in each.layers[index::2]:
                 layer.wide.weight.data.neg_()
+                if index:  # at another address
+                    layer.mix.weight.data = -layer.mix.weight.data
     assert_same_output(plain, model, x)
 
 
