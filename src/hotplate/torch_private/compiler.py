@@ -37,6 +37,10 @@ class onednn:
     linear = getattr(getattr(torch.ops.mkldnn, "_linear_pointwise", None), "default", None)
 
     @staticmethod
+    def add_convolution(*arguments: Any) -> None:
+        torch.ops.mkldnn._convolution_pointwise_.binary(*arguments)
+
+    @staticmethod
     def pack_convolution(weight: torch.Tensor, *geometry: Any) -> torch.Tensor:
         return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry)
 

@@ -44,8 +44,9 @@ def operations_of(block, *tensors):
 
 
 def test_all_of_a_resnet_is_fused_into_its_convolutions():
-    block = ResnetBlock2D(in_channels=64, temb_channels=8)
-    found = operations_of(block, rows(2, 64, 9, 7), rows(2, 8))
+    block = ResnetBlock2D(in_channels=32, out_channels=64, temb_channels=8)
+    found = operations_of(block, rows(2, 32, 9, 7), rows(2, 8))
+    assert not any("pointwise" in name and "linear" not in name for name in found)
     assert [found.count(name) for name in ("convolve", "add", "addcmul", "silu")] == [2, 0, 0, 1]
 
 
@@ -103,7 +104,7 @@ def test_a_vae_follows_sizes_and_edits(tiles):
         assert_close(vae.decode(rows(*size))[0], plain.decode(rows(*size))[0])
         for each in (plain, vae):
             each.decoder.mid_block.resnets[0].conv1.weight.data[::2] *= -1
-    assert set(tiles) == {"4x4", "6x6", "doubled-4x4"}
+    assert set(tiles) == {"4x4", "6x6", "doubled-6x6"}
     assert hotplate.report(vae).eager_blocks == {}
 
 
@@ -119,7 +120,7 @@ def test_a_video_vae(tiles):
     plain, vae = model_pair(AutoencoderKLWan(**config).eval().requires_grad_(False))
     latents = rows(1, 16, 3, 18, 22)
     assert_close(vae.decode(latents)[0], plain.decode(latents)[0])
-    assert {"6x6", "doubled-4x4"} <= set(tiles)
+    assert {"6x6", "doubled-6x6"} <= set(tiles)
 
 
 @pytest.mark.slow
@@ -131,4 +132,4 @@ def test_the_trained_vae(tiles):
     for latents in (4 * rows(1, 4, 16, 16), rows(2, 4, 7, 11)):
         assert_close(image := vae.decode(latents)[0], plain.decode(latents)[0])
     assert_close(vae.encode(image)[0].mean, plain.encode(image)[0].mean)
-    assert set(tiles) == {"4x4", "6x6", "doubled-4x4"}
+    assert set(tiles) == {"4x4", "6x6", "doubled-6x6"}

@@ -1,5 +1,9 @@
 """`hotplate::convolve` and the group norm's factors, against torch's own layers in float64."""
 
+import itertools
+import os
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,10 +13,13 @@ from hypothesis import strategies as st
 
 from hotplate.programs.convolution import algorithms, group_norm, strips, winograd
 from hotplate.programs.convolution.direct import has_onednn
+from hotplate.programs.convolution.kernels import INPUT_KERNELS, OUTPUT_KERNELS
 from hotplate.programs.convolution.operator import convolve
 from hotplate.programs.convolution.strips import Geometry
 from hotplate.programs.convolution.tiles import TILES
 from hotplate.programs.convolution.transforms import TANH_LIMIT, _silu_of_twice
+from hotplate.programs.program import BuildStats
+from hotplate.programs.program_cache import program_cache_for
 
 pytestmark = pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN on x86")
 BOUND = 2e-5  # of the output's norm
@@ -98,7 +105,7 @@ def first_form(channels, image, doubles=False, dtype=torch.float32):
 def test_the_shape_chooses_the_algorithm():
     assert first_form(128, (1, 256, 256)) == "6x6"
     assert first_form(512, (1, 32, 32)) == first_form(256, (4, 8, 8)) == "4x4"
-    assert first_form(512, (1, 32, 32), doubles=True) == "doubled-4x4"
+    assert first_form(512, (1, 32, 32), doubles=True) == "doubled-6x6"
     assert first_form(256, (1, 4, 4)) == first_form(32, (1, 256, 256)) == "direct"
     assert first_form(128, (1, 256, 256), dtype=torch.float64) == "direct"
 
@@ -106,10 +113,10 @@ def test_the_shape_chooses_the_algorithm():
 @given(st.sampled_from(TILES), st.tuples(*[st.integers(1, 40)] * 2, st.integers(1, 2000)))
 def test_strips_are_equal_and_cover_every_row(tile, size):
     geometry = Geometry(*size, 1, tile.doubles)
-    found = strips.strips(geometry, tile, *strips.strip_size(geometry, tile, False))
-    assert len({(len(s.own_rows), s.input_tables[-1].shape) for s in found}) == 1
-    covered = torch.cat([strip.own_rows.flatten() for strip in found]).unique()
-    assert covered.tolist() == list(range(size[0] * geometry.output_sides[0]))
+    found = strips.strips(geometry, tile, *strips.strip_size(geometry, tile, 128, False))
+    assert len({(len(s.rows), s.input_tables[-1].shape) for s in found}) == 1
+    covered = torch.cat([strip.rows.flatten() for strip in found]).unique()
+    assert covered[covered >= 0].tolist() == list(range(size[0] * geometry.output_sides[0]))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 24), (3, 7, 11, 24), (2, 130, 24)])
@@ -120,3 +127,25 @@ def test_group_norm_factors(shape, mean):
     exact = F.group_norm(x.movedim(-1, 1).double(), 4, weight.double(), bias.double(), 1e-6)
     # A mean of 1000 deviations has cost the input itself three of its digits.
     assert error((x * scale + shift).movedim(-1, 1), exact) < 2e-7 * (1 + mean)
+
+
+@pytest.mark.slow
+@pytest.mark.native
+@pytest.mark.filterwarnings("error::hotplate.HotplateWarning")  # of a size that a guard shuts out
+def test_native_kernels_hold_at_every_size():
+    kernels = [*INPUT_KERNELS.values(), *OUTPUT_KERNELS.values(), *group_norm.KERNELS.values()]
+    cache = program_cache_for(Path(os.environ["HOTPLATE_CACHE"]), torch.device("cpu"))
+    assert cache.build_kernels(kernels, BuildStats()) == ""
+    weight, sides = rows(16, 16, 3, 3), [*range(1, 14), 19, 97]
+    for tile, batch, height, width in itertools.product(TILES, (1, 3), sides, sides):
+        x = rows(batch, 16, height, width) + 3
+        exact = F.interpolate(x, scale_factor=2) if tile.doubles else x
+        exact = F.conv2d(exact, weight, padding=1)
+        assert error(by_winograd(tile, x, weight, None, 1), exact) < BOUND
+    for dtype, batch, height, groups in itertools.product(
+        group_norm.KERNELS, (1, 3), (1, 257), (1, 4)
+    ):
+        x, ones = rows(batch, height, 3, 12).to(dtype), torch.ones(12)
+        scale, shift = group_norm.factors(x, ones, ones, groups, 1e-5)
+        exact = F.group_norm(x.movedim(-1, 1).float(), groups, ones, ones)
+        assert error((x * scale + shift).movedim(-1, 1), exact) < BOUND

@@ -68,7 +68,7 @@ def forms(
         cost += points * tiles * (read * inputs + written * outputs) * _TRANSFORMING_A_VALUE
         if cost < _WORTHWHILE * best:
             anew = cost + points * pairs * _TRANSFORMING_A_WEIGHT
-            arguments = tile, *winograd.strip_shape(geometry, tile, is_video)
+            arguments = tile, *winograd.strip_shape(geometry, tile, max(inputs, outputs), is_video)
             nbytes, pays = points * pairs * dtype.itemsize, anew < best_if_not_kept
             found.append(Derivation(winograd.transformed, arguments, nbytes, pays_each_call=pays))
             best, best_if_not_kept = cost, min(anew, best_if_not_kept)

@@ -10,6 +10,7 @@ from hotplate.programs.convolution.folding import folded, interleaved
 from hotplate.torch_private import onednn
 
 NO_EPILOGUE: tuple[Any, ...] = ("none", [], "")
+UNPADDED = (0, 0), (1, 1), (1, 1)  # padding, stride and dilation
 
 
 def has_onednn(dtype: torch.dtype) -> bool:
@@ -40,6 +41,11 @@ def convolve(
     if doubles:
         return interleaved(result, bias)
     return result.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def add_pointwise(result: torch.Tensor, x: Any, weight: torch.Tensor, bias: Any) -> None:
+    """Add a 1x1 convolution of `x` to `result`, which saves storing it."""
+    onednn.add_convolution(result, x, weight, bias, *UNPADDED, 1, "add", None, None, [], None)
 
 
 def _geometry(image_shape: Sequence[int], padding: int) -> tuple[tuple[int, ...], ...]:

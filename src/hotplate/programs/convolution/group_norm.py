@@ -15,7 +15,7 @@ from hotplate.weights.layout import materialized
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 # The sums walk down one vector of channels at a time, over pixels that must stay in the cache.
-_PIXELS_AT_ONCE = 32
+_LONGEST_RUN = 256
 
 
 def factors(
@@ -26,7 +26,7 @@ def factors(
     run = _run_length(x.numel() // (batch * channels))
     pixels = x.contiguous().view(batch, -1, run, groups, channels // groups)
     weight, bias = (each.float().contiguous().view(groups, -1) for each in (weight, bias))
-    scale, shift = _KERNELS[x.dtype](pixels, weight, bias, _as_tensor(eps))
+    scale, shift = KERNELS[x.dtype](pixels, weight, bias, _as_tensor(eps))
     shape = batch, *[1] * len(sides), channels
     return scale.view(shape), shift.view(shape)
 
@@ -35,25 +35,27 @@ def _factors(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: torch.Tensor
 ) -> list[torch.Tensor]:
     """`x` is (images, runs, pixels of a run, groups, channels of a group)."""
-    # In float64 the mean square less the squared mean keeps enough digits, so one pass will do.
-    values = x.flatten(3).double()
-    count = x.shape[1] * x.shape[2] * x.shape[4]
+    # Around one of its own pixels, a run's sums keep their digits however large the mean is.
+    values, run = x.flatten(3).float(), x.shape[2]
+    offsets = values - values[:, :, :1]
+    sums, squares = (materialized(each.sum(2)).double() for each in (offsets, offsets * offsets))
+    first = values[:, :, 0].double()
 
-    def per_group(terms: torch.Tensor) -> torch.Tensor:
+    def mean_of(terms: torch.Tensor) -> torch.Tensor:
         # Over all channels first: the 4 to 16 of a group would leave most of a vector empty.
-        per_channel = materialized(materialized(terms.sum(2)).sum(1))
-        return per_channel.view(x.shape[0], *weight.shape).sum(2, keepdim=True) / count
+        per_channel = materialized(terms.sum(1)).view(x.shape[0], *weight.shape)
+        return per_channel.sum(2, keepdim=True) / (x.shape[1] * run * x.shape[4])
 
-    mean = per_group(values)
-    variance = (per_group(values * values) - mean * mean).clamp(min=0)
+    mean = mean_of(sums + run * first)
+    variance = (mean_of(squares + first * (2 * sums + run * first)) - mean * mean).clamp(min=0)
     scale = weight * torch.rsqrt(variance + eps)
     return [scale.float(), (bias - mean * scale).float()]
 
 
 @functools.lru_cache(256)
 def _run_length(pixels: int) -> int:
-    """The divisor of `pixels` that is nearest to the best length, and no shorter if it can be."""
-    return next((n for n in range(_PIXELS_AT_ONCE, pixels) if pixels % n == 0), pixels)
+    """Return the largest divisor of `pixels` that is not too long."""
+    return next(run for run in range(_LONGEST_RUN, 0, -1) if pixels % run == 0)
 
 
 @functools.lru_cache(16)
@@ -76,7 +78,7 @@ def _kernel(dtype: torch.dtype) -> SharedKernel:
         f"group-norm-{str(dtype).removeprefix('torch.')}",
         _factors,
         [pixels, affine, affine, Argument(torch.float64, (1,))],
-        {"images": 2, "runs": 64, "run": _PIXELS_AT_ONCE, "groups": 32, "width": 10},
+        {"images": 2, "runs": 2, "run": _LONGEST_RUN, "groups": 32, "width": 10},
         functools.partial(_sample, dtype),
     )
 
@@ -86,11 +88,11 @@ def _fake(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.float32)
 
 
-_KERNELS = {dtype: _kernel(dtype) for dtype in DTYPES}
+KERNELS = {dtype: _kernel(dtype) for dtype in DTYPES}
 FACTORS = operators.define(
     "group_norm_factors(Tensor x, Tensor weight, Tensor bias, int groups, float eps)"
     " -> (Tensor, Tensor)",
     factors,
     _fake,
-    lambda given: [_KERNELS[given["x"].meta["val"].dtype]],
+    lambda given: [KERNELS[given["x"].meta["val"].dtype]],
 )

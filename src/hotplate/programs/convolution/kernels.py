@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hotplate.programs.convolution import tiles, transforms
-from hotplate.programs.convolution.strips import Geometry, Strip, strips
+from hotplate.programs.convolution.strips import Geometry, strips
 from hotplate.programs.convolution.tiles import Tile
 from hotplate.programs.convolution.transforms import LANES
 from hotplate.programs.job import Argument
@@ -47,33 +47,33 @@ def _output_kernel(tile: Tile) -> SharedKernel:
     arguments = [
         _floats("images", "tile rows", "tile columns", tile.points, tile.points, *_CHANNELS),
         _floats("images", *_CHANNELS),
-        _floats("all rows", "width", *_CHANNELS),
-        _indices("images", "rows"),
-        _floats("images", "rows", "width", *_CHANNELS),
+        _floats("residual rows", "width", *_CHANNELS),
+        *[_indices("images", "tile rows", tile.size)] * 2,
+        *[_floats("result rows", "width", *_CHANNELS)] * tile.size,
     ]
-    examples = _EXAMPLES | {"all rows": 90, "rows": 8}
+    examples = _EXAMPLES | {"residual rows": 90, "result rows": 91}
     function = functools.partial(transforms.transform_output, tile)
     sample = functools.partial(_output_sample, tile)
     return SharedKernel(f"winograd-{tile}-output", function, arguments, examples, sample, _OPTIONS)
 
 
 def _input_sample(tile: Tile) -> list[torch.Tensor]:
-    (geometry, strip), noise = _sample_strip(tile), _noise()
+    geometry, noise = _SAMPLE._replace(doubles=tile.doubles), _noise()
+    (strip,) = strips(geometry, tile, geometry.images, geometry.tiles(tile)[0])
     pixels, scale, shift = noise(*geometry[:3]), noise(geometry.images), noise(geometry.images)
     limit = pixels.new_full((1,), transforms.TANH_LIMIT)
     return [4 * pixels, scale, shift, limit, *strip.input_tables]
 
 
 def _output_sample(tile: Tile) -> list[torch.Tensor]:
-    (geometry, strip), noise = _sample_strip(tile), _noise()
-    products = noise(geometry.images, *geometry.tiles(tile), tile.points, tile.points)
-    residual, result = (noise(geometry.images, *geometry.output_sides) for _ in range(2))
-    return [products, noise(geometry.images), residual.flatten(0, 1), strip.own_rows, result]
-
-
-def _sample_strip(tile: Tile) -> tuple[Geometry, Strip]:
-    geometry = _SAMPLE._replace(doubles=tile.doubles)
-    return geometry, strips(geometry, tile, geometry.images, geometry.tiles(tile)[0])[0]
+    (rows, columns), images, noise = _SAMPLE.tiles(tile), _SAMPLE.images, _noise()
+    products, count = (
+        noise(images, rows, columns, tile.points, tile.points),
+        images * rows * tile.size,
+    )
+    written = torch.arange(-1, count - 1, device="cpu").view(images, rows, tile.size)
+    residual, *results = (noise(count, _SAMPLE.width) for _ in range(1 + tile.size))
+    return [products, noise(images), residual, written // 2, written, *results]
 
 
 def _noise() -> Any:

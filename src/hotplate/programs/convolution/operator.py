@@ -1,5 +1,6 @@
 """`hotplate::convolve`: a 3x3 convolution with the work before and after it, in one operator."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from hotplate.programs import allocation, operators
 from hotplate.programs.convolution import algorithms, direct, winograd
 from hotplate.programs.convolution.kernels import INPUT_KERNELS, OUTPUT_KERNELS
 from hotplate.programs.convolution.strips import Geometry
+from hotplate.programs.convolution.tiles import Tile
 from hotplate.programs.convolution.winograd import Prologue
 from hotplate.programs.shared_kernel import SharedKernel
 
@@ -26,6 +28,8 @@ def convolve(
     activates: bool = False,
     embedding: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
+    shortcut: torch.Tensor | None = None,
+    shortcut_bias: torch.Tensor | None = None,
     chooses_form: bool = True,
 ) -> torch.Tensor:
     """Return conv(double(silu(x * scale + shift))) + bias + embedding + residual, channels last.
@@ -34,6 +38,7 @@ def convolve(
         x: Images, or videos. A video's frames are not padded, and only its bias is fused.
         weight: The layer's own, or one of its `algorithms.forms`.
         scale, shift, embedding: A value for each image and channel. None if it `doubles`.
+        shortcut, shortcut_bias: Those of a 1x1 convolution, through which `residual` goes first.
         chooses_form: The caller keeps no form of this weight, so one is made for this call.
     """
     if chooses_form:
@@ -41,32 +46,48 @@ def convolve(
         forms = algorithms.forms(*shapes, padding, doubles, torch.get_num_threads())
         form = next((each for each in forms if each.pays_each_call), forms[-1])
         weight = weight if form.is_optional else form.of(weight)
-    pixels = x.movedim(1, -1).contiguous()
-    residual = None if residual is None else residual.movedim(1, -1).contiguous()
+    pixels, prologue = x.movedim(1, -1).contiguous(), Prologue(scale, shift, activates)
+    added = None if shortcut is not None else residual
     if tile := algorithms.tile_of(weight, outputs, x.shape[1]):
-        factors = (None if each is None else each.view(len(x), -1) for each in (scale, shift))
-        prologue = Prologue(next(factors), next(factors), activates)
-        result = allocation.empty(*_result_shape(x, weight.shape[2], outputs, padding, doubles))
+        shape = _result_shape(x, weight.shape[2], outputs, padding, doubles)
         bias = x.new_zeros(outputs) if bias is None else bias
         bias = bias if embedding is None else bias + embedding.flatten(1)
-        is_video = x.ndim == 5
-        bias = bias.expand(result.shape[is_video], -1).contiguous()
-        for images, into in zip(pixels, result, strict=True) if is_video else [(pixels, result)]:
-            winograd.convolve(
-                images, prologue, weight, tile, padding, bias, residual, into, is_video
-            )
-        return result.movedim(-1, 1)
+        result = _by_winograd(pixels, prologue, weight, tile, padding, bias, added, shape)
+    else:
+        result = direct.convolve(_applied(prologue, pixels), weight, bias, padding, doubles)
+        for term in (embedding, added):
+            if term is not None:
+                result += term
+    if shortcut is not None:
+        direct.add_pointwise(result, residual, shortcut, shortcut_bias)
+    return result
 
+
+def _applied(prologue: Prologue, pixels: torch.Tensor) -> torch.Tensor:
+    scale, shift, activates = prologue
     if scale is not None and shift is not None:
         pixels = torch.addcmul(shift, pixels, scale)
-    if activates:
-        pixels = F.silu(pixels, inplace=scale is not None)
-    result = direct.convolve(pixels.movedim(-1, 1), weight, bias, padding, doubles)
-    if embedding is not None:
-        result += embedding
-    if residual is not None:
-        result += residual.movedim(-1, 1)
-    return result
+    return (F.silu(pixels, inplace=scale is not None) if activates else pixels).movedim(-1, 1)
+
+
+def _by_winograd(
+    pixels: torch.Tensor,
+    prologue: Prologue,
+    weight: torch.Tensor,
+    tile: Tile,
+    padding: int,
+    bias: torch.Tensor,
+    residual: torch.Tensor | None,
+    shape: tuple[int, ...],
+) -> torch.Tensor:
+    count, row, is_video = math.prod(shape[:-2]), shape[-2:], len(shape) == 5
+    rows = allocation.empty(count + 1, *row)
+    residual = None if residual is None else residual.movedim(1, -1).contiguous()
+    bias = bias.expand(shape[-4], -1).contiguous()
+    for index, images in enumerate(pixels if is_video else [pixels]):
+        into = rows[index * shape[-4] * shape[-3] :]
+        winograd.convolve(images, prologue, weight, tile, padding, bias, residual, into, is_video)
+    return rows[:count].view(shape).movedim(-1, 1)
 
 
 def _result_shape(
@@ -90,7 +111,8 @@ def _kernels(given: dict[str, Any]) -> Iterator[SharedKernel]:
 CONVOLVE = operators.define(
     "convolve(Tensor x, Tensor weight, Tensor? bias, int outputs, int padding, bool doubles, "
     "Tensor? scale=None, Tensor? shift=None, bool activates=False, Tensor? embedding=None, "
-    "Tensor? residual=None, bool chooses_form=True) -> Tensor",
+    "Tensor? residual=None, Tensor? shortcut=None, Tensor? shortcut_bias=None, "
+    "bool chooses_form=True) -> Tensor",
     convolve,
     _fake,
     _kernels,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from hotplate.programs.allocation import LARGEST_HEAP_BLOCK
 from hotplate.programs.convolution.tiles import Tile
 
 _MOST_TILES = 176
@@ -37,17 +38,19 @@ class Strip(NamedTuple):
     """Whole images, or some rows of tiles of one image or of all frames of a video."""
 
     images: slice
-    output_rows: slice
     input_tables: tuple[torch.Tensor, ...]  # the last arguments of `transform_input`
-    # For `transform_output`: the strip's rows among those of all images, and as many zeros.
-    own_rows: torch.Tensor
-    first_rows: torch.Tensor
+    # For `transform_output`: the rows among those of all images, with -1 for those that overhang.
+    rows: torch.Tensor
+    zeros: torch.Tensor  # as many
 
 
-def strip_size(geometry: Geometry, tile: Tile, is_video: bool) -> tuple[int, int]:
+def strip_size(geometry: Geometry, tile: Tile, channels: int, is_video: bool) -> tuple[int, int]:
     """Return the images and the rows of tiles in each strip."""
     rows, columns = geometry.tiles(tile)
-    most = max(_MOST_TILES, _MOST_TILES_PER_THREAD * torch.get_num_threads())
+    # With more channels there are more weights to read for each strip, and they need more tiles.
+    most = max(channels, _MOST_TILES, _MOST_TILES_PER_THREAD * torch.get_num_threads())
+    # oneDNN allocates the products itself.
+    most = min(most, LARGEST_HEAP_BLOCK // (4 * channels * tile.points**2))
     if is_video:
         return geometry.images, _cheapest_part(rows, columns * geometry.images, most)
     if rows * columns > most:
@@ -72,11 +75,11 @@ def strips(geometry: Geometry, tile: Tile, images: int, tile_rows: int) -> list[
         row_sources, row_mask = _padded(start, tile.step * tile_rows + 2, geometry.height)
         tiles = column_mask.new_empty(tile_rows, columns)
         tables = row_sources, sources, row_mask[:, None] * column_mask, tiles
-        top, bottom = tile.size * first, min(tile.size * (first + tile_rows), height)
+        own = _range(tile.size * first, tile.size * (first + tile_rows)).view(tile_rows, tile.size)
         for image in _starts(geometry.images, images):
-            own = _range(image, image + images)[:, None] * height + _range(top, bottom)
-            where = slice(image, image + images), slice(top, bottom)
-            found.append(Strip(*where, tables, own, own * 0))
+            among_all = _range(image, image + images)[:, None, None] * height + own
+            written = torch.where(own < height, among_all, -1)
+            found.append(Strip(slice(image, image + images), tables, written, written * 0))
     return found
 
 

@@ -97,7 +97,7 @@ class Tile:
 
 
 # Powers of two keep the input and output transforms' own constants exact.
-TILES = Tile((1, 2)), Tile((1, 2, 0.5)), Tile((1, 2), doubles=True)
+TILES = Tile((1, 2)), Tile((1, 2, 0.5)), Tile((1, 2, 0.5), doubles=True)
 
 
 def _sum(weights: Sequence[float], terms: Terms) -> torch.Tensor:

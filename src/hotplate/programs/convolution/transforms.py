@@ -55,21 +55,24 @@ def transform_output(
     bias: torch.Tensor,
     residual: torch.Tensor,
     residual_rows: torch.Tensor,
-    result: torch.Tensor,
+    rows: torch.Tensor,
+    *results: torch.Tensor,
 ) -> None:
-    """Write the strip's pixels into `result`, with the bias and the residual added.
+    """Write the strip's pixels into the result, with the bias and the residual added.
 
     Args:
         products: Laid out as the result of `transform_input`.
         bias: For each image and channel.
-        residual_rows: For each image and row of `result`, its row of `residual`.
+        residual_rows, rows: Where to read and write, by image, row of tiles and row in a tile.
+        results: The rows of all images, once for each row in a tile. The compiler would give each
+            write to one tensor a loop of its own.
     """
-    horizontal = torch.stack(tile.transform_output(products.unbind(4)), 3)
-    pixels = torch.stack(tile.transform_output(horizontal.unbind(4)), 4).flatten(2, 3)
-    rows, columns = (torch.arange(length, device="cpu") for length in result.shape[1:3])
-    rows = rows[:, None]
-    pixels = gather_unchecked(pixels, None, rows // tile.size, columns, rows % tile.size)
-    result.copy_(pixels + bias[:, None, None] + gather_unchecked(residual, residual_rows))
+    horizontal = torch.stack(tile.transform_output(products.unbind(4)), 3).flatten(2, 3)
+    columns = torch.arange(residual.shape[1], device="cpu")  # a slice would guard on its length
+    points = [gather_unchecked(each, None, None, columns) for each in horizontal.unbind(3)]
+    for index, pixels in enumerate(tile.transform_output(points)):
+        added = gather_unchecked(residual, residual_rows[:, :, index])
+        results[index].index_put_((rows[:, :, index],), pixels + bias[:, None, None] + added)
 
 
 def _windows(tile: Tile, values: torch.Tensor, dim: int, count: int) -> Terms:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from hotplate.programs.convolution.direct import NO_EPILOGUE
+from hotplate.programs import allocation
+from hotplate.programs.convolution.direct import NO_EPILOGUE, UNPADDED
 from hotplate.programs.convolution.kernels import INPUT_KERNELS, OUTPUT_KERNELS
 from hotplate.programs.convolution.strips import Geometry, strip_size, strips
 from hotplate.programs.convolution.tiles import Tile
 from hotplate.programs.convolution.transforms import LANES, TANH_LIMIT
 from hotplate.torch_private import onednn
 
-_UNPADDED = (0, 0), (1, 1), (1, 1)  # padding, stride and dilation
 # With more inputs in a group, oneDNN's kernel for AVX2 falls to a third of its speed.
 _MOST_INPUTS = 2048
 _LIMITS = {
@@ -28,7 +28,7 @@ _LIMITS = {
 class Prologue(NamedTuple):
     """What happens to the pixels before the convolution."""
 
-    scale: torch.Tensor | None  # this and the next are (images, channels), or both None
+    scale: torch.Tensor | None  # this and the next have a value for each image and channel
     shift: torch.Tensor | None
     activates: bool  # SiLU follows
 
@@ -40,12 +40,12 @@ def transformed(weight: torch.Tensor, tile: Tile, frames: int, tiles: int) -> to
     groups = tile.points**2 * parts
     values = (tile.kernel_matrix @ taps.T).view(groups * outputs, inputs // parts, -1, 1)
     image = 1, tile.points**2 * inputs, frames, tiles
-    return onednn.pack_convolution(values, *_UNPADDED, groups, image)
+    return onednn.pack_convolution(values, *UNPADDED, groups, image)
 
 
-def strip_shape(geometry: Geometry, tile: Tile, is_video: bool) -> tuple[int, int]:
+def strip_shape(geometry: Geometry, tile: Tile, channels: int, is_video: bool) -> tuple[int, int]:
     """Return the frames and tiles for which a weight should be `transformed`."""
-    images, rows = strip_size(geometry, tile, is_video)
+    images, rows = strip_size(geometry, tile, channels, is_video)
     tiles = rows * geometry.tiles(tile)[1]
     return (images, tiles) if is_video else (1, images * tiles)
 
@@ -66,37 +66,37 @@ def convolve(
     result: torch.Tensor,
     is_video: bool,
 ) -> None:
-    """Fill `result`. Images are dense (images or frames, height, width, channels).
+    """Fill the first rows of `result`, which is (rows, width, channels). Its last row is scratch.
 
-    `bias` is (images, channels), and `weight` is `transformed`.
+    `pixels` and `residual` are dense (images or frames, height, width, channels). `bias` is
+    (images or frames, channels), and `weight` is `transformed`.
     """
     images, height, width, inputs = pixels.shape
     geometry = Geometry(images, height, width, padding, tile.doubles)
-    points, parts = tile.points, _parts(inputs)
+    size = strip_size(geometry, tile, max(inputs, bias.shape[1]), is_video)
+    points, parts, limit = tile.points, _parts(inputs), _LIMITS[prologue.activates]
     scale, shift = map(_in_blocks, _halved(prologue, pixels))
     pixels, bias, result = _in_blocks(pixels), _in_blocks(bias), _in_blocks(result)
+    row = result.shape[1:]
     # Without a residual every row reads the same zeros, which stay in the cache.
-    added = result.new_zeros(1, *result.shape[2:]) if residual is None else residual
-    added = added.view(-1, *result.shape[2:])
-    spread, gather, limit = INPUT_KERNELS[tile], OUTPUT_KERNELS[tile], _LIMITS[prologue.activates]
-    how = *_UNPADDED, points**2 * parts, *NO_EPILOGUE
+    added = result.new_zeros(1, *row) if residual is None else residual.view(-1, *row)
+    how = *UNPADDED, points**2 * parts, *NO_EPILOGUE
+    allocation.expect_large_blocks()
 
-    for strip in strips(geometry, tile, *strip_size(geometry, tile, is_video)):
-        own, tables = strip.images, strip.input_tables
-        (values,) = spread(pixels[own], scale[own], shift[own], limit, *tables)
-        values = values.view(1, images if is_video else 1, -1, points * points * inputs)
-        values = onednn.convolution(values.movedim(3, 1), weight, None, *how)
-        values = values.movedim(1, 3).view(
-            -1, *tables[-1].shape, points, points, parts, *bias.shape[1:]
+    for own, tables, rows, zeros in strips(geometry, tile, *size):
+        (values,) = INPUT_KERNELS[tile](pixels[own], scale[own], shift[own], limit, *tables)
+        values = values.view(1, images if is_video else 1, -1, points**2 * inputs)
+        values = onednn.convolution(values.permute(0, 3, 1, 2), weight, None, *how)
+        values = values.permute(0, 2, 3, 1).view(
+            -1, *tables[-1].shape, points, points, parts * row[1], LANES
         )
-        values = values.squeeze(5) if parts == 1 else values.sum(5)
-        rows = strip.first_rows if residual is None else strip.own_rows
-        if is_video:  # some rows of several frames are not one dense tensor
-            for frame in range(len(values)):
-                one = slice(frame, frame + 1)
-                gather(values[one], bias[one], added, rows[one], result[one, strip.output_rows])
-        else:
-            gather(values, bias[own], added, rows, result[own, strip.output_rows])
+        if parts > 1:
+            values = values.unflatten(5, (parts, -1)).sum(5)
+        if is_video:  # fewer frames come out than go in
+            rows, zeros = rows[: len(values)], zeros[: len(values)]
+        read = zeros if residual is None else rows
+        OUTPUT_KERNELS[tile](values, bias[own], added, read, rows, *[result] * tile.size)
+        del values  # before the next strip's are allocated
 
 
 def _halved(prologue: Prologue, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -105,6 +105,7 @@ def _halved(prologue: Prologue, pixels: torch.Tensor) -> tuple[torch.Tensor, tor
     if scale is None or shift is None:
         shift = pixels.new_zeros(len(pixels), pixels.shape[3])
         scale = shift + 1
+    scale, shift = scale.flatten(1), shift.flatten(1)
     return (scale * 0.5, shift * 0.5) if activates else (scale, shift)
 
 

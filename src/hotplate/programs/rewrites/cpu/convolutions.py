@@ -15,6 +15,7 @@ from hotplate.programs.interface import Convolution
 from hotplate.programs.rewrites.cpu.onednn import for_each_side, in_channels_last
 from hotplate.programs.rewrites.patterns import (
     calls,
+    is_call,
     is_channels_last,
     matches,
     origin,
@@ -64,12 +65,11 @@ def _take_over(node: fx.Node) -> None:
     given = bound_arguments(node)
     x, weight, image = given["input"], value(given["weight"]), value(given["input"])
     *frame_padding, padding, other_padding = [0, *for_each_side(given["padding"], image)]
-    is_plain = not given["transposed"] and given["groups"] == 1 and not any(frame_padding)
-    is_plain &= {*given["stride"], *given["dilation"]} == {1} and image.ndim in (4, 5)
+    is_plain = _is_plain(given) and not any(frame_padding) and image.ndim in (4, 5)
     if not (is_plain and weight.shape[-2:] == (3, 3) and padding == other_padding <= 1):
         return
     arguments = given["weight"], given["bias"], len(weight), padding, False
-    if is_channels_last(image) and has_onednn(image.dtype):
+    if is_channels_last(image):
         node.target, node.args, node.kwargs = CONVOLVE, (x, *arguments), {}
     elif value(node).is_contiguous() and algorithms.usable_tiles(weight.shape, image.dtype, False):
         in_channels_last(node, CONVOLVE, x, *arguments)
@@ -94,7 +94,24 @@ def _fuse(node: fx.Node) -> None:
         ):
             break
         given[name], last = added, total
-    replace(last, CONVOLVE, *given.values())
+    replace(last, CONVOLVE, *(given | _shortcut(given["residual"])).values())
+
+
+def _shortcut(residual: Any) -> dict[str, Any]:
+    """Take in the 1x1 convolution that gives the residual, if there is one for this alone."""
+    if not is_call(residual, aten.convolution) or len(residual.users) != 1:
+        return {}
+    given = bound_arguments(residual)
+    x, weight = given["input"], given["weight"]
+    is_pointwise = value(weight).shape[2:] == (1, 1) and not any(given["padding"])
+    if not (is_pointwise and _is_plain(given) and is_channels_last(value(x))):
+        return {}
+    return {"residual": x, "shortcut": weight, "shortcut_bias": given["bias"]}
+
+
+def _is_plain(given: dict[str, Any]) -> bool:
+    is_dense = {*given["stride"], *given["dilation"], given["groups"]} == {1}
+    return is_dense and not given["transposed"] and has_onednn(value(given["input"]).dtype)
 
 
 def _prologue(x: fx.Node) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from hotplate.programs.convolution.direct import NO_EPILOGUE, has_onednn
+from hotplate.programs.convolution.direct import NO_EPILOGUE, UNPADDED, has_onednn
+from hotplate.programs.convolution.operator import CONVOLVE
 from hotplate.programs.guards import written
 from hotplate.programs.interface import Packing
-from hotplate.programs.rewrites.patterns import emit, is_channels_last, value
+from hotplate.programs.rewrites.patterns import emit, is_channels_last, sizes, value
 from hotplate.torch_private import Sizes, bound_arguments, onednn, size_expression
 
 aten = torch.ops.aten
@@ -41,6 +42,12 @@ def rewrite(graph: fx.Graph, symbols: Sizes) -> list[Packing]:
         if weight in positions and len(weight.users) == 1:
             shape = written(symbols, list(map(size_expression, image.shape)))
             packings.append(Packing(positions[weight], *geometry, shape))
+    for node in graph.find_nodes(op="call_function", target=CONVOLVE):
+        given = bound_arguments(node)
+        if (weight := given["shortcut"]) in positions and len(weight.users) == 1:
+            shape = written(symbols, list(sizes(given["residual"])))
+            padding, stride, dilation = map(list, UNPADDED)
+            packings.append(Packing(positions[weight], padding, stride, dilation, 1, shape))
     return packings
 
 
