@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import ncnn  # type: ignore[import-not-found]
+import ncnn
 import numpy as np
-import pnnx  # type: ignore[import-not-found]
+import pnnx
 import torch
 from numpy.typing import NDArray
 from torch import nn
