@@ -142,7 +142,8 @@ def test_a_graph_never_holds_a_block_that_waits_for_its_program(device, monkeypa
         fast(rows())
         background.build()
         alternate()
-        assert len(graphs) <= 1 and PENDING in reasons(fast)
+        assert (2, 9, 16) not in [key.forms[0][1] for key in graphs._graphs]
+        assert PENDING in reasons(fast)
         background.build()
         alternate()
     assert len(graphs) == 2 and not reasons(fast)

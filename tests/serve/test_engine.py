@@ -329,14 +329,16 @@ def test_after_warming_up_no_request_builds_a_program(rig, files):
 
 
 @pytest.mark.slow
-def test_in_the_background_no_request_waits_for_a_program(rig, files, tmp_path):
+@pytest.mark.parametrize("is_built", [False, True])
+def test_in_the_background_no_request_waits_for_a_program(is_built, rig, files, tmp_path):
     running = rig({"a": files / "a"}, compile="background", warm_up=True, cache_dir=tmp_path)
-    for is_built in (False, True):
-        (answer,) = running.answers({})
-        assert_shows(answer["data"][0], plain_image())
-        report = hotplate.report(running.pipe())
-        assert bool(report.programs_pending) == bool(report.eager_blocks) == (not is_built)
+    if is_built:
         background.build()
+    (answer,) = running.answers({})
+    assert_shows(answer["data"][0], plain_image())
+    report = hotplate.report(running.pipe())
+    assert bool(report.compiled_blocks) == is_built != bool(report.eager_blocks)
+    assert report.programs_built if is_built else report.programs_pending
 
 
 @pytest.mark.slow

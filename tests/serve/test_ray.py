@@ -189,7 +189,9 @@ def test_what_is_wrong_is_refused_before_ray_starts(monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.native
-def test_a_replica_builds_in_the_background_and_takes_its_helper_along(files, tmp_path, monkeypatch):
+def test_a_replica_builds_in_the_background_and_takes_its_helper_along(
+    files, tmp_path, monkeypatch
+):
     flags = ["--ray", "--replicas=1", "--compile=background", "--cache-dir", tmp_path / "cache"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
         monkeypatch.setenv("RAY_TMPDIR", short)
