@@ -23,6 +23,18 @@ class Mutation(NamedTuple):
 
 
 MUTATIONS = {
+    "fuse-past-a-write": Mutation(
+        "programs/rewrites/cpu/convolutions.py",
+        "if not any(map(writes_in_place, graph.nodes)):",
+        "if True:",
+        "programs/convolution/test_blocks.py::test_what_only_looks_like_a_resnet",
+    ),
+    "fold-a-written-upsampler": Mutation(
+        "programs/rewrites/upsampling.py",
+        "x is self._images[1] and is_unwritten",
+        "x is self._images[1]",
+        "programs/convolution/test_blocks.py::test_what_only_looks_like_a_resnet",
+    ),
     "wait-for-an-upload": Mutation(
         "residency/copies.py",
         "            self.settle()\n            leaves,",

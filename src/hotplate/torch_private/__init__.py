@@ -62,6 +62,7 @@ from hotplate.torch_private.tensors import (
     base_of,
     can_set_data,
     float8_matmul,
+    gather_unchecked,
     has_int8_instructions,
     int8_matmul,
     is_mutating,

@@ -98,7 +98,7 @@ def test_silu_holds_far_from_zero_and_hands_on_nan():
 
 def first_form(channels, image, doubles=False, dtype=torch.float32):
     shapes = (channels, channels, 3, 3), dtype, (image[0], channels, *image[1:])
-    form = algorithms.forms(*shapes, 1, doubles, 2)[0]
+    form = algorithms.forms(*shapes, 1, doubles)[0]
     return str(form.arguments[0]) if form.make is winograd.transformed else "direct"
 
 

@@ -21,7 +21,7 @@ _FEWEST_CHANNELS = 64
 # Costs are in the multiply-adds that a matmul does in the same time, as measured with AVX2.
 _READING_A_WEIGHT = 8
 _TRANSFORMING_A_VALUE = 40
-_TRANSFORMING_A_WEIGHT = 130
+_TRANSFORMING_A_WEIGHT = 250
 _CALLING_THE_KERNELS = 10_000_000
 # A larger form must save this much, or it is not worth its memory.
 _WORTHWHILE = 0.93
@@ -35,19 +35,27 @@ def usable_tiles(weight_shape: Sequence[int], dtype: torch.dtype, doubles: bool)
     return [tile for tile in TILES if tile.doubles == doubles]
 
 
-@functools.lru_cache(1024)
 def forms(
     weight_shape: tuple[int, ...],
     dtype: torch.dtype,
     image_shape: tuple[int, ...],
     padding: int,
     doubles: bool,
-    threads: int,
 ) -> list[Derivation]:
-    """Return the forms of a weight that are worth having for such images, fastest first.
+    """Return the forms of a weight that are worth having for such images, fastest first."""
+    switches = torch.get_num_threads(), direct.has_onednn(dtype)
+    return _forms(weight_shape, dtype, image_shape, padding, doubles, switches)
 
-    `threads` keys the result, since strips grow with their number.
-    """
+
+@functools.lru_cache(1024)
+def _forms(
+    weight_shape: tuple[int, ...],
+    dtype: torch.dtype,
+    image_shape: tuple[int, ...],
+    padding: int,
+    doubles: bool,
+    switches: object,  # what else the result depends on
+) -> list[Derivation]:
     (outputs, inputs, *kernel_frames, _, _), is_video = weight_shape, len(image_shape) == 5
     batch, _, *frames, height, width = image_shape
     geometry = Geometry(frames[0] if is_video else batch, height, width, padding, doubles)

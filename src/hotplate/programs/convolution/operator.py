@@ -43,7 +43,7 @@ def convolve(
     """
     if chooses_form:
         shapes = tuple(weight.shape), x.dtype, tuple(x.shape)
-        forms = algorithms.forms(*shapes, padding, doubles, torch.get_num_threads())
+        forms = algorithms.forms(*shapes, padding, doubles)
         form = next((each for each in forms if each.pays_each_call), forms[-1])
         weight = weight if form.is_optional else form.of(weight)
     pixels, prologue = x.movedim(1, -1).contiguous(), Prologue(scale, shift, activates)

@@ -8,7 +8,7 @@ Channels come last, in blocks of `LANES`, which tells the compiler that no vecto
 import torch
 
 from hotplate.programs.convolution.tiles import Terms, Tile
-from hotplate.torch_private.tensors import gather_unchecked
+from hotplate.torch_private import gather_unchecked
 
 LANES = 16
 

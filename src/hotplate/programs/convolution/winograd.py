@@ -38,7 +38,8 @@ def transformed(weight: torch.Tensor, tile: Tile, frames: int, tiles: int) -> to
     outputs, inputs, parts = *weight.shape[:2], _parts(weight.shape[1])
     taps = weight.reshape(outputs, parts, -1, 9).transpose(0, 1).reshape(-1, 9)
     groups = tile.points**2 * parts
-    values = (tile.kernel_matrix @ taps.T).view(groups * outputs, inputs // parts, -1, 1)
+    values = torch.mm(tile.kernel_matrix, taps.T, out=allocation.empty(tile.points**2, len(taps)))
+    values = values.view(groups * outputs, inputs // parts, -1, 1)
     image = 1, tile.points**2 * inputs, frames, tiles
     return onednn.pack_convolution(values, *UNPADDED, groups, image)
 

@@ -23,8 +23,8 @@ def weight_forms(interface: Interface, call: BlockCall) -> dict[int, Sequence[De
         weights[position] = weights[position]._replace(dtype=torch.float32)
     for position, image_shape, padding, doubles in interface.convolutions:
         dtype, shape, _ = weights[position]
-        image, threads = tuple(evaluated(image_shape, call.sizes)), torch.get_num_threads()
-        forms[position] = algorithms.forms(shape, dtype, image, padding, doubles, threads)
+        image = tuple(evaluated(image_shape, call.sizes))
+        forms[position] = algorithms.forms(shape, dtype, image, padding, doubles)
     for position, *sides, groups, image_shape in interface.packings:
         dtype, shape, _ = weights[position]
         # A layout that was chosen for another image may be converted in every call.
