@@ -338,7 +338,7 @@ def test_in_the_background_no_request_waits_for_a_program(is_built, rig, files, 
     assert_shows(answer["data"][0], plain_image())
     report = hotplate.report(running.pipe())
     assert bool(report.compiled_blocks) == is_built != bool(report.eager_blocks)
-    assert report.programs_built if is_built else report.programs_pending
+    assert bool(report.programs_pending) != is_built
 
 
 @pytest.mark.slow

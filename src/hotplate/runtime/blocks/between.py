@@ -1,5 +1,6 @@
 """Programs for the layers between blocks, where those are more than one library call."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,6 +70,7 @@ class StackHolder(WrappedBlock):
 
     is_between_blocks = True
     _wrappers = (StackPrologue, StackEpilogue)
+    _has_ordered_epilogue = False
 
     def fake_calls(self, shadow: nn.Module, args: Any, kwargs: Any) -> Iterator[FakeCall]:
         prologue, epilogue = self._runners()
@@ -84,7 +86,12 @@ class StackHolder(WrappedBlock):
         _refuse_rare_sizes(args, kwargs)
         _refuse_containers(args, kwargs)
         prologue, epilogue = self._runners()
-        (hidden, *rest), named = context.launch(self.name, prologue, (args, kwargs), {})
+        try:
+            (hidden, *rest), named = context.launch(self.name, prologue, (args, kwargs), {})
+        except Uncompilable as error:
+            if str(error) == PENDING:
+                self._order_epilogue(context, args, kwargs)
+            raise
         for block in getattr(self.module, STACK):
             hidden = block(hidden, *rest, **named)
         try:
@@ -94,3 +101,14 @@ class StackHolder(WrappedBlock):
                 note = f"runs the end of {self.name} eagerly: {error}"
                 self._settings.notices.note("epilogue", note)
             return epilogue.block(args, kwargs, hidden)
+
+    def _order_epilogue(self, context: BlockContext, args: Any, kwargs: Any) -> None:
+        """Ask for its program too, which no call would reach until the prologue's is built."""
+        prologue, epilogue = self._runners()
+        state = prologue.state(self._settings.library.is_inert)
+        if self._has_ordered_epilogue or state.scan.has_foreign_code:  # which must not run twice
+            return
+        self._has_ordered_epilogue = True
+        with contextlib.suppress(Uncompilable):
+            (hidden, *_), _ = prologue.block(args, kwargs)
+            context.launch(self.name, epilogue, (args, kwargs, hidden), {})
