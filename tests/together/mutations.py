@@ -29,6 +29,13 @@ MUTATIONS = {
         "if True:",
         "programs/convolution/test_blocks.py::test_what_only_looks_like_a_resnet",
     ),
+    "transform-a-weight-in-bfloat16": Mutation(
+        "programs/convolution/winograd.py",
+        'if not cpu_rounding("matmul"):',
+        "if True:",
+        "programs/convolution/test_blocks.py"
+        "::test_transforms_do_not_magnify_a_lower_precision_of_float32",
+    ),
     "fold-a-written-upsampler": Mutation(
         "programs/rewrites/upsampling.py",
         "x is self._images[1] and is_unwritten",

@@ -61,6 +61,7 @@ from hotplate.torch_private.tensors import (
     argument_names,
     base_of,
     can_set_data,
+    cpu_rounding,
     float8_matmul,
     gather_unchecked,
     has_int8_instructions,

@@ -9,6 +9,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
+
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
@@ -140,6 +142,14 @@ def has_int8_instructions() -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
+def cpu_rounding(operation: str) -> str:
+    """Return "bf16" or "tf32" if oneDNN may round a float32 "conv" or "matmul" to that, else ""."""
+    if not _HAS_AMX:  # on x86, nothing else makes use of the permission
+        return ""
+    precision = torch._C._get_fp32_precision_getter("mkldnn", operation)
+    return "" if precision in ("none", "ieee") else precision
+
+
 def numerics(device_type: str) -> tuple[Any, ...]:
     """The process-wide switches that choose kernels or precision while a block is traced."""
     c = torch._C
@@ -156,6 +166,7 @@ def numerics(device_type: str) -> tuple[Any, ...]:
         c._get_math_sdp_enabled(),
         c._get_cudnn_enabled(),
         c._get_mkldnn_enabled(),
+        cpu_rounding("conv") if _HAS_AMX and device_type == "cpu" else "",
     )
 
 
@@ -173,6 +184,7 @@ def using_numerics(device_type: str, wanted: tuple[Any, ...]) -> Iterator[None]:
         c._set_sdp_use_math,
         c._set_cudnn_enabled,
         c._set_mkldnn_enabled,
+        lambda rounding: c._set_fp32_precision_setter("mkldnn", "conv", rounding or "ieee"),
     ]
     with contextlib.ExitStack() as stack:
         for setter, own, value in zip(

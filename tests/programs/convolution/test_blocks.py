@@ -12,8 +12,11 @@ import hotplate
 from hotplate.programs.block import BlockRunner
 from hotplate.programs.convolution import winograd
 from hotplate.programs.convolution.direct import has_onednn
+from hotplate.programs.convolution.operator import convolve
+from hotplate.programs.convolution.tiles import TILES
 from hotplate.programs.inputs import InputPlan
 from hotplate.programs.trace import trace
+from hotplate.torch_private import tensors as private
 
 pytestmark = pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN on x86")
 BOUND = 2e-5  # of the output's norm
@@ -88,6 +91,51 @@ def doubled_and_then_written(conv, norm, x, y):
 )
 def test_what_only_looks_like_a_resnet(function):
     assert "convolve" in operations_of(Varied(function), rows(2, 8, 5, 6), rows(2, 8, 1, 1))
+
+
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([ResnetBlock2D(in_channels=64, temb_channels=None)])
+
+    def forward(self, x):
+        return self.layers[0](x, None)
+
+
+@pytest.fixture
+def amx(monkeypatch):
+    """Pretend to have a processor that heeds the settings, which are returned."""
+    monkeypatch.setattr(private, "_HAS_AMX", True)
+    settings = torch.backends.mkldnn
+    before = settings.matmul.fp32_precision, settings.conv.fp32_precision
+    yield settings
+    settings.matmul.fp32_precision, settings.conv.fp32_precision = before
+
+
+def test_transforms_do_not_magnify_a_lower_precision_of_float32(monkeypatch, tiles, amx):
+    """With AMX, `torch.set_float32_matmul_precision("medium")` has `torch.mm` use bfloat16."""
+
+    def rounding_mm(*factors, mm=torch.mm, **named):
+        return mm(
+            *(x.bfloat16().float() if x.dtype == torch.float32 else x for x in factors), **named
+        )
+
+    amx.matmul.fp32_precision = "bf16"
+    weight, tile = rows(64, 64, 3, 3), TILES[1]
+    x = rows(2, 64, 48, 48).contiguous(memory_format=torch.channels_last)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "mm", rounding_mm)
+        form = winograd.transformed(weight, tile, 1, 128)
+    result = convolve(x, form, None, 64, 1, False, chooses_form=False)
+    assert_close(result, F.conv2d(x, weight, padding=1))
+
+    _, model = model_pair(Wide().eval().requires_grad_(False))
+    for precision, is_winograd in [("ieee", True), ("bf16", False), ("ieee", True)]:
+        amx.conv.fp32_precision = precision
+        tiles.clear()
+        model(x)
+        assert bool(tiles) == is_winograd
+    assert hotplate.report(model).eager_blocks == {}
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from hotplate.programs.convolution import direct, winograd
 from hotplate.programs.convolution.strips import Geometry
 from hotplate.programs.convolution.tiles import TILES, Tile
 from hotplate.programs.convolution.transforms import LANES
+from hotplate.torch_private import cpu_rounding
 from hotplate.weights.derived import Derivation
 
 # With fewer, the transforms take most of what the matmuls save.
@@ -30,7 +31,9 @@ _WORTHWHILE = 0.93
 def usable_tiles(weight_shape: Sequence[int], dtype: torch.dtype, doubles: bool) -> list[Tile]:
     """Return the tiles that such a convolution may use at some size, smallest first."""
     is_wide = all(each >= _FEWEST_CHANNELS and each % LANES == 0 for each in weight_shape[:2])
-    if not (is_wide and dtype == torch.float32 and direct.has_onednn(dtype)):
+    # The transforms magnify rounding errors, so matmuls with fewer digits would spoil the image.
+    is_precise = dtype == torch.float32 and not cpu_rounding("conv")
+    if not (is_wide and is_precise and direct.has_onednn(dtype)):
         return []
     return [tile for tile in TILES if tile.doubles == doubles]
 
@@ -43,7 +46,7 @@ def forms(
     doubles: bool,
 ) -> list[Derivation]:
     """Return the forms of a weight that are worth having for such images, fastest first."""
-    switches = torch.get_num_threads(), direct.has_onednn(dtype)
+    switches = torch.get_num_threads(), direct.has_onednn(dtype), cpu_rounding("conv")
     return _forms(weight_shape, dtype, image_shape, padding, doubles, switches)
 
 

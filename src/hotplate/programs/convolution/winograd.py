@@ -15,10 +15,11 @@ from hotplate.programs.convolution.kernels import INPUT_KERNELS, OUTPUT_KERNELS
 from hotplate.programs.convolution.strips import Geometry, strip_size, strips
 from hotplate.programs.convolution.tiles import Tile
 from hotplate.programs.convolution.transforms import LANES, TANH_LIMIT
-from hotplate.torch_private import onednn
+from hotplate.torch_private import cpu_rounding, onednn
 
 # With more inputs in a group, oneDNN's kernel for AVX2 falls to a third of its speed.
 _MOST_INPUTS = 2048
+_COLUMNS_AT_ONCE = 2048  # whose products in float64 stay in the cache
 _LIMITS = {
     activates: torch.full((1,), TANH_LIMIT * activates, dtype=torch.float32, device="cpu")
     for activates in (False, True)
@@ -38,10 +39,19 @@ def transformed(weight: torch.Tensor, tile: Tile, frames: int, tiles: int) -> to
     outputs, inputs, parts = *weight.shape[:2], _parts(weight.shape[1])
     taps = weight.reshape(outputs, parts, -1, 9).transpose(0, 1).reshape(-1, 9)
     groups = tile.points**2 * parts
-    values = torch.mm(tile.kernel_matrix, taps.T, out=allocation.empty(tile.points**2, len(taps)))
-    values = values.view(groups * outputs, inputs // parts, -1, 1)
+    values = _product(tile.kernel_matrix, taps.T).view(groups * outputs, inputs // parts, -1, 1)
     image = 1, tile.points**2 * inputs, frames, tiles
     return onednn.pack_convolution(values, *UNPADDED, groups, image)
+
+
+def _product(matrix: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Multiply with all of float32's digits, whatever `torch.set_float32_matmul_precision` says."""
+    result = allocation.empty(len(matrix), columns.shape[1])
+    if not cpu_rounding("matmul"):
+        return torch.mm(matrix, columns, out=result)
+    for part, into in zip(*(t.split(_COLUMNS_AT_ONCE, 1) for t in (columns, result)), strict=True):
+        into.copy_(torch.mm(matrix.double(), part.double()))
+    return result
 
 
 def strip_shape(geometry: Geometry, tile: Tile, channels: int, is_video: bool) -> tuple[int, int]:
