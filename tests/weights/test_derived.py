@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import hotplate
 from hotplate.programs import inputs
+from hotplate.programs.convolution import direct
 from hotplate.runtime.runner import runner_of
 from hotplate.weights import derived_ram, host
 from hotplate.weights.allowance import allowances
@@ -100,6 +102,27 @@ def test_an_edit_in_mid_forward_is_followed(tmp_path):
     layer.weight.neg_()
     layer(form(4))
     assert layer.derived.nbytes == 4 * KERNEL_BYTES
+
+
+@pytest.mark.skipif(not direct.has_onednn(torch.float32), reason="needs oneDNN on x86")
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize("end", ["edit", "clear", "delete"])
+def test_the_memory_of_a_packed_form_is_returned(end, in_file, tmp_path):
+    layer = Layer(tmp_path)
+    layer.derived.in_file = in_file
+    packed = [Derivation(direct.prepared, ((1, WIDTH, 8, 8), 1, False), KERNEL_BYTES)]
+    tensor = layer.derived.get(layer.weight, packed)
+    region = weakref.ref(vars(layer.weight)["_hotplate_forms"].latest.region)
+    expected = layer.weight.clone()
+    if end == "edit":
+        layer.derived.get(layer.weight.neg_(), packed)
+    elif end == "clear":
+        layer.derived.clear()
+    else:
+        del layer
+    assert region() and torch.equal(tensor.to_dense(), expected)  # a program may still hold it
+    del tensor
+    assert region() is None
 
 
 def test_three_sizes_take_turns_and_equal_forms_are_kept_once(tmp_path):

@@ -44,7 +44,9 @@ def on_bytes(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     )
     if error:
         raise RuntimeError("oneDNN cannot take a weight in memory of ours")
-    tensor = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_capsule()(handle, None, None))
+    # Despite its name, the function for a single handle never frees it, and `data` would stay too.
+    steal = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
+    (tensor,) = steal([_capsule()(handle, None, None)])
     vars(tensor)[_BYTES] = data  # it does not own them
     return tensor
 
