@@ -78,7 +78,8 @@ def test_one_convolutional_program_serves_every_size():
 
     check()
     report = hotplate.report(model)
-    assert (report.programs_built + report.programs_loaded, report.eager_blocks) == (1, {})
+    # The other one is the group norm's shared kernel.
+    assert (report.programs_built + report.programs_loaded, report.eager_blocks) == (2, {})
 
 
 SIZE_DEPENDENT = {

@@ -125,14 +125,14 @@ def test_the_memory_of_a_packed_form_is_returned(end, in_file, tmp_path):
     assert region() is None
 
 
-def test_three_sizes_take_turns_and_equal_forms_are_kept_once(tmp_path):
+def test_four_sizes_take_turns_and_equal_forms_are_kept_once(tmp_path):
     layer = Layer(tmp_path)
     for _ in range(3):
-        for each in (form(2), form(4, "small"), form(4, "large"), form(7)):
+        for each in (form(2), form(4, "small"), form(4, "large"), form(7), form(3)):
             layer(each)
-    assert made == [2, 4, 4, 7] and layer.derived.nbytes == 13 * KERNEL_BYTES
+    assert made == [2, 4, 4, 7, 3] and layer.derived.nbytes == 16 * KERNEL_BYTES
     layer(form(1))
-    assert layer.derived.nbytes == 12 * KERNEL_BYTES
+    assert layer.derived.nbytes == 15 * KERNEL_BYTES
 
 
 def test_forms_that_differ_only_in_their_values_are_not_confused(tmp_path):

@@ -20,7 +20,7 @@ from hotplate.weights.layout import lay_out
 from hotplate.weights.region import Region
 
 _FORMS = "_hotplate_forms"  # the attribute of a weight that holds them
-_MOST_FORMS = 3  # of one weight, for a service that alternates between so many sizes
+_MOST_FORMS = 4  # of one weight; a tiled VAE takes turns among so many sizes
 _MOST_NAMES = 64  # the derivations that one form is known to serve
 
 

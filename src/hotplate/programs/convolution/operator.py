@@ -1,17 +1,15 @@
 """`hotplate::convolve`: a 3x3 convolution with the work before and after it, in one operator."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from hotplate.programs import allocation, operators
+from hotplate.programs import operators
 from hotplate.programs.convolution import algorithms, direct, winograd
 from hotplate.programs.convolution.kernels import INPUT_KERNELS, OUTPUT_KERNELS
 from hotplate.programs.convolution.strips import Geometry
-from hotplate.programs.convolution.tiles import Tile
 from hotplate.programs.convolution.winograd import Prologue
 from hotplate.programs.shared_kernel import SharedKernel
 
@@ -52,7 +50,7 @@ def convolve(
         shape = _result_shape(x, weight.shape[2], outputs, padding, doubles)
         bias = x.new_zeros(outputs) if bias is None else bias
         bias = bias if embedding is None else bias + embedding.flatten(1)
-        result = _by_winograd(pixels, prologue, weight, tile, padding, bias, added, shape)
+        result = winograd.convolve(pixels, prologue, weight, tile, padding, bias, added, shape)
     else:
         result = direct.convolve(_applied(prologue, pixels), weight, bias, padding, doubles)
         for term in (embedding, added):
@@ -68,26 +66,6 @@ def _applied(prologue: Prologue, pixels: torch.Tensor) -> torch.Tensor:
     if scale is not None and shift is not None:
         pixels = torch.addcmul(shift, pixels, scale)
     return (F.silu(pixels, inplace=scale is not None) if activates else pixels).movedim(-1, 1)
-
-
-def _by_winograd(
-    pixels: torch.Tensor,
-    prologue: Prologue,
-    weight: torch.Tensor,
-    tile: Tile,
-    padding: int,
-    bias: torch.Tensor,
-    residual: torch.Tensor | None,
-    shape: tuple[int, ...],
-) -> torch.Tensor:
-    count, row, is_video = math.prod(shape[:-2]), shape[-2:], len(shape) == 5
-    rows = allocation.empty(count + 1, *row)
-    residual = None if residual is None else residual.movedim(1, -1).contiguous()
-    bias = bias.expand(shape[-4], -1).contiguous()
-    for index, images in enumerate(pixels if is_video else [pixels]):
-        into = rows[index * shape[-4] * shape[-3] :]
-        winograd.convolve(images, prologue, weight, tile, padding, bias, residual, into, is_video)
-    return rows[:count].view(shape).movedim(-1, 1)
 
 
 def _result_shape(

@@ -5,6 +5,7 @@ it takes prepacked weights, and uses AVX-512 on AMD's processors too. A video's 
 so it sums over the kernel's frames as well.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -74,47 +75,57 @@ def convolve(
     padding: int,
     bias: torch.Tensor,
     residual: torch.Tensor | None,
-    result: torch.Tensor,
-    is_video: bool,
-) -> None:
-    """Fill the first rows of `result`, which is (rows, width, channels). Its last row is scratch.
+    shape: tuple[int, ...],
+) -> torch.Tensor:
+    """Return the result, whose memory has `shape`, as (batch, channels, ...).
 
-    `pixels` and `residual` are dense (images or frames, height, width, channels). `bias` is
-    (images or frames, channels), and `weight` is `transformed`.
+    `pixels` is dense, with its channels last. `bias` has a value for each channel, or for each
+    image and channel. `weight` is `transformed`.
     """
-    images, height, width, inputs = pixels.shape
+    *_, images, height, width, inputs = pixels.shape  # a video's frames count as images
+    is_video, limit = pixels.ndim == 5, _LIMITS[prologue.activates]
     geometry = Geometry(images, height, width, padding, tile.doubles)
-    size = strip_size(geometry, tile, max(inputs, bias.shape[1]), is_video)
-    points, parts, limit = tile.points, _parts(inputs), _LIMITS[prologue.activates]
+    size = strip_size(geometry, tile, max(inputs, shape[-1]), is_video)
     scale, shift = map(_in_blocks, _halved(prologue, pixels))
-    pixels, bias, result = _in_blocks(pixels), _in_blocks(bias), _in_blocks(result)
-    row = result.shape[1:]
-    # Without a residual every row reads the same zeros, which stay in the cache.
-    added = result.new_zeros(1, *row) if residual is None else residual.view(-1, *row)
+    bias = _in_blocks(bias.expand(shape[-4], -1).contiguous())
+    row = shape[-2], shape[-1] // LANES, LANES
+    result = allocation.empty(math.prod(shape[:-2]) + 1, *row)  # the last row takes any overhang
+    if residual is None:  # every row reads the same zeros, which stay in the cache
+        added = result.new_zeros(1, *row)
+    else:
+        added = residual.movedim(1, -1).contiguous().view(-1, *row)
+
+    for index, source in enumerate(_in_blocks(pixels) if is_video else [_in_blocks(pixels)]):
+        results = [result[index * shape[-4] * shape[-3] :]] * tile.size
+        for own, tables, rows, zeros in strips(geometry, tile, *size):
+            (values,) = INPUT_KERNELS[tile](source[own], scale[own], shift[own], limit, *tables)
+            values = _multiply(values, weight, is_video)
+            if is_video:  # fewer frames come out than go in
+                rows, zeros = rows[: len(values)], zeros[: len(values)]
+            read = zeros if residual is None else rows
+            OUTPUT_KERNELS[tile](values, bias[own], added, read, rows, *results)
+            del values  # before the next strip's are allocated
+    return result[:-1].view(shape).movedim(-1, 1)
+
+
+def _multiply(values: torch.Tensor, weight: torch.Tensor, is_video: bool) -> torch.Tensor:
+    """Take a strip from the input transform to the output transform."""
+    images, *tiles, points, _, blocks, _ = values.shape
+    parts = _parts(blocks * LANES)
+    image = values.view(1, images if is_video else 1, -1, points**2 * blocks * LANES)
     how = *UNPADDED, points**2 * parts, *NO_EPILOGUE
     allocation.expect_large_blocks()
-
-    for own, tables, rows, zeros in strips(geometry, tile, *size):
-        (values,) = INPUT_KERNELS[tile](pixels[own], scale[own], shift[own], limit, *tables)
-        values = values.view(1, images if is_video else 1, -1, points**2 * inputs)
-        values = onednn.convolution(values.permute(0, 3, 1, 2), weight, None, *how)
-        values = values.permute(0, 2, 3, 1).view(
-            -1, *tables[-1].shape, points, points, parts * row[1], LANES
-        )
-        if parts > 1:
-            values = values.unflatten(5, (parts, -1)).sum(5)
-        if is_video:  # fewer frames come out than go in
-            rows, zeros = rows[: len(values)], zeros[: len(values)]
-        read = zeros if residual is None else rows
-        OUTPUT_KERNELS[tile](values, bias[own], added, read, rows, *[result] * tile.size)
-        del values  # before the next strip's are allocated
+    products = onednn.convolution(image.permute(0, 3, 1, 2), weight, None, *how).permute(0, 2, 3, 1)
+    images = products.shape[1] if is_video else images
+    products = products.view(images, *tiles, points, points, -1, LANES)
+    return products if parts == 1 else products.unflatten(5, (parts, -1)).sum(5)
 
 
 def _halved(prologue: Prologue, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the scale and shift as the input transform takes them."""
     scale, shift, activates = prologue
     if scale is None or shift is None:
-        shift = pixels.new_zeros(len(pixels), pixels.shape[3])
+        shift = pixels.new_zeros(pixels.shape[-4], pixels.shape[-1])
         scale = shift + 1
     scale, shift = scale.flatten(1), shift.flatten(1)
     return (scale * 0.5, shift * 0.5) if activates else (scale, shift)
