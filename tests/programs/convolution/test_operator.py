@@ -107,6 +107,7 @@ def test_the_shape_chooses_the_algorithm():
     assert first_form(512, (1, 32, 32)) == first_form(256, (4, 8, 8)) == "4x4"
     assert first_form(512, (1, 32, 32), doubles=True) == "doubled-6x6"
     assert first_form(256, (1, 4, 4)) == first_form(32, (1, 256, 256)) == "direct"
+    assert first_form(1280, (1, 8, 8)) == "direct"  # a fifth faster, for 170 MiB more
     assert first_form(128, (1, 256, 256), dtype=torch.float64) == "direct"
 
 

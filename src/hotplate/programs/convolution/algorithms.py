@@ -20,12 +20,12 @@ from hotplate.weights.derived import Derivation
 _FEWEST_CHANNELS = 64
 
 # Costs are in the multiply-adds that a matmul does in the same time, as measured with AVX2.
-_READING_A_WEIGHT = 8
+_READING_A_WEIGHT = 10
 _TRANSFORMING_A_VALUE = 40
 _TRANSFORMING_A_WEIGHT = 250
 _CALLING_THE_KERNELS = 10_000_000
-# A larger form must save this much, or it is not worth its memory.
-_WORTHWHILE = 0.93
+# A tile is worth its memory at these shares of the direct cost, and of a smaller tile's.
+_OF_DIRECT, _OF_SMALLER_TILE = 0.7, 0.93
 
 
 def usable_tiles(weight_shape: Sequence[int], dtype: torch.dtype, doubles: bool) -> list[Tile]:
@@ -68,7 +68,8 @@ def _forms(
 
     taps = 16 if doubles else 9
     pixels = (height + 1) * (width + 1) if doubles else math.prod(geometry.output_sides)
-    best = best_if_not_kept = taps * pairs * (written * pixels + _READING_A_WEIGHT)
+    best_if_not_kept = taps * pairs * (written * pixels + _READING_A_WEIGHT)
+    most = _OF_DIRECT * best_if_not_kept
     how = image_shape, padding, doubles
     found = [
         Derivation(direct.prepared, how, taps * pairs * dtype.itemsize, is_optional=not doubles)
@@ -77,12 +78,12 @@ def _forms(
         points, tiles = tile.points**2, math.prod(geometry.tiles(tile))
         cost = points * pairs * (written * tiles + _READING_A_WEIGHT) + _CALLING_THE_KERNELS
         cost += points * tiles * (read * inputs + written * outputs) * _TRANSFORMING_A_VALUE
-        if cost < _WORTHWHILE * best:
+        if cost < most:
             anew = cost + points * pairs * _TRANSFORMING_A_WEIGHT
             arguments = tile, *winograd.strip_shape(geometry, tile, max(inputs, outputs), is_video)
             nbytes, pays = points * pairs * dtype.itemsize, anew < best_if_not_kept
             found.append(Derivation(winograd.transformed, arguments, nbytes, pays_each_call=pays))
-            best, best_if_not_kept = cost, min(anew, best_if_not_kept)
+            most, best_if_not_kept = _OF_SMALLER_TILE * cost, min(anew, best_if_not_kept)
     return found[::-1]
 
 
