@@ -66,6 +66,8 @@ def measure(job: BenchJob) -> Iterator[Figures]:
     pair = CheckpointPair(job)
     yield {"weight_bytes": pair.weight_bytes}
     before = pair.outputs()
+    # Both checkpoints, or the other one would capture its graph while a switch is timed.
+    meters.seconds(device, pair.switch_and_step, 2 * meters.WARM_UP_STEPS)
     yield {"step_s": pair.active.step_seconds()}
     if device != workload.HOST:  # where `.to()` has nothing to move, and the step does the copying
         yield {"switch_s": meters.median_seconds(device, pair.switch, rounds)}
