@@ -116,6 +116,7 @@ class EditMonitor:
         self._fetches, self._exposures = self._count_fetches(), self._count_exposures()
         self._stamps = self._take_stamps()
         self.hashes = dict(hashes)
+        self._own_references: Counter[int] = Counter()
         self.is_watching = self.is_outdated = self.has_read_bytes = False
         self.reachable = set(range(len(sources)))  # by foreign code, as of the last check
 
@@ -139,7 +140,7 @@ class EditMonitor:
         return stamp(self._sources)
 
     def _reachable(self) -> set[int]:
-        return reachable(self._sources, Counter(map(id, self._sources)))
+        return reachable(self._sources, Counter(map(id, self._sources)) + self._own_references)
 
     def _hashes_of(self, positions: Collection[int]) -> dict[int, bytes]:
         self.has_read_bytes |= bool(positions)
@@ -157,6 +158,12 @@ class EditMonitor:
                 if _size(self._sources[i]) <= _SMALL_BYTES or (count or 0) > 1
             }
             self.hashes |= self._hashes_of((self.reachable | worthwhile) - self.hashes.keys())
+
+    def discount(self, references: Counter[int]) -> None:
+        """Do not take these references of ours, counted by id, for those of foreign code."""
+        self._own_references = references
+        if self.is_watching and self.reachable:
+            self.reachable &= self._reachable()
 
     def is_untouched(self) -> bool:
         """Whether nobody has had any of the tensors since the last check. This is quick."""

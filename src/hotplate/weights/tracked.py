@@ -1,5 +1,6 @@
 """The user's side of a weight group: the source tensors, their ties, and the edits to them."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from operator import is_
 from typing import Protocol
@@ -8,7 +9,7 @@ import torch
 
 from hotplate.weights.aliases import Held, aliased, memory_of
 from hotplate.weights.edits import EditMonitor
-from hotplate.weights.flatten import leaves_of
+from hotplate.weights.flatten import leaves_of, parts_of
 from hotplate.weights.mirror import Mirror, assign
 from hotplate.weights.tables import Slot, held_in
 
@@ -43,6 +44,13 @@ class TrackedWeights:
         if converted:
             self.monitor.watch()
         self.payloads = Held(map(self.payload_of, range(len(self.slots))))
+        # The payload of a bundle's quantized weight is another wrapper around the same parts.
+        remade = [i for i in converted if self.payloads[i] is not self.sources[i]]
+        if remade:
+            wrappers = {id(self.payloads[i]): i for i in remade}.values()
+            self.monitor.discount(
+                Counter(id(x) for i in wrappers for x in parts_of(self.payloads[i]))
+            )
         tied: dict[Hashable, list[int]] = {}
         # For each position, all the positions of its tensor. The first stands for them all.
         self.ties = [tied.setdefault(memory_of(source), []) for source in self.sources]

@@ -166,7 +166,7 @@ def test_a_video_vae(tiles):
         "temperal_downsample": [True],
     }
     plain, vae = model_pair(AutoencoderKLWan(**config).eval().requires_grad_(False))
-    latents = rows(1, 16, 3, 18, 22)
+    latents = rows(1, 16, 3, 26, 30)
     assert_close(vae.decode(latents)[0], plain.decode(latents)[0])
     assert {"6x6", "doubled-6x6"} <= set(tiles)
 
