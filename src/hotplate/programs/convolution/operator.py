@@ -12,6 +12,7 @@ from hotplate.programs.convolution.kernels import INPUT_KERNELS, OUTPUT_KERNELS
 from hotplate.programs.convolution.strips import Geometry
 from hotplate.programs.convolution.winograd import Prologue
 from hotplate.programs.shared_kernel import SharedKernel
+from hotplate.weights.derived import unkept
 
 
 def convolve(
@@ -41,9 +42,7 @@ def convolve(
     """
     if chooses_form:
         shapes = tuple(weight.shape), x.dtype, tuple(x.shape)
-        forms = algorithms.forms(*shapes, padding, doubles)
-        form = next((each for each in forms if each.pays_each_call), forms[-1])
-        weight = weight if form.is_optional else form.of(weight)
+        weight = unkept(weight, algorithms.forms(*shapes, padding, doubles))
     pixels, prologue = x.movedim(1, -1).contiguous(), Prologue(scale, shift, activates)
     added = None if shortcut is not None else residual
     if tile := algorithms.tile_of(weight, outputs, x.shape[1]):

@@ -13,10 +13,9 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 
-from hotplate.programs.convolution.direct import NO_EPILOGUE
+from hotplate.programs.convolution.direct import NO_EPILOGUE, UNPADDED
 from hotplate.torch_private import onednn, pack_int8, packed_int8_matmul
 
-_POINTWISE = [0, 0], [1, 1], [1, 1]  # padding, stride and dilation
 # Beyond about 2048 channels in a group, oneDNN's AVX2 convolution falls to a third of its speed.
 _MOST_CHANNELS = 1536
 _LANES = 16
@@ -158,13 +157,13 @@ def _groups(channels: int) -> int:
 def _pack(matrices: torch.Tensor, rows: int) -> torch.Tensor:
     groups, _, channels = matrices.shape
     kernels = matrices.reshape(-1, channels, 1, 1)
-    return onednn.pack_convolution(kernels, *_POINTWISE, groups, [1, groups * channels, 1, rows])
+    return onednn.pack_convolution(kernels, *UNPADDED, groups, [1, groups * channels, 1, rows])
 
 
 def _convolve(x: torch.Tensor, packed: torch.Tensor, bias: Any, groups: int) -> torch.Tensor:
     convolution: Any = onednn.convolution
     image = x.view(1, 1, *x.shape).permute(0, 3, 1, 2)
-    result = convolution(image, packed, bias, *_POINTWISE, groups, *NO_EPILOGUE)
+    result = convolution(image, packed, bias, *UNPADDED, groups, *NO_EPILOGUE)
     return result.permute(0, 2, 3, 1).reshape(len(x), -1)
 
 
